@@ -1,0 +1,152 @@
+"""The joint graph: forward, loss and backward as functional ATen ops, in an order that can run.
+
+It is the traced fx graph with what the compiler needs made plain: an op has a list of results instead of `getitem`
+nodes, and symbolic sizes are sympy expressions instead of nodes.
+"""
+
+import enum
+import math
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from autopar.ir.layout import Size
+
+
+class Source(enum.Enum):
+    """Where a value that no op produces comes from."""
+
+    PARAMETER = "parameter"
+    BUFFER = "buffer"
+    INPUT = "input"
+    CONSTANT = "constant"
+    SEED = "seed"
+    COTANGENT = "cotangent"
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Value:
+    name: str
+    shape: tuple[Size, ...]
+    dtype: Any  # a torch.dtype; None for a Python number that depends on data
+    source: Source | None = None
+    producer: "Op | None" = None
+    users: "list[Op]" = field(default_factory=list)
+    index: int = -1
+
+    def __repr__(self) -> str:
+        return f"%{self.name}"
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> Size:
+        return math.prod(self.shape)
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Op:
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    operands: list[Value]  # the values in args and kwargs, in order
+    results: list[Value]  # the tensors returned, in order
+    slots: tuple[int, ...] | None  # each result's place in the returned tuple; None if it returns one value
+    signature: Hashable  # equal for ops that differ only in which values they take
+    module: str = ""
+    line: str = ""
+    backward: bool = False
+    checkpointed: bool = False  # ran under torch.utils.checkpoint
+    origins: "tuple[Op, ...]" = ()  # of a backward op, the forward ops that it differentiates
+    index: int = -1
+
+    def __repr__(self) -> str:
+        return f"{self.name}{tuple(self.operands)}"
+
+    @property
+    def name(self) -> str:
+        return str(self.target) if hasattr(self.target, "overloadpacket") else self.target.__name__
+
+    @property
+    def where(self) -> str:
+        return where(self.module, self.line)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Every argument by its name in the op's schema, defaults included."""
+        return {
+            parameter.name: self.args[i]
+            if i < len(self.args)
+            else self.kwargs.get(parameter.name, parameter.default_value)
+            for i, parameter in enumerate(self.target._schema.arguments)
+        }
+
+
+@dataclass(eq=False)
+class Graph:
+    ops: list[Op]
+    values: list[Value]
+    sources: dict[Source, dict[str, Value]]
+    outputs: dict[tuple[str, str], Value]  # by kind ("loss", "metric", "output", "buffer", ...) and name
+    gradients: dict[str, list[Value]]  # per parameter, the terms whose sum is its gradient
+    gradient_of: dict[Value, Value]  # from a gradient to its forward value
+    constants: dict[str, torch.Tensor]
+    hints: dict[Any, int]  # the traced value of each symbolic size
+    modules: tuple[str, ...]  # every module's name
+    device: torch.device
+
+    @property
+    def parameters(self) -> dict[str, Value]:
+        return self.sources[Source.PARAMETER]
+
+    @property
+    def inputs(self) -> dict[str, Value]:
+        return self.sources[Source.INPUT]
+
+    def hint(self, size: Size) -> int:
+        """A size at the traced shapes. One that depends on data counts as 1."""
+        if isinstance(size, int):
+            return size
+        return int(size.xreplace({symbol: self.hints.get(symbol, 1) for symbol in size.free_symbols}))
+
+    def nbytes(self, value: Value) -> int:
+        return self.hint(value.numel) * (value.dtype.itemsize if value.dtype else 0)
+
+    def data_sized(self, value: Value) -> bool:
+        """Whether the value is a number read from a tensor, or its shape depends on one."""
+        symbolic = (size for size in value.shape if not isinstance(size, int))
+        return value.dtype is None or any(size.free_symbols - self.hints.keys() for size in symbolic)
+
+
+def where(module: str, line: str) -> str:
+    """A place in the user's model, for a message."""
+    return (f"module {module!r}" if module else "the model") + (f" at {line}" if line else "")
+
+
+def substitute(argument: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
+    """`argument` with each `kind` inside its lists, tuples and dicts replaced."""
+    if isinstance(argument, kind):
+        return replace(argument)
+    if isinstance(argument, list):
+        return [substitute(item, kind, replace) for item in argument]
+    if type(argument) is tuple:
+        return tuple([substitute(item, kind, replace) for item in argument])
+    if isinstance(argument, dict):
+        return {key: substitute(item, kind, replace) for key, item in argument.items()}
+    return argument
+
+
+def ancestors(values: Iterable[Value]) -> set[Op]:
+    """The ops that `values` depend on."""
+    found: set[Op] = set()
+    pending = list(values)
+    while pending:
+        op = pending.pop().producer
+        if op is not None and op not in found:
+            found.add(op)
+            pending += op.operands
+    return found

@@ -1,0 +1,95 @@
+"""How a tensor lies on a mesh.
+
+A tensor dimension is a list of *factors*, outermost first. A layout says, for each *axis*, which factor that axis
+cuts, or that the tensor is replicated or partial along it. The axes are the mesh's dimensions, less `pp` and those
+of size 1, and then the micro-batches: a mesh dimension in time.
+
+    x: [batch * sequence, 3 * heads * width]
+    dims   = ((Factor(7, batch=True), Factor(5)), (Factor(heads, widths=(width, width, width)),))
+    layout = (0, 2, 0)      # dp cuts the rows, tp the heads of all three sections, the micro-batches the rows again
+"""
+
+import enum
+import math
+from functools import cache
+from typing import Any, NamedTuple
+
+from autopar.ir.mesh import PIPELINE, Mesh
+
+Size = Any  # an int, or a sympy expression over the symbolic input sizes
+
+# A placement is one of these, or the index of the cut factor among all of the tensor's factors.
+REPLICATED = -1
+PARTIAL = -2
+PARTIAL_MAX = -3
+PARTIAL_MIN = -4
+REDUCTIONS = {PARTIAL: "sum", PARTIAL_MAX: "max", PARTIAL_MIN: "min"}
+
+Layout = tuple[int, ...]
+
+
+class Factor(NamedTuple):
+    """`units` things to deal out. A fused factor lays sections end to end, and a unit has `widths` elements in each."""
+
+    units: Size
+    widths: tuple[Size, ...] = (1,)
+    batch: bool = False
+
+    @property
+    def size(self) -> Size:
+        return self.units * sum(self.widths)
+
+
+Dims = tuple[tuple[Factor, ...], ...]
+
+
+class Role(enum.Enum):
+    DATA = "data"
+    TENSOR = "tensor"
+    FREE = "free"
+    TIME = "time"
+
+
+class Axis(NamedTuple):
+    name: str
+    size: int
+    role: Role
+
+
+MICROBATCH = "microbatch"
+_ROLES = {"dp": Role.DATA, "dp_replicate": Role.DATA, "dp_shard": Role.DATA, "tp": Role.TENSOR}
+
+
+def axes_of(mesh: Mesh, microbatches: int = 1) -> tuple[Axis, ...]:
+    spatial = [(name, size) for name, size in zip(mesh.dim_names, mesh.shape) if name != PIPELINE and size > 1]
+    return (
+        *(Axis(n, size, _ROLES.get(n, Role.FREE)) for n, size in spatial),
+        Axis(MICROBATCH, microbatches, Role.TIME),
+    )
+
+
+@cache
+def factors_of(dims: Dims) -> tuple[tuple[int, Factor], ...]:
+    """Each factor with its tensor dimension, in the order that placements count them."""
+    return tuple((dim, factor) for dim, factors in enumerate(dims) for factor in factors)
+
+
+def shape_of(dims: Dims) -> tuple[Size, ...]:
+    return tuple(math.prod(factor.size for factor in factors) for factors in dims)
+
+
+def placed(layout: Layout, axis: int, placement: int) -> Layout:
+    return (*layout[:axis], placement, *layout[axis + 1 :])
+
+
+def cutting(layout: Layout, factor: int) -> tuple[int, ...]:
+    """The axes that cut one factor. Earlier axes make the coarser cuts."""
+    return tuple(axis for axis, placement in enumerate(layout) if placement == factor)
+
+
+def spec_of(dims: Dims, layout: Layout, axes: tuple[Axis, ...]) -> tuple[Any, ...]:
+    """Per tensor dimension: None, the name of the mesh dimension that cuts it, or a tuple of names."""
+    names: list[list[str]] = [[] for _ in dims]
+    for index, (dim, _) in enumerate(factors_of(dims)):
+        names[dim] += [axes[axis].name for axis in cutting(layout, index) if axes[axis].role is not Role.TIME]
+    return tuple(None if not cut else cut[0] if len(cut) == 1 else tuple(cut) for cut in names)
