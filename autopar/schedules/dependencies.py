@@ -1,0 +1,81 @@
+"""The order that data imposes on a table; the checker, the simulator and the placement of W all walk it.
+
+A micro-batch passes through a chain of steps: forward through the stages, then backward. With two stages:
+
+    step    0    1    2         3
+    action  0F   1F   1B or 1I  0B or 0I
+
+Each step waits for the one before it and for nothing else. Its result has the slot `step * microbatches + microbatch`.
+"""
+
+from collections.abc import Iterator
+
+from autopar.errors import ScheduleError
+from autopar.schedules.table import SENDS, Action, B, F, I, Kind, Schedule
+
+NO_SLOT = -1
+
+
+def crossings(schedule: Schedule) -> list[bool]:
+    """For each step, whether its result goes to another rank."""
+    ranks = schedule.stage_ranks + schedule.stage_ranks[::-1]
+    return [here != there for here, there in zip(ranks, ranks[1:])] + [False]
+
+
+def dependency_order(schedule: Schedule) -> Iterator[tuple[int, Action, int]]:
+    """Yields every (rank, action, slot) after all that it waits for, in linear time, or raises at a deadlock.
+
+    The slot is the one that an F, B or I fills or a SEND carries, and `NO_SLOT` for the other actions.
+    """
+    rows, microbatches, last_step = schedule.rows, schedule.microbatches, 2 * schedule.stages - 1
+    needs_send = crossings(schedule) if schedule.communicates else [False] * (last_step + 1)
+    send_forward = Kind.SEND_F
+    available: set[int] = set(range(-microbatches, 0))  # The inputs of step 0.
+    waiting: dict[int, int] = {}
+    positions = [0] * len(rows)
+    runnable = list(range(len(rows)))
+    while runnable:
+        rank = runnable.pop()
+        row = rows[rank]
+        for position in range(positions[rank], len(row)):
+            action = row[position]
+            stage, kind, microbatch = action
+            computes = kind is F or kind is I or kind is B
+            if microbatch is None or not (computes or kind in SENDS):
+                yield rank, action, NO_SLOT
+                continue
+            step = stage if kind is F or kind is send_forward else last_step - stage
+            slot = step * microbatches + microbatch
+            if computes and slot - microbatches not in available:
+                waiting[slot - microbatches] = rank
+                positions[rank] = position
+                break
+            yield rank, action, slot
+            if not (computes and needs_send[step]):
+                available.add(slot)
+                if slot in waiting:
+                    runnable.append(waiting.pop(slot))
+        else:
+            positions[rank] = len(row)
+    if waiting:
+        raise _deadlock(schedule, positions, waiting)
+
+
+def _deadlock(schedule: Schedule, positions: list[int], waiting: dict[int, int]) -> ScheduleError:
+    """Follows the waits to their cycle, and leaves out the ranks that are only held up by it."""
+    awaited = {rank: slot for slot, rank in waiting.items()}
+    reasons: dict[int, str] = {}
+    rank = min(awaited)
+    while rank in awaited and rank not in reasons:
+        step, microbatch = divmod(awaited[rank], schedule.microbatches)
+        stage = min(step, 2 * schedule.stages - 1 - step)
+        source = schedule.stage_ranks[stage]
+        reasons[rank] = (
+            f"Rank {rank}, action {schedule.rows[rank][positions[rank]]}: waits for the "
+            f"{'forward' if step == stage else 'backward'} of stage {stage}, micro-batch {microbatch}, on rank {source}."
+        )
+        rank = source
+    cycle = list(reasons.values())[list(reasons).index(rank) if rank in reasons else 0 :]
+    return ScheduleError(
+        f"The schedule would deadlock. {' '.join(cycle)} Move one of these actions later, or what it waits for earlier."
+    )
