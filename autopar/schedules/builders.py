@@ -70,10 +70,10 @@ def _zero_bubble(ranks: int, chunks: int, microbatches: int, costs: Costs) -> Sc
 
 
 def _zero_bubble_v(ranks: int, chunks: int, microbatches: int, costs: Costs) -> Schedule:
-    """Orders each rank by the tick at which an action would start if F, I and W took one tick each.
+    """Each rank has one stage on the way down the V and one on the way up.
 
-    A rank has six ticks of work a micro-batch, so in the steady state each of its four streams repeats every six
-    ticks. The first forwards run ahead of that beat and the last backwards close up, which leaves no gaps.
+    It runs forwards down until the first micro-batch is on its way up, fills its memory, and then cycles through
+    both stages' forwards and backwards. No rank ever holds more than `2 * ranks` activations.
     """
     rows = []
     for rank in range(ranks):

@@ -9,6 +9,7 @@ Each step waits for the one before it and for nothing else. Its result has the s
 """
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 from autopar.errors import ScheduleError
 from autopar.schedules.table import SENDS, Action, B, F, I, Kind, Schedule
@@ -19,7 +20,7 @@ NO_SLOT = -1
 def crossings(schedule: Schedule) -> list[bool]:
     """For each step, whether its result goes to another rank."""
     ranks = schedule.stage_ranks + schedule.stage_ranks[::-1]
-    return [here != there for here, there in zip(ranks, ranks[1:])] + [False]
+    return [here != there for here, there in pairwise(ranks)] + [False]
 
 
 def dependency_order(schedule: Schedule) -> Iterator[tuple[int, Action, int]]:
@@ -69,10 +70,11 @@ def _deadlock(schedule: Schedule, positions: list[int], waiting: dict[int, int])
     while rank in awaited and rank not in reasons:
         step, microbatch = divmod(awaited[rank], schedule.microbatches)
         stage = min(step, 2 * schedule.stages - 1 - step)
+        direction = "forward" if step == stage else "backward"
         source = schedule.stage_ranks[stage]
         reasons[rank] = (
             f"Rank {rank}, action {schedule.rows[rank][positions[rank]]}: waits for the "
-            f"{'forward' if step == stage else 'backward'} of stage {stage}, micro-batch {microbatch}, on rank {source}."
+            f"{direction} of stage {stage}, micro-batch {microbatch}, on rank {source}."
         )
         rank = source
     cycle = list(reasons.values())[list(reasons).index(rank) if rank in reasons else 0 :]
