@@ -17,7 +17,7 @@ from autopar.schedules.table import Action, B, F, I, Schedule, W
 
 # The share of a W that must fit into a gap. One that overhangs delays the next action but leaves less for the end;
 # which matters more depends on the costs, so each share is tried.
-_FITS = (1.0, 0.0)
+_FITS = (1.0, 0.5)
 # Sums of equal floats differ in their last bits, which must not decide a tie.
 _ROUNDING = 1e-9
 
@@ -50,7 +50,7 @@ def _place(
     """The step time and the rows when a W goes into each gap that holds the share `fit` of it."""
     seconds_of, changes, delays = durations(costs), memory_changes(costs), transfer_delays(schedule, costs)
     weight_seconds, weight_changes = seconds_of[W], changes[W]
-    least_gaps = [seconds * (fit - _ROUNDING if fit else _ROUNDING) for seconds in weight_seconds]
+    least_gaps = [seconds * (fit - _ROUNDING) for seconds in weight_seconds]
     arrivals, microbatches = empty_arrivals(schedule), schedule.microbatches
     rows: list[list[Action]] = [[] for _ in schedule.rows]
     deferred: list[deque[Action]] = [deque() for _ in schedule.rows]
