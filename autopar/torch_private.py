@@ -1,7 +1,8 @@
 """Every private torch name that autopar uses, so that a new torch release is checked in one place."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 from unittest import mock
 
 import torch
@@ -11,12 +12,20 @@ from torch._subclasses.fake_tensor import DataDependentOutputException as DataDe
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor as FunctionalTensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
 
 next_sequence_number = torch.autograd._get_sequence_nr
 replay_views = torch.autograd._force_original_view_tracking
 sync_functional = torch._sync
 foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
+disable_dispatch_modes = _disable_current_modes
+disabled_torch_function = torch._C._disabled_torch_function_impl
+make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
+truncated_normal = torch.nn.init._no_grad_trunc_normal_
 
 
 @contextmanager
@@ -29,3 +38,14 @@ def compiling() -> Iterator[None]:
 def storage_users(tensor: torch.Tensor) -> int:
     """How many tensors share `tensor`'s memory, plus a constant."""
     return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
+
+
+def replace_truncated_normal(function: Callable[..., torch.Tensor]) -> AbstractContextManager[Any]:
+    """Sends `nn.init.trunc_normal_`, however it was imported, to `function`; torch has no override hook for it."""
+    return mock.patch.object(torch.nn.init, "_no_grad_trunc_normal_", function)
+
+
+def written_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments of a call that `op`'s schema says it writes."""
+    values = dict(zip((argument.name for argument in op._schema.arguments), args)) | kwargs
+    return [values.get(argument.name) for argument in op._schema.arguments if argument.is_write]
