@@ -49,3 +49,27 @@ def written_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, A
     """The arguments of a call that `op`'s schema says it writes."""
     values = dict(zip((argument.name for argument in op._schema.arguments), args)) | kwargs
     return [values.get(argument.name) for argument in op._schema.arguments if argument.is_write]
+
+
+make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
+foreach_norm = torch._foreach_norm
+
+
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def allow_foreach(kind: type[torch.Tensor]) -> None:
+    """Lets stock clipping and optimizers pick their foreach form for a tensor subclass."""
+    from torch.optim.optimizer import _foreach_supported_types as in_optimizers
+    from torch.utils._foreach_utils import _foreach_supported_types as in_clipping
+
+    in_optimizers.append(kind)
+    in_clipping.append(kind)
+
+
+def dtensor_spec(tensor: torch.Tensor, device_mesh: object, placements: tuple[object, ...]) -> object:
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    meta = TensorMeta(tensor.shape, tensor.stride(), tensor.dtype)
+    return DTensorSpec(device_mesh, placements, meta)  # type: ignore[arg-type]

@@ -1,0 +1,297 @@
+"""The tensor types: `ShardedTensor`, and `ShardedView` for views of one. `sharded_ops` says what each op does."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate
+
+from autopar.errors import CheckpointError, ExecutionError
+from autopar.ir.storage import Storage
+from autopar.runtime.sharded_layout import Block, Distribution, Memory, distribution_of
+from autopar.torch_private import OpOverload, allow_foreach, dtensor_spec, make_wrapper_subclass
+
+Handler = Callable[[OpOverload, Sequence[Any], dict[str, Any]], Any]
+Replay = Callable[[torch.Tensor], torch.Tensor]
+
+_data: Any = torch.Tensor.data
+_grad: Any = torch.Tensor.grad
+_get_grad = _grad.__get__
+
+
+class _Handlers(dict[OpOverload, Handler]):
+    """Each op's handler, chosen at its first call."""
+
+    choose: Callable[[OpOverload], Handler]
+
+    def __missing__(self, op: OpOverload) -> Handler:
+        self[op] = self.choose(op)
+        return self[op]
+
+
+HANDLERS = _Handlers()
+
+
+def values_of(memory: Memory) -> torch.Tensor:
+    """The local tensor, for an op that reads or writes its values."""
+    if memory.local.is_meta:
+        raise ExecutionError(
+            f"A parameter of shape {tuple(memory.distribution.shape)} was used before it had values: a model built "
+            "without memory gets them from its first plan. Call `model.prepare(...)` first, or use `autopar.load`."
+        )
+    return memory.local
+
+
+def whole_of(memory: Memory) -> torch.Tensor:
+    return memory.distribution.gather(values_of(memory))
+
+
+def over(memory: Memory) -> "ShardedTensor":
+    """A tensor over `memory`. One without values yet names the device that it will have, which then never changes."""
+    local, distribution = memory.local, memory.distribution
+    device = distribution.device if local.is_meta else local.device
+    tensor = make_wrapper_subclass(ShardedTensor, distribution.shape, dtype=local.dtype, device=device)
+    tensor.memory = memory
+    return tensor
+
+
+def laid_out(tensor: torch.Tensor, distribution: Distribution) -> Memory:
+    """The values of any tensor in a given layout: its own memory if that has the layout, else a copy."""
+    if isinstance(tensor, ShardedTensor) and tensor.memory.distribution.storage == distribution.storage:
+        return tensor.memory
+    whole = tensor.full_tensor() if isinstance(tensor, (DTensor, ShardedView)) else tensor
+    return Memory(distribution.take(whole.detach()), distribution)
+
+
+class ShardedTensor(DTensor):
+    """A tensor of which this rank holds the part that a `Storage` gives it. Every op sees the whole tensor's values.
+
+    An op that needs other ranks' values communicates, so all ranks must call it. Printing never does.
+    """
+
+    memory: Memory
+
+    @staticmethod
+    def wrap(local: torch.Tensor, storage: Storage, device_mesh: DeviceMesh) -> "ShardedTensor":
+        """A tensor that shares memory with `local`, unless that is not contiguous: fused optimizers need it to be."""
+        local = local.detach() if local.requires_grad else local
+        return over(Memory(local.contiguous(), distribution_of(storage, device_mesh)))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return HANDLERS[func](func, args, kwargs or {})
+
+    @property
+    def local(self) -> torch.Tensor:
+        """This rank's part, without autograd. Assigning to `.data` replaces it."""
+        return self.memory.local
+
+    @property
+    def storage_layout(self) -> Storage:
+        return self.memory.distribution.storage
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        return self.memory.distribution.device_mesh
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        return self.memory.distribution.placements
+
+    @property
+    def _local_tensor(self) -> torch.Tensor:
+        return self.memory.local
+
+    @_local_tensor.setter
+    def _local_tensor(self, local: torch.Tensor) -> None:
+        self.memory = Memory(local, self.memory.distribution)
+
+    @property
+    def _spec(self) -> Any:  # type: ignore[override]
+        return dtensor_spec(self, self.device_mesh, self.placements)
+
+    @property
+    def data(self) -> torch.Tensor:
+        return _data.__get__(self)
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if value.shape != self.shape:
+            raise ExecutionError(
+                f"`.data` of shape {tuple(self.shape)} was assigned a tensor of shape {tuple(value.shape)}, but a "
+                "compiled model's parameters keep their shapes. Resize the model before `autopar.compile`."
+            )
+        memory = laid_out(value, self.memory.distribution)
+        memory.of_parameter |= self.memory.of_parameter
+        _data.__set__(self, over(memory))
+        self.memory = memory
+
+    @property
+    def grad(self) -> Any:
+        gradient = _get_grad(self)
+        if gradient is not None and type(gradient) is not ShardedTensor:
+            # The user, or autograd through an op that gathered, left a whole tensor here.
+            gradient = over(laid_out(gradient.to_dense(), self.memory.distribution))
+            _grad.__set__(self, gradient)
+        return gradient
+
+    grad = grad.setter(_grad.__set__).deleter(_grad.__delete__)  # type: ignore[attr-defined]
+
+    def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> torch.Tensor:
+        _check_gradient_placements(grad_placements, self.placements)
+        return _ToLocal.apply(self) if self.requires_grad and torch.is_grad_enabled() else self.local
+
+    def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> torch.Tensor:
+        _check_gradient_placements(grad_placements, [Replicate()] * self.device_mesh.ndim)
+        return _ToWhole.apply(self)
+
+    def redistribute(self, device_mesh: DeviceMesh | None = None, placements: Any = None, **options: Any) -> DTensor:
+        """A stock DTensor with these placements."""
+        device_mesh = device_mesh or self.device_mesh
+        if placements is not None and device_mesh == self.device_mesh and tuple(placements) == self.placements:
+            return self
+        replicated = DTensor.from_local(self.full_tensor(), device_mesh, [Replicate()] * device_mesh.ndim)
+        return replicated.redistribute(device_mesh, placements, **options)
+
+    def tolist(self) -> Any:
+        return self.full_tensor().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return _read_only(self.full_tensor().numpy(force=force))
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return (
+            f"ShardedTensor(shape={tuple(self.shape)}, mesh=({self.storage_layout.mesh}), "
+            f"placements={self.placements}, local={self.local})"
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedTensor":
+        if id(self.memory) not in memo:
+            memo[id(self.memory)] = Memory(values_of(self.memory).clone(), self.memory.distribution)
+        result = memo[id(self)] = over(memo[id(self.memory)]).requires_grad_(self.requires_grad)
+        vars(result).update(copy.deepcopy({key: value for key, value in vars(self).items() if key != "memory"}, memo))
+        if self.is_leaf and not isinstance(self, torch.nn.Parameter):
+            result.grad = copy.deepcopy(self.grad, memo)
+        return result  # type: ignore[return-value]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if not self.memory.distribution.everywhere:
+            raise CheckpointError(
+                f"A tensor of shape {tuple(self.shape)} is cut over the ranks, so pickling it (as `torch.save` does) "
+                "would keep one rank's part. Use `autopar.save`, or save `autopar.full_state_dict(model)` on rank 0."
+            )
+        return values_of(self.memory).detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+    def __tensor_flatten__(self) -> Any:
+        return ["_local_tensor"], self.memory.distribution
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Any, distribution: Any, outer_size: Any, outer_stride: Any) -> "ShardedTensor":
+        return over(Memory(inner["_local_tensor"], distribution))
+
+    # torch.distributed.checkpoint takes any number of boxes from a rank through these three.
+
+    def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
+        return [ChunkStorageMetadata(block.offsets, block.sizes) for block in self.memory.distribution.blocks]
+
+    def __create_write_items__(self, fqn: str, object: Any) -> list[WriteItem]:
+        properties = TensorProperties(dtype=self.dtype)
+        chunks = self.__create_chunk_list__()
+        if not self.numel():  # it has no blocks, but its name and shape must be recorded
+            chunks = [ChunkStorageMetadata(torch.Size([0] * self.ndim), self.shape)]
+        return [
+            WriteItem(
+                MetadataIndex(fqn, chunk.offsets),
+                WriteItemType.SHARD,
+                tensor_data=TensorWriteData(chunk, properties, self.shape),
+            )
+            for chunk in chunks
+        ]
+
+    def __get_tensor_shard__(self, index: MetadataIndex) -> torch.Tensor:
+        if not self.numel():
+            return self.local.new_empty(self.shape)
+        block: Block = self.memory.distribution.block_at[index.offset]
+        return values_of(self.memory)[block.local]
+
+
+allow_foreach(ShardedTensor)
+
+
+class ShardedView(torch.Tensor):
+    """A view of a `ShardedTensor`. Each use gathers the base and replays the view; a write goes back to the shards."""
+
+    memory: Memory
+    replay: Replay
+
+    @staticmethod
+    def of(memory: Memory, replay: Replay, like: torch.Tensor, device: torch.device) -> "ShardedView":
+        geometry = like.shape, like.stride(), like.storage_offset()
+        view = make_wrapper_subclass(ShardedView, *geometry, dtype=like.dtype, device=device)
+        view.memory, view.replay = memory, replay
+        return view
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return HANDLERS[func](func, args, kwargs or {})
+
+    def full_tensor(self) -> torch.Tensor:
+        return self.clone()
+
+    def tolist(self) -> Any:
+        return self.clone().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return _read_only(self.clone().numpy(force=force))
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        if self.memory.distribution.everywhere:
+            return repr(self.replay(self.memory.local))
+        return f"ShardedView(shape={tuple(self.shape)}, dtype={self.dtype}; `.full_tensor()` on all ranks gathers it)"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise CheckpointError("A view of a sharded tensor cannot be pickled. Call `.full_tensor()` on all ranks first.")
+
+
+def _read_only(array: Any) -> Any:
+    """The array is a copy, so a write to it must fail rather than be lost."""
+    array.flags.writeable = False
+    return array
+
+
+def _check_gradient_placements(given: Sequence[Placement] | None, expected: Sequence[Placement]) -> None:
+    if given is not None and tuple(given) != tuple(expected):
+        raise ExecutionError(
+            f"grad_placements={given} cannot be honoured: the gradient must lie as the result does, {tuple(expected)}. "
+            "Call `redistribute` first, which gives a stock DTensor."
+        )
+
+
+class _ToLocal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: ShardedTensor) -> torch.Tensor:
+        ctx.distribution = tensor.memory.distribution
+        return tensor.local.detach()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> ShardedTensor:
+        return over(Memory(gradient.clone(memory_format=torch.contiguous_format), ctx.distribution))
+
+
+class _ToWhole(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: ShardedTensor) -> torch.Tensor:
+        whole = whole_of(tensor.memory)
+        return whole.clone() if whole is tensor.local else whole
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient
