@@ -105,7 +105,7 @@ class DeferredTensor(Tensor):
 
     meta: Tensor
     recorded: Storage
-    __torch_function__ = disabled_torch_function
+    __torch_function__ = disabled_torch_function  # type: ignore[assignment]
 
     def __new__(cls, meta: Tensor, recorded: Storage) -> "DeferredTensor":
         tensor = make_wrapper_subclass(

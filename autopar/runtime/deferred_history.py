@@ -11,6 +11,7 @@ operand is a `View` of a storage, so a write through one view is seen through al
 To get `weight`, the player runs A into scratch memory for the generator's sake, drops that, and runs B and C.
 """
 
+import ctypes
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -23,6 +24,10 @@ from torch import Tensor
 from autopar.torch_private import disable_dispatch_modes, tree_leaves, tree_map_only
 
 _clock = itertools.count()
+# glibc neither reuses nor returns a freed tensor that lies between small live objects, so without trimming the
+# process grows to the size of the whole model. Other allocators have no such call.
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda padding: 0)
+_TRIM_BYTES = 2**20
 
 
 @dataclass(eq=False, repr=False)
@@ -183,6 +188,8 @@ class Player:
         for step in steps:
             if step.after:
                 torch.set_rng_state(self._state_after(step.after))
+            if any(storage.meta.nbytes() >= _TRIM_BYTES for storage in step.storages()):
+                _malloc_trim(0)
             _run(step, memory, discarded=wanted is None and step is steps[-1])
             if step.after:
                 self._states[step] = torch.get_rng_state()
