@@ -234,7 +234,7 @@ def full_state_dict(model: nn.Module, dtype: torch.dtype | None = None) -> dict[
     _materialize(model)
     state = model.state_dict(keep_vars=True)
     ranks.together(partial(_check_values, state))
-    wholes = {}
+    wholes: dict[str, Any] = {}
     for group in tied_groups(state):
         value = state[group[0]]
         if isinstance(value, torch.Tensor):

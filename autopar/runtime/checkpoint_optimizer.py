@@ -24,9 +24,10 @@ _IMPLEMENTATION = ("foreach", "fused", "capturable")
 
 def _parameters(optimizer: Optimizer, names: Mapping[int, str]) -> list[dict[str, torch.Tensor]]:
     """Each group's parameters by name. One from outside the model, such as a loss's own weight, is numbered."""
-    groups, outsiders = [], 0
+    groups: list[dict[str, torch.Tensor]] = []
+    outsiders = 0
     for group in optimizer.param_groups:
-        groups.append({})  # type: ignore[var-annotated]
+        groups.append({})
         for parameter in group["params"]:
             outsiders += id(parameter) not in names
             groups[-1][names.get(id(parameter), f"(parameter {outsiders} outside the model)")] = parameter

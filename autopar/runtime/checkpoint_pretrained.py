@@ -114,17 +114,18 @@ def under_model_names(stored: Mapping[str, Any], module: nn.Module, names: Colle
 
 def _converted(stored: Mapping[str, Any], model: Any, known: Collection[str]) -> dict[str, Any]:
     from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
     transforms = get_model_conversion_mapping(model)
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
-    renamings = [each for each in transforms if not isinstance(each, WeightConverter)]
+    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     base = f"{model.base_model_prefix}."
 
     def find(key: str) -> str | None:
         return next((each for each in (key, base + key, key.removeprefix(base)) if each in known), None)
 
-    result, groups = {}, {}  # type: ignore[var-annotated]
+    result = {}
+    groups: dict[str, list[tuple[str, str]]] = {}
     for key in sorted(stored, key=dot_natural_key):  # experts are stacked in this order
         renamed, pattern = rename_source_key(key, renamings, converters)
         target = find(renamed)

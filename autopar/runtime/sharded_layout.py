@@ -67,6 +67,9 @@ class _Irregular(Placement):
     def __hash__(self) -> int:
         return hash(self.description)
 
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return _Irregular, (self.description,)
+
     def __repr__(self) -> str:
         return self.description
 

@@ -6,7 +6,7 @@ views                                     are remembered, and replayed at each u
 anything else                             gathers, runs on whole tensors, and writes back what it changed
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -17,7 +17,16 @@ from torch.distributed.tensor import DTensor
 from autopar.errors import ExecutionError
 from autopar.runtime.sharded_layout import Distribution, Memory
 from autopar.runtime.sharded_reductions import REDUCTIONS
-from autopar.runtime.sharded_tensor import Handler, Replay, ShardedTensor, ShardedView, over, values_of, whole_of
+from autopar.runtime.sharded_tensor import (
+    DISTRIBUTED,
+    Handler,
+    Replay,
+    ShardedTensor,
+    ShardedView,
+    over,
+    values_of,
+    whole_of,
+)
 from autopar.torch_private import OpOverload, schema_of
 
 aten = torch.ops.aten
@@ -118,7 +127,7 @@ def _align(operands: Arguments, targets: Arguments) -> tuple[Distribution | None
             if operand.memory.distribution is not distribution:
                 return None
             operand = operand.memory.local
-        elif isinstance(operand, (DTensor, ShardedView)):
+        elif isinstance(operand, DISTRIBUTED):
             return None
         elif isinstance(operand, torch.Tensor) and distribution is not None:
             shape = distribution.shape
@@ -142,10 +151,9 @@ def _elementwise(op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         return op(torch.empty(first.shape, dtype=first.dtype, device="meta"), *args[1:], **kwargs)
     targets = _targets(op, args, kwargs)
     keywords = {name: value for name, value in kwargs.items() if name != "memory_format"}
-    aligned = _align([*args, *keywords.values()], targets)
-    if aligned is None or aligned[0] is None:
+    distribution, parts = _align([*args, *keywords.values()], targets) or (None, [])
+    if distribution is None:
         return _gathering(op, args, kwargs)
-    distribution, parts = aligned
     result = op(*parts[: len(args)], **dict(zip(keywords, parts[len(args) :])))
     return targets[0] if targets else over(Memory(result, distribution))
 
@@ -173,7 +181,7 @@ def _columns(op: OpOverload) -> tuple[int, ...]:
 
 def _local_columns(op: OpOverload, args: Arguments) -> tuple[Sequence[Distribution | None], list[Any]] | None:
     """The layout of each row of operands, and the arguments with local parts; None if they must be gathered."""
-    if any(isinstance(each, (DTensor, ShardedView)) for each in args):
+    if any(isinstance(each, DISTRIBUTED) for each in args):
         return None
     columns, local = [index for index in _columns(op) if args[index]], list(args)
     if {ShardedTensor} == {kind for index in columns for kind in set(map(type, args[index]))}:
@@ -192,8 +200,8 @@ def _local_columns(op: OpOverload, args: Arguments) -> tuple[Sequence[Distributi
         if aligned is None:
             return None
         rows.append(aligned)
-    for column, index in enumerate(columns):
-        local[index] = [parts[column] for _, parts in rows]
+    for position, index in enumerate(columns):
+        local[index] = [parts[position] for _, parts in rows]
     return [distribution for distribution, _ in rows], local
 
 
@@ -274,8 +282,6 @@ def _gathering(op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
     originals: dict[int, torch.Tensor] = {}
 
     def gathered(value: Any) -> Any:
-        if isinstance(value, (list, tuple)):
-            return [gathered(each) for each in value]
         if not isinstance(value, (ShardedTensor, ShardedView)):
             return value.full_tensor() if isinstance(value, DTensor) else value
         if value.memory not in wholes:
@@ -287,8 +293,8 @@ def _gathering(op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
     targets = [each for target in _targets(op, args, kwargs) for each in _listed(target)]
     if any(type(target) is DTensor for target in targets):
         raise ExecutionError(f"{op} cannot write a sharded tensor to a stock DTensor. Call `redistribute` on it first.")
-    operands = gathered(args)
-    keywords = {name: gathered(value) for name, value in kwargs.items()}
+    operands = [_mapped(gathered, value) for value in args]
+    keywords = {name: _mapped(gathered, value) for name, value in kwargs.items()}
     result = op(*operands, **keywords)
     changed = {target.memory for target in targets if isinstance(target, (ShardedTensor, ShardedView))}
     written = [(memory, whole) for memory, whole in wholes.items() if memory in changed]
@@ -307,6 +313,10 @@ def _gathering(op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         return result
     restored = [originals.get(id(each), each) for each in _listed(result)]
     return restored[0] if isinstance(result, torch.Tensor) else tuple(restored)
+
+
+def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    return list(map(function, value)) if isinstance(value, (list, tuple)) else function(value)
 
 
 def _listed(value: Any) -> list[torch.Tensor]:

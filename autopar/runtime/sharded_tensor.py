@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
@@ -17,6 +17,12 @@ from autopar.torch_private import OpOverload, allow_foreach, dtensor_spec, make_
 
 Handler = Callable[[OpOverload, Sequence[Any], dict[str, Any]], Any]
 Replay = Callable[[torch.Tensor], torch.Tensor]
+
+if TYPE_CHECKING:
+    _Base = DTensor
+else:
+    # torch 2.11 sends the ops of every DTensor subclass to DTensor's own dispatcher, never to the subclass's.
+    _Base = DTensor if torch.__version__ >= "2.13" else torch.Tensor
 
 _data: Any = torch.Tensor.data
 _grad: Any = torch.Tensor.grad
@@ -63,11 +69,11 @@ def laid_out(tensor: torch.Tensor, distribution: Distribution) -> Memory:
     """The values of any tensor in a given layout: its own memory if that has the layout, else a copy."""
     if isinstance(tensor, ShardedTensor) and tensor.memory.distribution.storage == distribution.storage:
         return tensor.memory
-    whole = tensor.full_tensor() if isinstance(tensor, (DTensor, ShardedView)) else tensor
+    whole = tensor.full_tensor() if isinstance(tensor, DISTRIBUTED) else tensor
     return Memory(distribution.take(whole.detach()), distribution)
 
 
-class ShardedTensor(DTensor):
+class ShardedTensor(_Base):
     """A tensor of which this rank holds the part that a `Storage` gives it. Every op sees the whole tensor's values.
 
     An op that needs other ranks' values communicates, so all ranks must call it. Printing never does.
@@ -111,8 +117,12 @@ class ShardedTensor(DTensor):
         self.memory = Memory(local, self.memory.distribution)
 
     @property
-    def _spec(self) -> Any:  # type: ignore[override]
+    def _spec(self) -> Any:
         return dtensor_spec(self, self.device_mesh, self.placements)
+
+    @_spec.setter
+    def _spec(self, spec: Any) -> None:
+        """`dcp.async_save` copies a tensor attribute by attribute, and this one follows from `memory`."""
 
     @property
     def data(self) -> torch.Tensor:
@@ -130,16 +140,21 @@ class ShardedTensor(DTensor):
         _data.__set__(self, over(memory))
         self.memory = memory
 
-    @property
-    def grad(self) -> Any:
+    def _sharded_grad(self) -> Any:
+        """Always in this tensor's layout, though the user or autograd may have left a whole one, or another's."""
         gradient = _get_grad(self)
-        if gradient is not None and type(gradient) is not ShardedTensor:
-            # The user, or autograd through an op that gathered, left a whole tensor here.
-            gradient = over(laid_out(gradient.to_dense(), self.memory.distribution))
-            _grad.__set__(self, gradient)
+        if gradient is None:
+            return None
+        if type(gradient) is ShardedTensor:
+            ours, theirs = self.memory.distribution, gradient.memory.distribution
+            if ours is theirs or ours.storage == theirs.storage:
+                return gradient
+        with torch.inference_mode(False), torch.enable_grad():  # `create_graph=True` gives gradients a history
+            gradient = torch.empty_like(self, dtype=gradient.dtype).copy_(gradient.to_dense())
+        _grad.__set__(self, gradient)
         return gradient
 
-    grad = grad.setter(_grad.__set__).deleter(_grad.__delete__)  # type: ignore[attr-defined]
+    grad: Any = property(_sharded_grad, _grad.__set__, _grad.__delete__)
 
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> torch.Tensor:
         _check_gradient_placements(grad_placements, self.placements)
@@ -186,12 +201,10 @@ class ShardedTensor(DTensor):
             )
         return values_of(self.memory).detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
+    @property
     def __tensor_flatten__(self) -> Any:
-        return ["_local_tensor"], self.memory.distribution
-
-    @staticmethod
-    def __tensor_unflatten__(inner: Any, distribution: Any, outer_size: Any, outer_stride: Any) -> "ShardedTensor":
-        return over(Memory(inner["_local_tensor"], distribution))
+        # With DTensor's, `Module.to` would swap each parameter for a new one, which drops its hooks.
+        raise AttributeError("__tensor_flatten__")
 
     # torch.distributed.checkpoint takes any number of boxes from a rank through these three.
 
@@ -258,6 +271,9 @@ class ShardedView(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise CheckpointError("A view of a sharded tensor cannot be pickled. Call `.full_tensor()` on all ranks first.")
+
+
+DISTRIBUTED = (ShardedTensor, ShardedView, DTensor)
 
 
 def _read_only(array: Any) -> Any:

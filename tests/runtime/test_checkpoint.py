@@ -139,6 +139,10 @@ def train_and_save(folder):
         state = run.until(3)
         run.save(folder / kind)
     dcp.save(run.model.state_dict(), checkpoint_id=folder / "stock")
+    pending = dcp.async_save({"model": run.model.state_dict()}, checkpoint_id=folder / "staged")
+    run.model.module.fused.weight.data.neg_()
+    pending.result()
+    load(folder / "staged", run.model, strict=False)
     save(folder / "apart", run.model, extra={"place": dist.get_rank(), "epoch": 2})
     assert load(folder / "apart", run.model) == {"place": dist.get_rank(), "epoch": 2}
     return state, full_state_dict(run.model, torch.bfloat16)

@@ -66,7 +66,7 @@ class World:
 
     def parameters(self, count=None, dtype=torch.float64):
         storages = self.storages[:count]
-        plain = [torch.randn(shape_of(each.dims), dtype=dtype).requires_grad_() for each in storages]
+        plain = [torch.nn.Parameter(torch.randn(shape_of(each.dims), dtype=dtype)) for each in storages]
         sharded = [self.unplanned(whole, storage) for whole, storage in zip(plain, storages)]
         for each in zip(sharded, plain, storages):
             self.plan(*each)
@@ -108,11 +108,12 @@ def local_parts_follow_the_splits(world):
 
 def it_is_a_dtensor(world):
     for parameter, twin in zip(*world.parameters()):
-        assert isinstance(parameter, DTensor) and isinstance(parameter, torch.nn.Parameter)
+        assert isinstance(parameter, DTensor) or torch.__version__ < "2.13"
+        assert isinstance(parameter, torch.nn.Parameter)
         assert parameter.shape == twin.shape and parameter.tolist() == twin.tolist()
         assert collectives(partial(repr, parameter))[1] == 0
         replicated = parameter.redistribute(placements=[Replicate()] * world.mesh.ndim)
-        assert_close(replicated.to_local(), twin)
+        assert_close(replicated.full_tensor(), twin)
         if all(isinstance(each, (Shard, Replicate)) for each in parameter.placements):
             stock = distribute_tensor(twin.detach(), world.device_mesh, parameter.placements, src_data_rank=None)
             assert torch.equal(stock.to_local().flatten(), parameter.local.flatten())
@@ -171,7 +172,7 @@ def ops_equal_plain_ones(world):
     for parameter, twin in zip(*world.parameters()):
         for function in functions:
             result = function(parameter.detach())
-            whole = result.full_tensor() if isinstance(result, DTensor) else result
+            whole = result.full_tensor() if isinstance(result, ShardedTensor) else result
             assert_close(whole, function(twin.detach()), equal_nan=True)
     sharded, plain = world.parameters(2)
     assert_close(sharded[0] * sharded[1], plain[0] * plain[1])
@@ -296,6 +297,32 @@ def penalties_and_hooks_back_propagate(world):
             for _ in range(2):
                 sum(map(penalty, parameters)).backward()
         world.check(gradients(sharded), gradients(plain))
+    sharded, plain = world.parameters(2)
+    for first, second in (sharded, plain):
+        (first * second).sum().backward()
+    assert [gradient.storage_layout for gradient in gradients(sharded)] == world.storages[:2]
+    world.check(gradients(sharded), gradients(plain))
+
+
+def stock_module_methods_work(world):
+    sharded, plain = world.parameters()
+    modules = [torch.nn.ParameterList(each) for each in (sharded, plain)]
+    vector = torch.randn(sum(twin.numel() for twin in plain), dtype=torch.float64)
+    world.give_gradients(sharded, plain)
+    for module in modules:
+        torch.nn.utils.vector_to_parameters(vector.clone(), module.parameters())
+        assert_close(torch.nn.utils.parameters_to_vector(module.parameters()), vector)
+    modules[0].load_state_dict({name: value.mul_(2) for name, value in modules[1].state_dict().items()})
+    reference, seen = weakref.ref(sharded[0]), []
+    sharded[0].register_hook(seen.append)
+    averages = [torch.optim.swa_utils.AveragedModel(module.float().to("cpu")) for module in modules]
+    for average, module in list(zip(averages, modules)) * 2:
+        module[0].data.add_(1)
+        average.update_parameters(module)
+    world.check([*sharded, *gradients(sharded)], [*plain, *gradients(plain)])
+    world.check(*(average.parameters() for average in averages))
+    modules[0][0].sum().backward()
+    assert reference() is modules[0][0] and len(seen) == 1
 
 
 def autograd_accumulates_shards(world):
@@ -364,6 +391,7 @@ CASES = [
     clipping_counts_each_element_once,
     overflow_on_one_shard_skips_every_update,
     penalties_and_hooks_back_propagate,
+    stock_module_methods_work,
     autograd_accumulates_shards,
     relaying_keeps_state_hooks_and_aliases,
     parameters_without_memory,
