@@ -1,0 +1,61 @@
+"""autopar: an auto-parallel compiler for unedited PyTorch models.
+
+model = autopar.compile(model, autopar.ProcessMesh(pp=2, dp=2, tp=2))
+loss = model.step(**batch)
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from autopar.errors import Error as Error
+
+if TYPE_CHECKING:
+    from autopar.api import compile as compile
+    from autopar.capture.annotations import reshard as reshard
+    from autopar.capture.annotations import shard_tensor as shard_tensor
+    from autopar.ir.mesh import FakeMesh as FakeMesh
+    from autopar.ir.mesh import ProcessMesh as ProcessMesh
+    from autopar.passes.collectives import CollectiveKind as CollectiveKind
+    from autopar.planner.cluster import Cluster as Cluster
+    from autopar.planner.plan import Plan as Plan
+    from autopar.planner.strategy import Strategy as Strategy
+    from autopar.rules import register_rule as register_rule
+    from autopar.runtime.checkpoint import full_state_dict as full_state_dict
+    from autopar.runtime.checkpoint import load as load
+    from autopar.runtime.checkpoint import save as save
+    from autopar.runtime.deferred import deferred_init as deferred_init
+    from autopar.runtime.module import CompiledModel as CompiledModel
+    from autopar.schedules import Schedule as Schedule
+    from autopar.verification import verify as verify
+
+# Imported on first use, so that `autopar --help` need not wait for torch.
+_HOMES = {
+    "Cluster": "planner.cluster",
+    "CollectiveKind": "passes.collectives",
+    "CompiledModel": "runtime.module",
+    "FakeMesh": "ir.mesh",
+    "Plan": "planner.plan",
+    "ProcessMesh": "ir.mesh",
+    "Schedule": "schedules",
+    "Strategy": "planner.strategy",
+    "compile": "api",
+    "deferred_init": "runtime.deferred",
+    "full_state_dict": "runtime.checkpoint",
+    "load": "runtime.checkpoint",
+    "register_rule": "rules",
+    "reshard": "capture.annotations",
+    "save": "runtime.checkpoint",
+    "shard_tensor": "capture.annotations",
+    "verify": "verification",
+}
+__all__ = ["Error", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'autopar' has no attribute {name!r}")
+    return globals().setdefault(name, getattr(importlib.import_module(f"autopar.{_HOMES[name]}"), name))
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 from torch._decomp import get_decompositions as get_decompositions
+from torch._dynamo.source import ConstantSource as ConstantSource
 from torch._ops import OpOverload as OpOverload
 from torch._subclasses.fake_tensor import DataDependentOutputException as DataDependentOutputException
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
@@ -73,3 +74,6 @@ def dtensor_spec(tensor: torch.Tensor, device_mesh: object, placements: tuple[ob
 
     meta = TensorMeta(tensor.shape, tensor.stride(), tensor.dtype)
     return DTensorSpec(device_mesh, placements, meta)  # type: ignore[arg-type]
+
+
+profiling = torch.autograd._profiler_enabled

@@ -1,0 +1,1 @@
+"""From a completed graph to per-rank programs: one pass a file, ordered in `chain`."""

@@ -1,0 +1,88 @@
+"""The Completer: from a few pins to a dist attr for every tensor and op.
+
+context = make_context(graph, mesh, pins)
+complete_layouts(context)
+complete_microbatches(context, 4)
+complete_stages(context, (0, 1), balanced(context, 2))
+complete_storage(context, zero=0)
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from autopar.completion.decisions import Decisions
+from autopar.completion.factors import factorize
+from autopar.completion.layouts import complete_axis
+from autopar.completion.microbatches import find_early
+from autopar.completion.pins import pin_shardings
+from autopar.errors import PlanError, nearest
+from autopar.ir.context import DistributedContext
+from autopar.ir.factoring import Choice
+from autopar.ir.graph import Graph, Op, Value
+from autopar.ir.layout import Role
+from autopar.ir.mesh import Mesh
+from autopar.rules import rules_of
+
+
+@dataclass(frozen=True)
+class Pins:
+    """What the user has said about the model's tensors."""
+
+    shardings: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    stages: Mapping[str, int] = field(default_factory=dict)
+    batch_dims: Mapping[str, int | None] = field(default_factory=dict)
+    aliases: Mapping[str, str] = field(default_factory=dict)  # each further name of a tied tensor, with its first
+
+
+def batch_dims(shapes: Mapping[str, Sequence[Any]], given: Mapping[str, int | None]) -> dict[str, int]:
+    """The inputs that have rows, with the dimension. By default it is the first, if that is as long as most are."""
+    found, assumed = {}, {}
+    for name, shape in shapes.items():
+        key = name if name in given else name.partition(".")[0]
+        if key not in given:
+            assumed.update({name: 0} if shape else {})
+        elif (dim := given[key]) is not None:
+            if not -len(shape) <= dim < len(shape):
+                raise PlanError(f"batch_dims gives {name!r} dimension {dim}, but its shape is {tuple(shape)}.")
+            found[name] = dim % len(shape)
+    sizes = Counter(shapes[name][dim] for name, dim in (found or assumed).items())
+    rows = sizes.most_common(1)[0][0] if sizes else None
+    return found | {name: 0 for name in assumed if shapes[name][0] == rows}
+
+
+def make_context(
+    graph: Graph, mesh: Mesh, pins: Pins, local_inputs: bool = False, earlier: Decisions | None = None
+) -> DistributedContext:
+    """With `earlier` decisions the parameters keep their factors, and pins may name arguments that this call lacks."""
+    arguments = {part for name in graph.inputs for part in (name, name.partition(".")[0])}
+    for name in pins.batch_dims.keys() - arguments if earlier is None else ():
+        raise PlanError(f"batch_dims names {name!r}, which is no tensor argument. Nearest: {nearest(name, arguments)}.")
+    shapes = {name: value.shape for name, value in graph.inputs.items()}
+    batch = {graph.inputs[name]: dim for name, dim in batch_dims(shapes, pins.batch_dims).items()}
+    settled = {value: earlier.parameters[name].dims for name, value in graph.parameters.items()} if earlier else {}
+    rules = rules_of(graph.ops)
+    context = DistributedContext(
+        graph, mesh, rules, factorize(graph, rules, batch, settled, local_inputs), local_inputs
+    )
+    pin_shardings(context, pins.shardings, pins.aliases, strict=earlier is None)
+    find_early(context)
+    return context
+
+
+def complete_layouts(
+    context: DistributedContext,
+    fixed: Sequence[Mapping[Op | Value, Choice | int]] | None = None,
+    batch_axes: Sequence[int] | None = None,
+) -> None:
+    """Unless `batch_axes` says otherwise, a freely named mesh dimension that no pin uses cuts the batch."""
+    axes = context.axes[:-1]
+    if batch_axes is None:
+        unused = [all(min(pin.allowed) < 0 for pin in pins.values()) for pins in context.pins]
+        batch_axes = [
+            i for i, axis in enumerate(axes) if axis.role is Role.DATA or (axis.role is Role.FREE and unused[i])
+        ]
+    context.state.batch_axes = frozenset(batch_axes)
+    for axis in range(len(axes)):
+        complete_axis(context, axis, fixed[axis] if fixed else None)

@@ -34,6 +34,7 @@ class Value:
     source: Source | None = None
     producer: "Op | None" = None
     users: "list[Op]" = field(default_factory=list)
+    contiguous: bool = True  # as traced
     index: int = -1
 
     def __repr__(self) -> str:
@@ -60,7 +61,7 @@ class Op:
     module: str = ""
     line: str = ""
     backward: bool = False
-    checkpointed: bool = False  # ran under torch.utils.checkpoint
+    checkpoint: int = 0  # which call of torch.utils.checkpoint it ran under, counting from 1
     origins: "tuple[Op, ...]" = ()  # of a backward op, the forward ops that it differentiates
     index: int = -1
 

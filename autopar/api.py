@@ -1,0 +1,79 @@
+"""`autopar.compile`."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from autopar.completion import Pins
+from autopar.errors import PlanError
+from autopar.ir.mesh import FakeMesh, Mesh, ProcessMesh
+from autopar.planner.cluster import Cluster
+from autopar.planner.plan import Plan
+from autopar.planner.strategy import Strategy
+from autopar.runtime.calls import Dispatcher
+from autopar.runtime.compiler import Compiler
+from autopar.runtime.module import CompiledModel
+from autopar.runtime.process_world import local_device
+from autopar.runtime.weights import ShardedWeights, Weights, WholeWeights
+
+
+def compile(
+    model: nn.Module,
+    mesh: Mesh | DeviceMesh | int,
+    *,
+    loss_fn: Callable[[Any, Any], torch.Tensor] | None = None,
+    metrics: Mapping[str, Callable[[Any, Any], torch.Tensor]] | None = None,
+    shardings: Mapping[str, Sequence[Any]] | None = None,
+    stages: Mapping[str, int] | None = None,
+    batch_dims: Mapping[str, int | None] | None = None,
+    strategy: Strategy | None = None,
+    cluster: Cluster | str | os.PathLike[str] | None = None,
+    plan: Plan | str | os.PathLike[str] | None = None,
+) -> CompiledModel:
+    """Takes over a single-device model, to run it on `mesh`. It is traced and planned at the first call."""
+    if not isinstance(model, nn.Module) or isinstance(model, CompiledModel):
+        raise PlanError(f"compile() takes an nn.Module that is not compiled yet, not a {type(model).__name__}.")
+    if not isinstance(strategy, Strategy | None):
+        raise PlanError(f"strategy= takes an autopar.Strategy, not {strategy!r}.")
+    mesh, machine = _mesh(mesh), Cluster.resolve(cluster)
+    if plan is not None:
+        plan = plan if isinstance(plan, Plan) else Plan.load(plan)
+        strategy = _planned_strategy(plan, mesh, strategy)
+    strategy = strategy or Strategy()
+    if mesh.unshaped and strategy.inputs == "local":
+        raise PlanError('A device count needs inputs="global": the data ranks are not known until the plan is made.')
+    weights = _take_over(model, mesh, strategy.stored_dtype)
+    pins = Pins(dict(shardings or {}), dict(stages or {}), dict(batch_dims or {}), weights.aliases)
+    compiler = Compiler(model, weights, mesh, pins, strategy, machine, plan)
+    return CompiledModel(Dispatcher(compiler, loss_fn, dict(metrics or {})))
+
+
+def _mesh(mesh: Any) -> Mesh:
+    if isinstance(mesh, int):
+        return ProcessMesh(mesh)
+    if isinstance(mesh, DeviceMesh):
+        return ProcessMesh(mesh.mesh.tolist(), mesh.mesh_dim_names)
+    if not isinstance(mesh, (FakeMesh, ProcessMesh)):
+        raise PlanError(f"The mesh must be a ProcessMesh, a FakeMesh, a DeviceMesh or a device count, not {mesh!r}.")
+    return mesh
+
+
+def _planned_strategy(plan: Plan, mesh: Mesh, strategy: Strategy | None) -> Strategy:
+    if plan.mesh != mesh and not (mesh.unshaped and plan.mesh.process_ids == mesh.process_ids):
+        raise PlanError(f"The plan was made for the mesh ({plan.mesh}), not ({mesh}). Use that mesh, or plan anew.")
+    for name in sorted(strategy.model_fields_set - {"search"}) if strategy else ():
+        wanted, planned = getattr(strategy, name), getattr(plan.strategy, name)
+        if wanted not in (None, planned):
+            raise PlanError(f"The plan has {name}={planned!r}, but the strategy asks for {wanted!r}. Drop one of them.")
+    return plan.strategy
+
+
+def _take_over(model: nn.Module, mesh: Mesh, dtype: torch.dtype | None) -> Weights:
+    if not isinstance(mesh, FakeMesh):
+        return ShardedWeights(model, mesh, local_device(), dtype)
+    device = next((p.device for p in model.parameters() if not p.is_meta), torch.device("cpu"))
+    return WholeWeights(model, mesh, device, dtype)

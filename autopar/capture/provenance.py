@@ -1,0 +1,136 @@
+"""Tags each traced node with its module and source line, and each backward node with its forward nodes.
+
+A forward node notes autograd's sequence number. Hooks on autograd's own nodes then say which number is being
+differentiated, and which gradients it was given.
+"""
+
+import itertools
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import torch.utils.checkpoint
+from torch import fx, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from autopar.torch_private import next_sequence_number
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_AUTOPAR = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Tag(NamedTuple):
+    module: str
+    line: str
+    backward: bool
+    checkpoint: int
+    sequence: int | None  # of the autograd node that it made, or that it runs
+
+
+@cache
+def _is_users(filename: str) -> bool:
+    return not filename.startswith((_TORCH, _AUTOPAR, "<frozen", "<eval_with_key"))
+
+
+def users_line(frames: Iterable[tuple[Any, int]]) -> str:
+    """The innermost line outside torch, of frames from the inside out up to the traced call; else torch.nn's."""
+    in_torch = ""
+    for frame, line in frames:
+        code = frame.f_code
+        if code is traced_call.__code__:
+            break
+        if _is_users(code.co_filename):
+            return f"{code.co_filename}:{line}"
+        if code.co_name == "forward":
+            in_torch = in_torch or f"{code.co_filename}:{line}"
+    return in_torch
+
+
+def traced_call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Marks where the user's frames begin."""
+    return function(*args, **kwargs)
+
+
+def _stack() -> Iterator[tuple[Any, int]]:
+    frame: Any = sys._getframe(2)
+    while frame is not None:
+        yield frame, frame.f_lineno
+        frame = frame.f_back
+
+
+class Provenance:
+    def __init__(self, model: nn.Module) -> None:
+        self.names = {id(module): name for name, module in model.named_modules()}
+        self.modules = [""]
+        self.tags: dict[fx.Node, Tag] = {}
+        self.gradients: dict[int, list[Any]] = defaultdict(list)  # by sequence number, those that its node was given
+        self.backward = False
+        self._differentiating: int | None = None
+        self._checkpoint, self._checkpoints = 0, itertools.count(1)
+
+    def tag(self, node: fx.Node) -> None:
+        if self.backward:
+            self.tags[node] = Tag("", "", True, 0, self._differentiating)
+        else:
+            line, sequence = users_line(_stack()), next_sequence_number() - 1
+            self.tags[node] = Tag(self.modules[-1], line, False, self._checkpoint, sequence)
+
+    @contextmanager
+    def watching(self, graph: fx.Graph) -> Iterator[None]:
+        create = graph.create_node
+
+        def create_node(*args: Any, **kwargs: Any) -> fx.Node:
+            node = create(*args, **kwargs)
+            self.tag(node)
+            return node
+
+        with ExitStack() as stack:
+            stack.enter_context(mock.patch.object(graph, "create_node", create_node))
+            stack.enter_context(register_module_forward_pre_hook(self._enter))
+            stack.enter_context(register_module_forward_hook(self._leave))
+            # A checkpoint only tags its ops: run twice, it would draw its random numbers twice.
+            checkpoint = torch.utils.checkpoint
+            stack.enter_context(mock.patch.object(checkpoint, "_checkpoint_without_reentrant_generator", self._region))
+            stack.enter_context(mock.patch.object(checkpoint.CheckpointFunction, "apply", self._reentrant))
+            yield
+
+    def _enter(self, module: nn.Module, args: Any) -> None:
+        self.modules.append(self.names.get(id(module), self.modules[-1]))
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        self.modules.pop()
+
+    def _region(self, *args: Any, **kwargs: Any) -> Iterator[None]:
+        outer, self._checkpoint = self._checkpoint, self._checkpoint or next(self._checkpoints)
+        yield
+        self._checkpoint = outer
+
+    def _reentrant(self, function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+        for _ in self._region():
+            output = function(*args)
+        return output
+
+    def start_backward(self, roots: list[torch.Tensor]) -> None:
+        self.backward = True
+        pending, seen = [root.grad_fn for root in roots], set()
+        while pending:
+            node: Any = pending.pop()
+            if node is not None and node not in seen:
+                seen.add(node)
+                node.register_prehook(partial(self._before, node._sequence_nr()))
+                node.register_hook(self._after)
+                pending += [following for following, _ in node.next_functions]
+
+    def _before(self, sequence: int, gradients: Any) -> None:
+        self._differentiating = sequence
+        self.gradients[sequence] += [gradient for gradient in gradients if gradient is not None]
+
+    def _after(self, *_: Any) -> None:
+        # What runs between two nodes sums gradients, and differentiates nothing.
+        self._differentiating = None

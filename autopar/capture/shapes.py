@@ -1,0 +1,45 @@
+"""The inputs' sizes, some of them symbolic, and whether a later call's sizes are ones that the trace holds for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from autopar.capture.request import Request
+from autopar.torch_private import ConstantSource
+
+
+class Shapes:
+    def __init__(self, environment: ShapeEnv, request: Request) -> None:
+        self.environment = environment
+        self._symbols: dict[int, Any] = {}
+        self._numbers = dict(request.symbolic)
+        self._shapes = {name: tuple(tensor.shape) for name, tensor in request.inputs.items()}
+        self._guards: Any = None
+        for (name, dim), number in request.symbolic.items():
+            if number not in self._symbols:
+                size, source = self._shapes[name][dim], ConstantSource(f"size{number}")
+                symbol = environment.create_symbol(size, source, DimDynamic.DYNAMIC)
+                self._symbols[number] = environment.create_symintnode(symbol, hint=size, source=source)
+        self.hints = {self._symbols[n].node.expr: self._shapes[name][dim] for (name, dim), n in self._numbers.items()}
+        self._names = {number: size.node.expr for number, size in self._symbols.items()}
+
+    def of(self, name: str) -> list[Any]:
+        shape = self._shapes[name]
+        return [self._symbols.get(self._numbers.get((name, dim), -1), size) for dim, size in enumerate(shape)]
+
+    def bind(self, shapes: Mapping[str, torch.Size | tuple[int, ...]]) -> dict[Any, int] | None:
+        """The symbols' values for inputs of these shapes, or None if the trace does not hold for them."""
+        bound: dict[int, int] = {}
+        for name, traced in self._shapes.items():
+            for dim, (size, expected) in enumerate(zip(shapes[name], traced)):
+                number = self._numbers.get((name, dim))
+                if size != (expected if number is None else bound.setdefault(number, size)):
+                    return None
+        if bound:
+            if self._guards is None:
+                self._guards = self.environment.produce_guards_expression(list(self._symbols.values())) or "True"
+            if not self.environment.evaluate_guards_expression(self._guards, [bound[n] for n in self._symbols]):
+                return None
+        return {self._names[number]: size for number, size in bound.items()}

@@ -1,0 +1,89 @@
+"""From an op's rule and its tensors' factors to the ways in which one axis can run it.
+
+For `m k, k n -> m n` they are: replicated; cut m; cut n; cut k and give a partial sum; pass on either operand's.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+from autopar.ir.factoring import Choice
+from autopar.ir.layout import PARTIAL, REPLICATED, Dims, Factor, factors_of
+from autopar.ir.sizes import divide, plain
+from autopar.rules.rule import Rule
+
+# Per label and tensor that has it: its factors, by the size of what precedes them in the label, with their indices.
+_Found = dict[Any, dict[int, dict[tuple[Any, Factor], int]]]
+
+
+def choices_of(
+    rule: Rule | None, operands: int, dims: tuple[Dims, ...]
+) -> tuple[tuple[Choice, ...], list[tuple[int, int]]]:
+    """The choices, and the factors (tensor, index) that none of them cuts."""
+    count = len(dims)
+    choices = [Choice((REPLICATED,) * operands, (REPLICATED,) * (count - operands))]
+    if rule is not None:
+        found, repeated = _locate(rule, dims)
+        cuts = [
+            {position: factors[key] for position, factors in tensors.items()}
+            for label, tensors in found.items()
+            if label not in rule.whole and label not in repeated
+            for key in next(iter(tensors.values()))
+            if all(key in factors for factors in tensors.values())
+            and (label not in rule.contiguous or (key[0] == 1 and key[1] == Factor(key[1].units)))
+        ]
+        for cut in (*cuts, *_fused_cuts(rule, found)):
+            absent = [PARTIAL if p in rule.addends and operands not in cut else REPLICATED for p in range(operands)]
+            placements = [cut.get(p, absent[p] if p < operands else rule.reduction) for p in range(count)]
+            position, index = slot = next(iter(cut.items()))
+            batch = factors_of(dims[position])[index][1].batch
+            choices.append(Choice(tuple(placements[:operands]), tuple(placements[operands:]), slot, batch))
+        for linear in rule.linear:
+            needs = tuple(PARTIAL if position in linear else REPLICATED for position in range(operands))
+            choices.append(Choice(needs, (PARTIAL,) * (count - operands)))
+    cuttable = {pair for choice in choices for pair in enumerate(choice.needs + choice.gives)}
+    every = ((position, index) for position in range(count) for index in range(len(factors_of(dims[position]))))
+    return tuple(choices), [pair for pair in every if pair not in cuttable]
+
+
+def _locate(rule: Rule, dims: tuple[Dims, ...]) -> tuple[_Found, set[Any]]:
+    found: _Found = defaultdict(dict)
+    repeated = set()
+    for position, (labels, tensor) in enumerate(zip(rule.tensors, dims)):
+        first = 0
+        for names, factors in zip(labels, tensor):
+            label_start = 1
+            for label in names:
+                if position in found[label]:
+                    repeated.add(label)
+                inside, start = found[label].setdefault(position, {}), 1
+                for index, factor in enumerate(factors):
+                    outer = divide(start, label_start)
+                    if outer and divide(rule.sizes[label], plain(outer * factor.size)):
+                        inside[outer, factor] = first + index
+                    start = plain(start * factor.size)
+                label_start = plain(label_start * rule.sizes[label])
+            first += len(factors)
+    return found, repeated
+
+
+def _fused_cuts(rule: Rule, found: _Found) -> list[dict[int, int]]:
+    """The cut of a fused factor, where each piece is one of its sections and begins with its units."""
+    if rule.sections is None or not rule.sections.pieces or rule.sections.whole not in found:
+        return []
+    wholes = found[rule.sections.whole]
+    keys = {tuple(factors) for factors in wholes.values()}
+    if len(keys) != 1 or len(only := keys.pop()) != 1:
+        return []
+    factor, bounds = only[0][1], [0]
+    for width in factor.widths:
+        bounds.append(plain(bounds[-1] + factor.units * width))
+    cut = {position: factors[only[0]] for position, factors in wholes.items()}
+    lead = (1, Factor(factor.units, batch=factor.batch))
+    for start, stop, label in rule.sections.pieces:
+        if (start, stop) not in zip(bounds, bounds[1:]) or not found.get(label):
+            return []
+        for position, factors in found[label].items():
+            if lead not in factors:
+                return []
+            cut[position] = factors[lead]
+    return [cut]

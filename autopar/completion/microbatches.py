@@ -1,0 +1,92 @@
+"""Completes the axis in time. It differs from a mesh dimension in one way: nothing can be gathered inside the loop.
+
+So a reduction over the batch that depends on the inputs alone (the count of labels) runs *early*, before the loop, and
+an op that needs any other value whole runs *late*, after it. If the training itself needs a late op on rows of the
+batch, samples interact, and there can be only one micro-batch.
+"""
+
+from autopar.completion.layouts import passes_partial
+from autopar.errors import PlanError
+from autopar.ir.context import DistributedContext, Reason
+from autopar.ir.factoring import Choice
+from autopar.ir.graph import Op, ancestors
+from autopar.ir.layout import REPLICATED
+
+_BATCH, _DEFAULT = Reason("batch"), Reason("default")
+
+
+def find_early(context: DistributedContext) -> None:
+    factoring = context.factoring
+    roots = [
+        op
+        for op in context.graph.ops
+        if not op.backward
+        and op.results[0] in context.input_only
+        and any(map(factoring.has_batch, op.operands))
+        and not any(_keeps_rows(context, op, choice) for choice in factoring.choices[op.index])
+    ]
+    context.state.early = frozenset(ancestors(op.results[0] for op in roots))
+
+
+def _keeps_rows(context: DistributedContext, op: Op, choice: Choice) -> bool:
+    """Whether `choice` cuts every operand that has rows, and leaves nothing partial."""
+    operands = zip(op.operands, choice.needs)
+    return (
+        choice.batch and min(choice.gives) >= 0 and all(n >= 0 for v, n in operands if context.factoring.has_batch(v))
+    )
+
+
+def interaction(context: DistributedContext) -> Op | None:
+    """The op at which samples first interact, if they do."""
+    context.backup()
+    found = _complete(context)
+    context.restore()
+    return found
+
+
+def complete_microbatches(context: DistributedContext, count: int, strict: bool = True) -> None:
+    """Where samples interact, more than one is refused, or unless `strict` becomes one."""
+    state = context.state
+    has_rows = any(map(context.factoring.has_batch, context.graph.inputs.values()))
+    found = _complete(context) if count > 1 and has_rows else None
+    if found and strict:
+        why = "lets samples interact" if context.rules[found.index] else "has no rule that cuts the batch"
+        raise PlanError(
+            f"microbatches={count} would change the result: {found.name} in {found.where} {why}, so it needs the "
+            "whole batch at once. Use microbatches=1, or leave it to the planner."
+        )
+    state.microbatches = count if has_rows and not found else 1
+    if state.microbatches == 1:
+        state.choices[-1] = [choices[0] for choices in context.factoring.choices]
+        state.placements[-1], state.late = [REPLICATED] * len(context.graph.values), frozenset()
+
+
+def _complete(context: DistributedContext) -> Op | None:
+    graph, state = context.graph, context.state
+    causes: dict[Op, Op] = {}  # each late op, with the first late op that it depends on
+    for op in graph.ops:
+        choices = context.factoring.choices[op.index]
+        cause = next((causes[value.producer] for value in op.operands if value.producer in causes), None)
+        choice = None if cause else choices[0] if op in state.early else _in_loop(context, op)
+        if choice is None:
+            causes[op] = cause or op
+        context.choose(-1, op, choice or choices[0], _BATCH if choice and choice.batch else _DEFAULT)
+    state.late = frozenset(causes)
+    if not causes:
+        return None
+    # A metric may see all rows after the loop; that costs memory only for what it reads.
+    essential = [value for (kind, _), value in graph.outputs.items() if kind != "metric"]
+    needed = ancestors([*essential, *(term for terms in graph.gradients.values() for term in terms)])
+    rows = (op for op in causes if op in needed and any(map(context.factoring.has_batch, (*op.operands, *op.results))))
+    return next((causes[op] for op in rows), None)
+
+
+def _in_loop(context: DistributedContext, op: Op) -> Choice | None:
+    placements = [context.state.placements[-1][value.index] for value in op.operands]
+    choices = context.factoring.choices[op.index]
+    for choice in sorted((choice for choice in choices if choice.batch), key=lambda choice: min(choice.gives) < 0):
+        if all(have in (need, REPLICATED) for have, need in zip(placements, choice.needs)):
+            return choice
+    if all(placement == REPLICATED for placement in placements):
+        return choices[0]
+    return next((choice for choice in choices if choice.slot is None and passes_partial(choice, placements)), None)

@@ -1,0 +1,161 @@
+"""Completes the process meshes: every op gets a stage.
+
+The forward ops fall into segments at the boundaries of the model's blocks, and the segments are dealt to the stages as
+evenly as the pins allow. A backward op goes where its forward op is. What depends on the inputs alone, and a view of
+a parameter, floats: each stage that needs it computes it.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from autopar.completion.pins import enclosing, matching
+from autopar.errors import PlanError
+from autopar.ir.context import FLOATING, DistributedContext
+from autopar.ir.graph import Op
+
+_FLOPS_A_BYTE = 20  # how much arithmetic takes as long as moving a byte, roughly
+
+
+def block_of(module: str) -> str:
+    """A module's name up to its first index, as `model.layers.3`; without one, all of it."""
+    return next((name for name in enclosing(module) if name.rpartition(".")[2].isdigit()), module)
+
+
+def rough_work(context: DistributedContext, op: Op) -> float:
+    graph, rule = context.graph, context.rules[op.index]
+    flops = 2 * graph.hint(math.prod(rule.sizes.values())) if rule and rule.contraction else 0
+    return flops + _FLOPS_A_BYTE * sum(map(graph.nbytes, op.results))
+
+
+def staged_ops(context: DistributedContext) -> list[Op]:
+    """The forward ops that run on one stage."""
+    return [op for op in context.graph.ops if not (op.backward or context.floats(op) or op in context.state.late)]
+
+
+def segments(
+    context: DistributedContext, stages: int, work: Callable[[Op], float], split_points: Sequence[str] = ()
+) -> list[list[Op]]:
+    """The runs of forward ops between which a cut may fall. A block that is over a stage's share is opened up."""
+    ops = staged_ops(context)
+    if split_points:
+        named = {name for glob in split_points for name in matching(glob, context.graph.modules, "module")}
+        return _joined(context, _runs(ops, lambda module: max(named.intersection(enclosing(module)), default="")))
+    share, pending, found = sum(map(work, ops)) / stages, [(run, 1) for run in _runs(ops, block_of)][::-1], []
+    while pending:
+        run, depth = pending.pop()
+        pins = {context.stage_pins[op][0] for op in run if op in context.stage_pins}
+        if (sum(map(work, run)) > share or len(pins) > 1) and any(op.module.count(".") + 1 >= depth for op in run):
+            inner = _runs(run, lambda module: ".".join(module.split(".")[:depth]))  # noqa: B023
+            pending += [(part, depth + 1) for part in reversed(inner)]
+        else:
+            found.append(run)
+    if len(found) < stages:
+        found = _runs(ops, None)
+    return _joined(context, found)
+
+
+def _runs(ops: list[Op], name_of: Callable[[str], str] | None) -> list[list[Op]]:
+    """Ops of the modules around a run stay with it. Without `name_of`, each op is a run."""
+    runs: list[list[Op]] = []
+    current = None
+    for op in ops:
+        name = name_of(op.module) if name_of else str(op.index)
+        if current is None or (name != current and name not in enclosing(current)):
+            runs.append([])
+            current = name
+        runs[-1].append(op)
+    return runs
+
+
+def _joined(context: DistributedContext, runs: list[list[Op]]) -> list[list[Op]]:
+    """No cut falls where a value is alive whose size the receiver could not know."""
+    joined: list[list[Op]] = []
+    alive = -1
+    for run in runs:
+        if run[0].index > alive:
+            joined.append([])
+        joined[-1] += run
+        sized = (result for op in run for result in op.results if context.graph.data_sized(result))
+        alive = max([alive, *(user.index for result in sized for user in result.users if not user.backward)])
+    return joined
+
+
+def bounds(context: DistributedContext, stages: int) -> tuple[dict[Op, int], dict[Op, int]]:
+    """Each forward op's earliest and latest stage, given the pins upstream and downstream of it."""
+    ops, pins = staged_ops(context), context.stage_pins
+    earliest: dict[Op, int] = {}
+    latest: dict[Op, int] = {}
+    for op in ops:
+        earliest[op] = max([0, *(earliest.get(value.producer, 0) for value in op.operands if value.producer)])
+        if op in pins:
+            if earliest[op] > max(pins[op][0]):
+                raise PlanError(
+                    f"The stage pin {pins[op][1]} cannot hold: {op.where} needs a value from stage {earliest[op]}. "
+                    "Stages must not decrease along the forward pass."
+                )
+            earliest[op] = min(stage for stage in pins[op][0] if stage >= earliest[op])
+    for op in reversed(ops):
+        following = (latest[user] for result in op.results for user in result.users if user in latest)
+        latest[op] = earliest[op] if op in pins else min([stages - 1, *following])
+    return earliest, latest
+
+
+def deal(loads: Sequence[float], limits: Sequence[tuple[int, int]], stages: int) -> list[int] | None:
+    """Each segment's stage, in order and within its limits, with the loads as even as can be; None if there is none."""
+    totals = np.concatenate([[0.0], np.cumsum(loads)]) / (sum(loads) or 1)
+    spans = totals[None, :] - totals[:, None]
+    ordered = np.triu(np.ones(spans.shape, dtype=bool))
+    # An empty stage costs more than any imbalance.
+    costs = np.where(ordered, spans**4 + np.eye(len(totals)), np.inf)
+    best, starts = np.where(np.arange(len(totals)) == 0, 0.0, np.inf), []
+    for stage in range(stages):
+        barred = np.concatenate([[0], np.cumsum([not low <= stage <= high for low, high in limits])])
+        options = best[:, None] + np.where(barred[None, :] == barred[:, None], costs, np.inf)
+        starts.append(options.argmin(0))
+        best = options.min(0)
+    if not np.isfinite(best[-1]):
+        return None
+    dealt, stop = [0] * len(loads), len(loads)
+    for stage in reversed(range(stages)):
+        start = int(starts[stage][stop])
+        dealt[start:stop], stop = [stage] * (stop - start), start
+    return dealt
+
+
+def balanced(
+    context: DistributedContext,
+    stages: int,
+    work: Callable[[Op], float] | None = None,
+    split_points: Sequence[str] = (),
+) -> dict[Op, int]:
+    """The stage at which each segment starts."""
+    work = work or (lambda op: rough_work(context, op))
+    runs = segments(context, stages, work, split_points)
+    earliest, latest = bounds(context, stages)
+    loads = [sum(map(work, run)) for run in runs]
+    limits = [(max(map(earliest.__getitem__, run)), min(map(latest.__getitem__, run))) for run in runs]
+    dealt = deal(loads, limits, stages) or deal(loads, [(0, stages)] * len(runs), stages) or []
+    return {run[0]: stage for run, stage in zip(runs, dealt)}
+
+
+def complete_stages(context: DistributedContext, stage_ranks: tuple[int, ...], wanted: Mapping[Op, int]) -> None:
+    """An op goes to the stage `wanted` for it, or for the last op before it, as far as pins and its operands allow."""
+    last, stages = len(stage_ranks) - 1, [FLOATING] * len(context.graph.ops)
+    earliest, latest = bounds(context, last + 1)
+    current = 0
+    for op in context.graph.ops:
+        if context.floats(op) or op in context.state.late:
+            continue
+        before = [
+            (p.backward, stages[p.index]) for v in op.operands if (p := v.producer) and stages[p.index] != FLOATING
+        ]
+        if op.backward:
+            own = [stages[origin.index] for origin in op.origins if stages[origin.index] != FLOATING][:1]
+            gradients = [stage for backward, stage in before if backward]
+            stages[op.index] = min(own + gradients, default=max((stage for _, stage in before), default=last))
+        else:
+            current = wanted.get(op, current)
+            stages[op.index] = max([min(current, latest[op]), earliest[op], *(stage for _, stage in before)])
+    context.state.stages, context.state.stage_ranks = stages, stage_ranks

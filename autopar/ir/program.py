@@ -1,0 +1,150 @@
+"""What the passes work on: instructions over local tensors, the same for every rank of a stage.
+
+Whatever differs between ranks, micro-batches or calls (a local shape, an offset) is a `Query`, answered at emission.
+"""
+
+import enum
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from autopar.ir.geometry import Coordinates, Grid
+from autopar.ir.graph import Op, Value, substitute
+from autopar.ir.layout import Dims, Layout, Size, cutting, factors_of
+
+
+class Section(enum.IntEnum):
+    """The programs of a step, in order. The middle three run once a stage and micro-batch, the rest once a rank."""
+
+    BEFORE = 0  # reductions over the whole batch that depend on the inputs alone
+    FORWARD = 1
+    BACKWARD = 2
+    WEIGHT = 3  # the weight gradients, when the schedule splits them off
+    COLLECT = 4  # the loss, metrics, outputs and buffers, made whole
+    FINISH = 5  # what the gradients need of all micro-batches together
+
+
+LOOP = (Section.FORWARD, Section.BACKWARD, Section.WEIGHT)
+
+
+class Place(NamedTuple):
+    section: Section
+    stage: int  # outside the loop, the pipeline rank, or EVERYWHERE
+
+
+EVERYWHERE = -1
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Local:
+    """One rank's part of a value, in one layout."""
+
+    value: Value
+    dims: Dims
+    layout: Layout
+    dtype: Any
+    producer: "Instruction | None" = None  # None for what the executor feeds
+
+    def __repr__(self) -> str:
+        return f"%{self.value.name}{list(self.layout)}"
+
+    def is_cut(self, dim: int) -> bool:
+        factors = factors_of(self.dims)
+        return any(placement >= 0 and factors[placement][0] == dim % len(self.dims) for placement in self.layout)
+
+    @property
+    def shape(self) -> "Query":
+        return Query(Grid.local_shape, (self.dims, self.layout))
+
+    def start(self, dim: int) -> "Query":
+        """The global index of the first local element along `dim`, whose label must be `contiguous`."""
+        return Query(_start, (self.dims, self.layout, dim), positional=True)
+
+    def scaled(self, dim: int, size: Size) -> "Query":
+        """`size` times the share of `dim` that is local."""
+        return Query(_scaled, (self.dims, self.layout, dim, size))
+
+
+@dataclass(eq=False, slots=True)
+class Instruction:
+    target: Any  # a function of local tensors, or the name of a method of the running rank
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: list[Local]
+    place: Place
+    op: Op | None = None  # the op of the joint graph that it serves
+    slots: tuple[int, ...] | None = None
+    rule: Any = None  # of an op that is cut: it says what the op gives on an empty shard
+    operands: list[Local] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.operands = []
+        substitute((self.args, self.kwargs), Local, self.operands.append)
+        for result in self.results:
+            result.producer = self
+
+    def rewire(self, replace: Callable[[Local], Local]) -> None:
+        self.args, self.kwargs = substitute((self.args, self.kwargs), Local, replace)
+        self.__post_init__()
+
+
+class Call(NamedTuple):
+    """A function to call on local tensors. One inside another's arguments is computed once a program, and shared."""
+
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] | None = None
+
+
+class Query(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    positional: bool = False  # differs even between ranks of equal shapes, so it is passed in, never inlined
+
+    def answer(self, grid: Grid, at: Coordinates) -> Any:
+        return self.function(grid, *self.args, at)
+
+
+def scalar(size: Size) -> Query:
+    return Query(_scalar, (size,))
+
+
+def index_along(axis: int) -> Query:
+    return Query(_index, (axis,), positional=True)
+
+
+def split_of(local: Local, axis: int) -> Query:
+    """How `axis`, which cuts `local`, divides it."""
+    return Query(Grid.split, (local.dims, local.layout, axis), positional=True)
+
+
+def emptiness(local: Local) -> list[Query]:
+    """Per cut factor, whether this rank holds none of it."""
+    cut = sorted({placement for placement in local.layout if placement >= 0})
+    return [Query(_empty, (factors_of(local.dims)[index][1], cutting(local.layout, index))) for index in cut]
+
+
+def _scalar(grid: Grid, size: Size, at: Coordinates) -> int | float | bool:
+    number = size.xreplace(grid.symbols)
+    if size.is_Relational or (size.is_Boolean and not size.is_Symbol):
+        return bool(number)
+    return int(number) if size.is_integer else float(number)
+
+
+def _index(grid: Grid, axis: int, at: Coordinates) -> int:
+    return at[axis]
+
+
+def _empty(grid: Grid, factor: Any, axes: tuple[int, ...], at: Coordinates) -> bool:
+    return not grid.runs(factor, axes, at)
+
+
+def _start(grid: Grid, dims: Dims, layout: Layout, dim: int, at: Coordinates) -> int:
+    runs = grid.ranges(dims, layout, at)[dim]
+    return runs[0][0] if runs else 0
+
+
+def _scaled(grid: Grid, dims: Dims, layout: Layout, dim: int, size: Size, at: Coordinates) -> int:
+    whole = grid.evaluate(math.prod(factor.size for factor in dims[dim]))
+    return grid.evaluate(size) * grid.local_shape(dims, layout, at)[dim] // whole

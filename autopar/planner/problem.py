@@ -1,0 +1,83 @@
+"""What the planner is given, and how a decided strategy completes a context."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from autopar import schedules
+from autopar.completion import Pins, complete_layouts, make_context
+from autopar.completion.decisions import Decisions, recall
+from autopar.completion.microbatches import complete_microbatches
+from autopar.completion.pins import pin_stages
+from autopar.completion.stages import complete_stages
+from autopar.errors import PlanError
+from autopar.ir.context import DistributedContext
+from autopar.ir.graph import Graph
+from autopar.ir.mesh import PIPELINE, Mesh
+from autopar.ir.storage import Storage
+from autopar.passes.lowered import Settings
+from autopar.planner.cluster import Cluster
+from autopar.planner.strategy import Strategy
+from autopar.schedules import Action, Costs, Kind, Schedule
+
+
+@dataclass(frozen=True)
+class Problem:
+    graph: Graph
+    mesh: Mesh
+    pins: Pins
+    strategy: Strategy
+    cluster: Cluster
+    stored_bytes: Mapping[str, int] = field(default_factory=dict)  # per element of each parameter, as it is stored
+    trainable: frozenset[str] = frozenset()
+
+    def context(self, mesh: Mesh | None = None, earlier: Decisions | None = None) -> DistributedContext:
+        return make_context(self.graph, mesh or self.mesh, self.pins, self.strategy.inputs == "local", earlier)
+
+
+def stage_ranks(strategy: Strategy, mesh: Mesh) -> tuple[int, ...]:
+    """Each stage's pipeline rank, under a strategy whose schedule and chunks are decided."""
+    schedule, ranks = strategy.schedule, mesh.size(PIPELINE)
+    if isinstance(schedule, Schedule):
+        schedules.check(schedule)
+        stated = {"pp": ranks, "microbatches": strategy.microbatches}
+        for name, found in {"pp": schedule.ranks, "microbatches": schedule.microbatches}.items():
+            if stated[name] not in (None, found):
+                raise PlanError(f"The schedule is written for {name}={found}, not {name}={stated[name]}. Change one.")
+        return schedule.stage_ranks
+    assert schedule is not None and strategy.chunks is not None
+    return tuple(schedules.stage_ranks(schedule, ranks, strategy.chunks))
+
+
+def table(strategy: Strategy, context: DistributedContext, costs: Costs | None = None) -> Schedule:
+    """The compute-only table of a completed context."""
+    ranks, count, schedule = context.state.stage_ranks, context.state.microbatches, strategy.schedule
+    if count == 1 and strategy.microbatches != 1:
+        rows = [[stage for stage, owner in enumerate(ranks) if owner == rank] for rank in range(max(ranks) + 1)]
+        return Schedule(
+            [[*(Action(s, Kind.F, 0) for s in row), *(Action(s, Kind.B, 0) for s in row[::-1])] for row in rows]
+        )
+    if isinstance(schedule, Schedule):
+        return schedule
+    assert schedule is not None and strategy.chunks is not None
+    return schedules.build(schedule, context.mesh.size(PIPELINE), strategy.chunks, count, costs)
+
+
+def settings(strategy: Strategy, schedule: Schedule) -> Settings:
+    recompute: bool | Sequence[str] = strategy.recompute or False
+    recompute = recompute if isinstance(recompute, bool) else tuple(recompute)
+    return Settings(strategy.zero or 0, recompute, schedule.splits_backward, strategy.gradient_dtype)
+
+
+def repeat(problem: Problem, decisions: Decisions, microbatches: int, strict: bool) -> DistributedContext:
+    """Completes a new trace as an earlier one was, with no search. The problem's strategy is the decided one."""
+    context, ranks = problem.context(earlier=decisions), stage_ranks(problem.strategy, problem.mesh)
+    fixed, stages = recall(context, decisions)
+    complete_layouts(context, fixed, decisions.batch_axes)
+    complete_microbatches(context, microbatches, strict)
+    pin_stages(context, problem.pins.stages, ranks)
+    complete_stages(context, ranks, stages)
+    context.state.storage = {
+        name: Storage(problem.mesh, stored.dims, stored.storage, stored.holders)
+        for name, stored in decisions.parameters.items()
+    }
+    return context

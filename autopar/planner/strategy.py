@@ -1,0 +1,90 @@
+"""What the user decides about a plan, and what is left to the planner."""
+
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, PlainValidator, ValidationError
+
+from autopar import schedules
+from autopar.errors import PlanError, nearest
+from autopar.planner.cluster import parse_bytes
+from autopar.schedules import Schedule
+
+MAX_MICROBATCHES = 4096
+
+
+def _dtype(value: Any) -> torch.dtype:
+    dtype = getattr(torch, value.strip().lower().removeprefix("torch."), None) if isinstance(value, str) else value
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+        raise ValueError(f"{value!r} is no floating-point type, such as torch.bfloat16")
+    return dtype
+
+
+def _schedule(value: Any) -> str | Schedule:
+    if isinstance(value, Schedule):
+        return value
+    name = _word(value)
+    if name in schedules.NAMES:
+        return str(name)
+    if not isinstance(value, str) or len(value.split()) < 2:
+        raise ValueError(f"{value!r} is no schedule. Nearest: {nearest(str(name), schedules.NAMES)}")
+    return Schedule.parse(value)
+
+
+def _word(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _globs(value: Any) -> Any:
+    return (value,) if isinstance(value, str) else value
+
+
+Dtype = Annotated[
+    torch.dtype, PlainValidator(_dtype), PlainSerializer(lambda d: str(d).removeprefix("torch."), when_used="json")
+]
+_Word = BeforeValidator(_word)
+
+
+class Strategy(BaseModel):
+    """`microbatches`, `chunks`, `schedule`, `zero` and `recompute` are the planner's to choose when left at None."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
+
+    microbatches: int | None = Field(None, ge=1, le=MAX_MICROBATCHES)
+    chunks: int | None = Field(None, ge=1, le=64)
+    schedule: Annotated[str | Schedule, PlainValidator(_schedule), PlainSerializer(str, when_used="json")] | None = None
+    zero: int | None = Field(None, ge=0, le=3)
+    recompute: Annotated[bool | tuple[str, ...] | None, BeforeValidator(_globs)] = None
+
+    search: Annotated[Literal["exact", "mcmc", "none"], _Word] = "exact"
+    param_dtype: Dtype | None = None
+    master_dtype: Dtype | None = None
+    reduce_dtype: Dtype | None = None
+    optimizer: Annotated[Literal["adamw", "sgd"] | Annotated[float, Field(ge=0)], _Word] = "adamw"
+    memory_limit: Annotated[int, BeforeValidator(parse_bytes), Field(gt=0)] | None = None
+    backend: Annotated[Literal["eager", "inductor"], _Word] = "eager"
+    inputs: Annotated[Literal["global", "local"], _Word] = "global"
+    split_points: Annotated[tuple[str, ...], BeforeValidator(_globs)] = ()  # modules before which a stage may begin
+
+    def __init__(self, **fields: Any) -> None:
+        try:
+            super().__init__(**fields)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            name = str(problem["loc"][0])
+            hint = "" if name in type(self).model_fields else f" Nearest: {nearest(name, type(self).model_fields)}."
+            raise StrategyError(
+                f"Strategy({name}={fields.get(name)!r}) is not valid: {problem['msg']}.{hint}"
+            ) from None
+
+    @property
+    def stored_dtype(self) -> torch.dtype | None:
+        return self.master_dtype or (torch.float32 if self.param_dtype else None)
+
+    @property
+    def gradient_dtype(self) -> torch.dtype | None:
+        return self.reduce_dtype or (torch.float32 if self.param_dtype else None)
+
+
+class StrategyError(PlanError, ValueError):
+    """A field of a `Strategy` is not valid."""

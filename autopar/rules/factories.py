@@ -1,0 +1,19 @@
+"""Ops that make a tensor from nothing. A rank fills just its own part; it takes its part of a range from the whole."""
+
+import torch
+
+from autopar.ir.graph import Op
+from autopar.rules.registry import rule
+from autopar.rules.rule import Rule, describe, numbered, resized
+
+aten = torch.ops.aten
+
+
+@rule(aten.full.default)
+def _full(op: Op) -> Rule:
+    return describe(op, [numbered(op.results[0])], local=resized("size"))
+
+
+@rule(aten.arange)
+def _whole(op: Op) -> Rule:
+    return describe(op, [[None] * op.results[0].ndim])

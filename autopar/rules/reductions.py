@@ -1,0 +1,69 @@
+"""Reductions and scans. Cutting a reduced dimension leaves a partial sum, maximum or minimum."""
+
+import math
+from typing import Any
+
+import torch
+
+from autopar.ir.graph import Op
+from autopar.ir.layout import PARTIAL_MAX, PARTIAL_MIN
+from autopar.ir.program import Call
+from autopar.rules.registry import rule
+from autopar.rules.rule import Rule, Site, describe, numbered
+
+aten = torch.ops.aten
+
+
+def reduced_dims(op: Op) -> list[int]:
+    dims, ndim = op.arguments.get("dim"), op.operands[0].ndim
+    dims = [dims] if isinstance(dims, int) else dims
+    return sorted({dim % ndim for dim in dims or range(ndim)}) if ndim else []
+
+
+def reduction_labels(op: Op) -> list[list[Any]]:
+    x, dims = op.operands[0], reduced_dims(op)
+    kept = [dim for dim in range(x.ndim) if dim not in dims]
+    return [numbered(x), *(numbered(result) if result.ndim == x.ndim else kept for result in op.results)]
+
+
+@rule(aten.sum)
+def _sum(op: Op) -> Rule:
+    return describe(op, reduction_labels(op), linear=[[0]] if op.operands[0].dtype == op.results[0].dtype else [])
+
+
+def share_of_mean(x: torch.Tensor, dims: list[int], keepdim: bool, count: int, dtype: torch.dtype) -> torch.Tensor:
+    # A half-precision sum would overflow where the mean does not.
+    return (x.sum(dims, keepdim, dtype=torch.promote_types(dtype, torch.float32)) / count).to(dtype)
+
+
+@rule(aten.mean)
+def _mean(op: Op) -> Rule:
+    dims = reduced_dims(op)
+
+    def local(site: Site) -> Call:
+        x, count = site.operands[0], math.prod(op.operands[0].shape[dim] for dim in dims)
+        if not any(x.is_cut(dim) for dim in dims):
+            return site.call()
+        return Call(share_of_mean, (x, dims, site.arguments.get("keepdim", False), count, op.results[0].dtype))
+
+    return describe(op, reduction_labels(op), linear=[[0]], local=local)
+
+
+@rule(aten.amax, aten.max.default, aten.any.default, aten.any.dim, aten.any.dims)
+def _maximum(op: Op) -> Rule:
+    return describe(op, reduction_labels(op), reduction=PARTIAL_MAX)
+
+
+@rule(aten.amin, aten.min.default, aten.all.default, aten.all.dim, aten.all.dims)
+def _minimum(op: Op) -> Rule:
+    return describe(op, reduction_labels(op), reduction=PARTIAL_MIN)
+
+
+@rule(aten.argmax, aten.argmin, aten.max.dim, aten.min.dim)
+def _along_whole_dims(op: Op) -> Rule:
+    return describe(op, reduction_labels(op), whole=reduced_dims(op))
+
+
+@rule(aten.cumsum.default)
+def _scan(op: Op) -> Rule:
+    return describe(op, [numbered(value, without=[op.arguments["dim"]]) for value in (*op.operands, *op.results)])

@@ -1,0 +1,139 @@
+"""One trace, compiled: its programs and its table, and each rank's share of them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from torch import fx
+
+from autopar import schedules
+from autopar.capture import Captured
+from autopar.ir.geometry import Grid
+from autopar.ir.layout import placed
+from autopar.ir.mesh import PIPELINE
+from autopar.ir.program import EVERYWHERE, LOOP, Place, Section
+from autopar.ir.storage import locate
+from autopar.passes.emit import Program
+from autopar.passes.lowered import Lowered
+from autopar.runtime.backends import BACKENDS
+from autopar.runtime.gathering import Gatherer
+from autopar.runtime.gradients import Buckets
+from autopar.schedules import Schedule
+
+_REMEMBERED_SHAPES = 256
+
+
+class Executable:
+    def __init__(self, captured: Captured, lowered: Lowered, table: Schedule, backend: str) -> None:
+        self.captured, self.lowered, self.context, self.table = captured, lowered, lowered.context, table
+        self.graph, self.backend = captured.graph, BACKENDS[backend]
+        self.grid = self.context.grid
+        self._instructions = lowered.programs()
+        self._programs: dict[Place, Program] = {}
+        self._ranks: dict[int, RankProgram] = {}
+        self._runners: dict[fx.GraphModule, Callable[..., Any]] = {}
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        """The table with its communication, proved sound."""
+        table = self.table if self.captured.differentiated else schedules.forward_only(self.table)
+        gathers = self.lowered.settings.zero == 3 and not self.lowered.gathers_in_programs
+        lowered = schedules.lower(table, gathers=gathers)
+        schedules.check(lowered)
+        return lowered
+
+    @cached_property
+    def loans(self) -> list[tuple[str, int, int]]:
+        """The parameters that a pipeline rank reads but does not store, each with a holder and that rank."""
+        storage = self.context.state.storage
+        reads = (
+            (name, rank) for rank, groups in self.lowered.groups.items() for group in groups for name in group.names
+        )
+        return [(name, storage[name].holders[0], rank) for name, rank in reads if rank not in storage[name].holders]
+
+    @cached_property
+    def shared_gradients(self) -> dict[str, tuple[Any, list[int], tuple[int, ...]]]:
+        """The gradients that pipeline ranks must exchange: their type, who makes a part, and who stores the sum."""
+        found: dict[str, tuple[Any, list[int], tuple[int, ...]]] = {}
+        for rank, buckets in sorted(self.lowered.buckets.items()):
+            for name, dtype in ((name, bucket.dtype) for bucket in buckets for name in bucket.names):
+                found.setdefault(name, (dtype, [], self.context.state.storage[name].holders))[1].append(rank)
+        return {name: entry for name, entry in found.items() if len({*entry[1], *entry[2]}) > 1}
+
+    def program(self, place: Place) -> Program | None:
+        if place not in self._programs:
+            shared = place.section in (Section.COLLECT, Section.FINISH)
+            instructions = self._instructions.get(Place(place.section, EVERYWHERE), []) if shared else []
+            instructions = [*instructions, *self._instructions.get(place, [])]
+            if not instructions:
+                return None
+            name = place.section.name.lower() + (f"_{place.stage}" if place.section in LOOP else "")
+            self._programs[place] = Program(name, instructions, self.graph.device)
+        return self._programs[place]
+
+    def runner(self, module: fx.GraphModule) -> Callable[..., Any]:
+        if module not in self._runners:
+            self._runners[module] = self.backend(module)
+        return self._runners[module]
+
+    def for_rank(self, rank: int) -> "RankProgram":
+        return self._ranks.get(rank) or self._ranks.setdefault(rank, RankProgram(self, rank))
+
+    def bound(self, symbols: dict[Any, int], rows: tuple[int, ...] | None = None) -> Grid:
+        return replace(self.grid, symbols=symbols, rows=rows) if symbols or rows else self.grid
+
+
+class RankProgram:
+    def __init__(self, executable: Executable, rank: int) -> None:
+        self.executable, self.rank = executable, rank
+        context, lowered = executable.context, executable.lowered
+        self.coordinates, self.at = context.mesh.coordinates(rank), locate(context.mesh, rank)
+        self.position = here = self.coordinates.get(PIPELINE, 0)
+        self.stages = [stage for stage, owner in enumerate(context.state.stage_ranks) if owner == here]
+        self.places = [
+            Place(section, stage) for section in Section for stage in (self.stages if section in LOOP else [here])
+        ]
+        self._sized: dict[Any, Sized] = {}
+        self._where = context.state.storage, self.at, [axis.name for axis in context.axes]
+        self._groups, self._buckets = lowered.groups.get(here, []), lowered.buckets.get(here, [])
+
+    @cached_property
+    def gatherer(self) -> Gatherer:
+        return Gatherer(self._groups, *self._where)
+
+    @cached_property
+    def buckets(self) -> Buckets:
+        return Buckets(self._buckets, *self._where, self.executable.graph.device)
+
+    def modules(self, grid: Grid) -> dict[Place, list[tuple[fx.GraphModule, list[Any]]]]:
+        count = self.executable.context.state.microbatches
+        programs = {place: program for place in self.places if (program := self.executable.program(place))}
+        return {
+            p: program.specialise(grid, self.at, count if p.section in LOOP else 1) for p, program in programs.items()
+        }
+
+    def sized(self, grid: Grid) -> "Sized":
+        key = (tuple(grid.symbols.values()), grid.rows)
+        if key not in self._sized:
+            if len(self._sized) == _REMEMBERED_SHAPES:
+                del self._sized[next(iter(self._sized))]
+            self._sized[key] = Sized(self, grid)
+        return self._sized[key]
+
+
+class Sized:
+    """A rank's programs at one set of input sizes: per place and micro-batch, what to call and what will arrive."""
+
+    def __init__(self, program: RankProgram, grid: Grid) -> None:
+        executable = program.executable
+        self.calls = {
+            place: [(executable.runner(module), sizes) for module, sizes in variants]
+            for place, variants in program.modules(grid).items()
+        }
+        points = [placed(program.at, len(program.at) - 1, index) for index in range(grid.axes[-1].size)]
+        self.arrivals = {
+            place: [[(local.shape.answer(grid, point), local.dtype) for local in message] for point in points]
+            for place, message in executable.lowered.messages.items()
+            if place.stage in program.stages
+        }

@@ -1,0 +1,180 @@
+"""All ranks of a fake mesh in this process.
+
+Each rank is a thread, and exactly one runs at a time: it goes on until it must wait, then hands over to the first rank
+that can go on. So runs repeat exactly, and when no rank can go on, that is a deadlock, reported with what each awaits.
+"""
+
+import functools
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from autopar.errors import ExecutionError
+from autopar.ir.mesh import PIPELINE, Mesh
+from autopar.runtime.communicator import Pending
+
+MAX_RUNNING_RANKS = 512
+REDUCERS = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+T = TypeVar("T")
+
+
+class _Stopped(BaseException):
+    """Unwinds a rank because another has failed."""
+
+
+@dataclass
+class _Meeting:
+    description: Any
+    posted: dict[int, Any] = field(default_factory=dict)
+    results: Any = None
+
+
+class FakeWorld:
+    def __init__(self, mesh: Mesh) -> None:
+        if mesh.size() > MAX_RUNNING_RANKS:
+            raise ExecutionError(
+                f"A fake mesh runs at most {MAX_RUNNING_RANKS} ranks, not {mesh.size()}. prepare() plans for any number."
+            )
+        self.mesh = mesh
+        self.communicators = {rank: FakeCommunicator(self, rank) for rank in mesh.process_ids}
+        self.meetings: dict[Any, _Meeting] = {}
+        self.counts: Counter[Any] = Counter()
+
+    def run(self, work: Callable[[int], T]) -> list[T]:
+        """Calls `work` for every rank."""
+        ranks, results = self.mesh.process_ids, dict[int, T]()
+        self.meetings.clear()
+        self.counts.clear()
+        self._turns = {rank: threading.Semaphore(0) for rank in ranks}
+        self._waiting: dict[int, tuple[Callable[[], bool], Any]] = dict.fromkeys(ranks, (lambda: True, "its start"))
+        self._failure: BaseException | None = None
+
+        def main(rank: int) -> None:
+            try:
+                self._await_turn(rank)
+                results[rank] = work(rank)
+            except BaseException as error:
+                self._failure = self._failure or error
+            self._hand_over()
+
+        threads = [threading.Thread(target=main, args=(rank,), daemon=True) for rank in ranks]
+        for thread in threads:
+            thread.start()
+        self._hand_over()
+        try:
+            for thread in threads:
+                thread.join()
+        except KeyboardInterrupt as interrupt:
+            self._failure = interrupt
+            for thread in threads:
+                thread.join()
+        if self._failure:
+            raise self._failure
+        for (dim, line, _), meeting in self.meetings.items():
+            absent = [rank for rank in line if rank not in meeting.posted]
+            raise ExecutionError(f"Ranks {absent} never joined {meeting.description} along {dim}.")
+        return [results[rank] for rank in ranks]
+
+    def wait(self, rank: int, ready: Callable[[], bool], what: Any) -> None:
+        if not ready():
+            self._waiting[rank] = ready, what
+            self._hand_over()
+            self._await_turn(rank)
+
+    def _await_turn(self, rank: int) -> None:
+        self._turns[rank].acquire()
+        if self._failure:
+            raise _Stopped
+
+    def _hand_over(self) -> None:
+        if not self._waiting:
+            return
+        rank = next((rank for rank, (ready, _) in self._waiting.items() if self._failure or ready()), None)
+        if rank is None:
+            waits = "; ".join(f"rank {rank} waits for {what}" for rank, (_, what) in sorted(self._waiting.items())[:8])
+            self._failure, rank = ExecutionError(f"Deadlock: {waits}."), next(iter(self._waiting))
+        del self._waiting[rank]
+        self._turns[rank].release()
+
+
+class FakeCommunicator:
+    def __init__(self, world: FakeWorld, rank: int) -> None:
+        self.world, self.rank = world, rank
+        self._lines = {dim: world.mesh.line(rank, dim) for dim in world.mesh.dim_names}
+
+    def _meet(self, dim: str, line: tuple[int, ...], description: Any, mine: Any, combine: Any) -> Pending[Any]:
+        """`combine` turns all members' posts into all their results, once the last has come."""
+        world, channel = self.world, (dim, line)
+        key = (*channel, world.counts[channel, self.rank])
+        world.counts[channel, self.rank] += 1
+        meeting = world.meetings.setdefault(key, _Meeting(description))
+        if meeting.description != description:
+            raise ExecutionError(
+                f"Mismatched collective along {dim}: rank {self.rank} calls {description}, where rank "
+                f"{next(iter(meeting.posted))} called {meeting.description}."
+            )
+        meeting.posted[self.rank] = mine
+        if len(meeting.posted) == len(line):
+            meeting.results = combine([meeting.posted.pop(rank) for rank in line])
+            del world.meetings[key]
+
+        def wait() -> Any:
+            world.wait(self.rank, lambda: meeting.results is not None, (description, dim, line))
+            return meeting.results[line.index(self.rank)]
+
+        return wait
+
+    def all_reduce(self, tensor: Tensor, dim: str, reduction: str) -> Pending[Tensor]:
+        def combine(tensors: list[Tensor]) -> list[Tensor]:
+            total = functools.reduce(lambda a, b: REDUCERS[reduction](a, b, out=a), tensors)
+            return [total, *(each.copy_(total) for each in tensors[1:])]
+
+        return self._meet(dim, self._lines[dim], ("all_reduce", reduction, tensor.shape, tensor.dtype), tensor, combine)
+
+    def all_gather(self, part: Tensor, dim: str, counts: Sequence[int]) -> Pending[Sequence[Tensor]]:
+        return self._exchange("all_gather", [part] * len(counts), dim, counts)
+
+    def all_to_all(self, parts: Sequence[Tensor], dim: str, counts: Sequence[int]) -> Pending[Sequence[Tensor]]:
+        return self._exchange("all_to_all", parts, dim, counts)
+
+    def _exchange(
+        self, kind: str, parts: Sequence[Tensor], dim: str, counts: Sequence[int]
+    ) -> Pending[Sequence[Tensor]]:
+        def combine(posts: list[Any]) -> list[list[Tensor]]:
+            results = [[sent[member].clone() for sent, _ in posts] for member in range(len(posts))]
+            for arrived, (_, expected) in zip(results, posts):
+                if [part.numel() for part in arrived] != list(expected):
+                    raise ExecutionError(
+                        f"Mismatched collective along {dim}: {kind} does not bring {expected} elements."
+                    )
+            return results
+
+        return self._meet(dim, self._lines[dim], (kind, parts[0].dtype), (parts, counts), combine)
+
+    def reduce_scatter(self, parts: Sequence[Tensor], dim: str) -> Pending[Tensor]:
+        def combine(posts: list[Sequence[Tensor]]) -> list[Tensor]:
+            return [functools.reduce(torch.add, column) for column in zip(*posts)]
+
+        description = ("reduce_scatter", [part.numel() for part in parts], parts[0].dtype)
+        return self._meet(dim, self._lines[dim], description, parts, combine)
+
+    def broadcast(self, tensor: Tensor, dim: str, root: int) -> Pending[Tensor]:
+        return self._copy(dim, self._lines[dim], tensor, root, "broadcast")
+
+    def send(self, tensor: Tensor, peer: int) -> Pending[object]:
+        return self._copy(PIPELINE, (self.rank, self._lines[PIPELINE][peer]), tensor, 0, "a message")
+
+    def receive(self, tensor: Tensor, peer: int) -> Pending[Tensor]:
+        return self._copy(PIPELINE, (self._lines[PIPELINE][peer], self.rank), tensor, 0, "a message")
+
+    def _copy(self, dim: str, line: tuple[int, ...], tensor: Tensor, root: int, kind: str) -> Pending[Tensor]:
+        def combine(tensors: list[Tensor]) -> list[Tensor]:
+            return [each if member == root else each.copy_(tensors[root]) for member, each in enumerate(tensors)]
+
+        channel = dim if kind == "broadcast" else f"{dim} (point to point)"
+        return self._meet(channel, line, (kind, root, tensor.shape, tensor.dtype), tensor, combine)

@@ -1,0 +1,89 @@
+"""A rank's parameters as its programs read them: gathered from their stored shards, and cast, a group at a time."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from autopar.ir.geometry import Coordinates, Split
+from autopar.ir.layout import REPLICATED, Layout, placed
+from autopar.ir.storage import Storage
+from autopar.passes.lowered import Group
+from autopar.runtime.communicator import Communicator, Pending
+
+
+def cuts(storage: Storage, axes: Sequence[int], at: Coordinates) -> dict[int, Split]:
+    """How each of `axes`, finest first, divides a parameter on its way to its stored layout."""
+    layout: Layout = storage.layout
+    splits = {}
+    for axis in axes:
+        splits[axis] = storage.grid.split(storage.dims, layout, axis, at)
+        layout = placed(layout, axis, REPLICATED)
+    return splits
+
+
+class Gatherer:
+    """The fixed part: which groups there are, and how their parameters are cut."""
+
+    def __init__(self, groups: Sequence[Group], storage: Mapping[str, Storage], at: Coordinates, names: Sequence[str]):
+        self.groups, self.axis_names = groups, names
+        self.group_of = {name: index for index, group in enumerate(groups) for name in group.names}
+        self.splits = {name: cuts(storage[name], group.gathered, at) for group in groups for name in group.names}
+
+
+class Parameters:
+    """One step's gathered copies."""
+
+    def __init__(self, gatherer: Gatherer, stored: Mapping[str, Tensor], communicator: Communicator) -> None:
+        self.gatherer, self.stored, self.communicator = gatherer, stored, communicator
+        self.ready: dict[str, Tensor] = {}
+        self._pending: dict[int, Callable[[], list[Tensor]]] = {}
+
+    def unshard(self, index: int) -> None:
+        group = self.gatherer.groups[index]
+        if index in self._pending or group.names[0] in self.ready:
+            return
+        shards = [self.stored[name] for name in group.names]
+        shards = [shard if shard.dtype == group.dtype else shard.to(group.dtype) for shard in shards]
+        if group.gathered:
+            self._pending[index] = self._gather(group, shards, group.gathered[0])
+        else:
+            self.ready.update(zip(group.names, shards))
+
+    def reshard(self, index: int) -> None:
+        self._complete(index)
+        for name in self.gatherer.groups[index].names:
+            self.ready.pop(name, None)
+
+    def release(self) -> None:
+        for index in list(self._pending):
+            self._complete(index)
+        self.ready.clear()
+
+    def get(self, name: str) -> Tensor:
+        if name not in self.ready:
+            self.unshard(self.gatherer.group_of[name])
+            self._complete(self.gatherer.group_of[name])
+        return self.ready[name]
+
+    def _complete(self, index: int) -> None:
+        if index in self._pending:
+            group, tensors = self.gatherer.groups[index], self._pending.pop(index)()
+            for axis in group.gathered[1:]:
+                tensors = self._gather(group, tensors, axis)()
+            self.ready.update(zip(group.names, tensors))
+
+    def _gather(self, group: Group, shards: list[Tensor], axis: int) -> Pending[list[Tensor]]:
+        splits = [self.gatherer.splits[name][axis] for name in group.names]
+        members = range(len(splits[0].members))
+        shapes = [[split.shape(shard.shape, member) for split, shard in zip(splits, shards)] for member in members]
+        counts = [list(map(math.prod, row)) for row in shapes]
+        packed = torch.cat([shard.reshape(-1) for shard in shards])
+        pending = self.communicator.all_gather(packed, self.gatherer.axis_names[axis], list(map(sum, counts)))
+
+        def unpack() -> list[Tensor]:
+            parts = [map(Tensor.view, flat.split(sizes), row) for flat, sizes, row in zip(pending(), counts, shapes)]
+            return [split.join(pieces) for split, pieces in zip(splits, zip(*parts))]
+
+        return unpack

@@ -1,0 +1,94 @@
+"""What each pass takes and changes: a step's instructions, and the tables that go with them."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from autopar.ir.context import DistributedContext
+from autopar.ir.program import Instruction, Local, Place
+
+_BUCKETS, _SMALLEST, _LARGEST = 8, 1 << 20, 1 << 27
+
+
+@dataclass(frozen=True)
+class Settings:
+    zero: int = 0
+    recompute: bool | tuple[str, ...] = False
+    split_backward: bool = False
+    reduce_dtype: torch.dtype | None = None
+
+
+class Bucket(NamedTuple):
+    """Gradients that are accumulated side by side in one buffer, and reduced together."""
+
+    names: tuple[str, ...]
+    dtype: torch.dtype
+    scattered: tuple[int, ...]  # the axes over which it is reduce-scattered, in order
+    reduced: tuple[int, ...]  # and then all-reduced
+    contributions: int  # how many terms arrive in a step; the last one starts the reduction
+    stage: int
+
+
+class Group(NamedTuple):
+    """Parameters that are gathered, and cast, together."""
+
+    names: tuple[str, ...]
+    dtype: torch.dtype
+    gathered: tuple[int, ...]  # the axes, in order
+    stage: int
+
+
+@dataclass
+class Lowered:
+    context: DistributedContext
+    settings: Settings
+    instructions: list[Instruction] = field(default_factory=list)
+    partial: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the axes along which each gradient is left so
+    buckets: dict[int, list[Bucket]] = field(default_factory=dict)  # by pipeline rank
+    groups: dict[int, list[Group]] = field(default_factory=dict)  # likewise
+    messages: dict[Place, list[Local]] = field(default_factory=dict)  # what each program receives
+
+    @property
+    def gathers_in_programs(self) -> bool:
+        """ZeRO-3 gathers layer by layer; in a pipeline the schedule gathers stage by stage, for all micro-batches."""
+        return self.settings.zero == 3 and len(self.context.state.stage_ranks) == 1
+
+    def programs(self) -> dict[Place, list[Instruction]]:
+        programs = defaultdict(list)
+        for instruction in self.instructions:
+            programs[instruction.place].append(instruction)
+        return dict(programs)
+
+    def users(self) -> dict[Local, list[Instruction]]:
+        users = defaultdict(list)
+        for instruction in self.instructions:
+            for operand in instruction.operands:
+                users[operand].append(instruction)
+        return users
+
+    def nbytes(self, local: Local) -> int:
+        """The size of the largest rank's part, at the traced shapes."""
+        size, axes = self.context.graph.nbytes(local.value), self.context.axes
+        for axis, placement in zip(axes, local.layout):
+            size = -(-size // axis.size) if placement >= 0 else size
+        return size
+
+    def parameter_elements(self, name: str) -> int:
+        value = self.context.graph.parameters[name]
+        return self.nbytes(Local(value, (), self.context.layout(value), value.dtype)) // value.dtype.itemsize
+
+
+def batched(sizes: dict[str, int], total: int) -> list[tuple[str, ...]]:
+    """Consecutive names in runs: long enough to hide a call's latency, and short enough to overlap with compute."""
+    limit = min(max(total // _BUCKETS, _SMALLEST), _LARGEST)
+    runs: list[list[str]] = []
+    filled = limit
+    for name, size in sizes.items():
+        if filled >= limit:
+            runs.append([])
+            filled = 0
+        runs[-1].append(name)
+        filled += size
+    return [tuple(run) for run in runs]

@@ -1,0 +1,198 @@
+"""The partitioner: from the completed graph to instructions over local tensors, each in its place.
+
+Every operand is fetched in the layout that the op needs, which inserts the reshards. The micro-batch axis is
+partitioned like any other, except that its gathers and reductions are values that leave the loop.
+"""
+
+from typing import Any
+
+import torch
+from autopar.passes.lowered import Lowered
+from autopar.passes.versions import Versions
+
+from autopar.ir.context import FLOATING
+from autopar.ir.graph import Op, Source, Value, substitute
+from autopar.ir.layout import PARTIAL, REDUCTIONS, REPLICATED, Factor, Layout, Role, placed
+from autopar.ir.program import EVERYWHERE, LOOP, Call, Local, Place, Section, split_of
+from autopar.rules.rule import Site
+
+COLLECT, FINISH = Place(Section.COLLECT, EVERYWHERE), Place(Section.FINISH, EVERYWHERE)
+
+
+def partition(lowered: Lowered) -> None:
+    _Partitioner(lowered).run()
+
+
+class _Partitioner:
+    def __init__(self, lowered: Lowered) -> None:
+        self.lowered, self.context, self.graph = lowered, lowered.context, lowered.context.graph
+        self.state, self.axes = self.context.state, self.context.axes
+        self.time, self.whole = len(self.axes) - 1, (REPLICATED,) * len(self.axes)
+        self.versions = Versions(lowered, self.obtain)
+        self.fetch, self.emit = self.versions.fetch, self.versions.emit
+        self.made: dict[Value, Local] = {}
+        self.early = self.state.early if self.state.microbatches > 1 else frozenset()
+        self.keys = 0
+
+    def run(self) -> None:
+        terms: dict[Op | None, list[tuple[str, Value]]] = {}
+        for name, values in self.graph.gradients.items():
+            self.lowered.partial[name] = self.partial_axes(name, values)
+            for term in values:
+                op = term.producer
+                terms.setdefault(op if op and op.backward and self.place(op) else None, []).append((name, term))
+        for backward in (False, True):
+            for op in self.graph.ops:
+                if op.backward is backward and (place := self.place(op)):
+                    self.lower(op, place)
+                    for name, term in terms.get(op, ()):
+                        self.accumulate(name, term, place)
+            for (kind, name), value in self.graph.outputs.items():
+                if kind.endswith("_gradient") is backward:
+                    self.give(kind, name, value, FINISH if backward else COLLECT)
+        for name, term in terms.get(None, ()):
+            self.accumulate(name, term, Place(Section.BACKWARD, self.home(self.graph.parameters[name])))
+
+    def place(self, op: Op) -> Place | None:
+        """None for an op that floats."""
+        if op in self.state.late:
+            return FINISH if op.backward else COLLECT
+        stage = self.state.stages[op.index]
+        return None if stage == FLOATING else Place(Section.BACKWARD if op.backward else Section.FORWARD, stage)
+
+    def home(self, value: Value) -> int:
+        """A stage for a floating value that no stage asks for: one that holds it if it is a weight, else the last."""
+        ranks = self.state.stage_ranks
+        if value not in self.context.weights:
+            return len(ranks) - 1
+        return ranks.index(self.state.storage[self.context.weights[value]].holders[0])
+
+    def lower(self, op: Op, place: Place) -> None:
+        operands = [self.fetch(value, need, place, op) for value, need in zip(op.operands, self.context.needs(op))]
+        results = [self.versions.new(value, self.context.layout(value)) for value in op.results]
+        rule, given = self.context.rules[op.index], iter(operands)
+        if rule is None:
+            # An op that we know nothing of may count on the strides that it was traced with.
+            given = (Call(torch.Tensor.contiguous, (x,)) if x.dtype and x.value.contiguous else x for x in operands)  # type: ignore[assignment]
+        if rule is not None and rule.local is not None:
+            call = rule.local(Site(op, substitute(op.arguments, Value, lambda _: next(given)), operands, results))
+        else:
+            call = Call(op.target, *substitute((op.args, op.kwargs), Value, lambda _: next(given)))
+        self.emit(call, results, place, op, slots=op.slots, rule=rule)
+        for result in results:
+            self.made[result.value] = self.versions.offer(result, place)
+
+    def obtain(self, value: Value, layout: Layout, place: Place, op: Op | None) -> Local:
+        producer = value.producer
+        if value.source and (place.section in LOOP or value.source is not Source.PARAMETER):
+            return self.read(value, place, op)
+        if place.stage == EVERYWHERE:
+            return self.leave(self.in_loop(value), place, op)
+        assert producer is not None
+        if made := self.place(producer):
+            # From another stage. A partial sum is reduced first, where its other consumers can share that.
+            partial = min(self.made[value].layout[:-1], default=0) <= PARTIAL
+            return self.fetch(value, layout, made, op) if partial else self.made[value]
+        if producer in self.early and place.section in LOOP:
+            before = Place(Section.BEFORE, self.state.stage_ranks[place.stage])
+            if min(self.context.layout(value)) <= PARTIAL:
+                layout = placed(layout, self.time, REPLICATED)
+            else:
+                layout = self.context.layout(value)
+            key = self.keep(self.fetch(value, layout, before, op), before, "same", op)
+            return self.emit(Call("kept", (key,)), [self.versions.new(value, layout)], place, op)[0]
+        self.float(producer, place)
+        return self.made[value]
+
+    def float(self, op: Op, place: Place) -> None:
+        """Computes a floating op here, after those of its ancestors that are not here yet."""
+        missing, pending = {op}, list(op.operands)
+        while pending:
+            value = pending.pop()
+            earlier = value.producer
+            if earlier is None or earlier in missing or (earlier in self.early and place.section in LOOP):
+                continue
+            if not self.versions.at_hand(value, place):
+                missing.add(earlier)
+                pending += earlier.operands
+        for each in sorted(missing, key=lambda each: each.index):
+            self.lower(each, place)
+
+    def read(self, value: Value, place: Place, op: Op | None) -> Local:
+        assert value.source is not None
+        if value.source is Source.PARAMETER:
+            local = self.versions.new(value, self.context.layout(value))
+            return self.emit(Call("parameter", (value.name,)), [local], place, op)[0]
+        layout = self.whole
+        if value.source is Source.INPUT and self.context.local_inputs:
+            rows = next(
+                (i for i, (_, factor) in enumerate(self.context.factoring.factors(value)) if factor.batch), None
+            )
+            layout = tuple(rows if axis.role is Role.DATA and rows is not None else REPLICATED for axis in self.axes)
+        return self.emit(Call("read", (value.source.value, value.name)), [self.versions.new(value, layout)], place, op)[
+            0
+        ]
+
+    def in_loop(self, value: Value) -> Local:
+        producer = value.producer
+        if producer and self.place(producer):
+            return self.made[value]
+        section = Section.BACKWARD if producer and producer.backward else Section.FORWARD
+        return self.fetch(value, self.context.layout(value), Place(section, self.home(value)), producer)
+
+    def keep(self, local: Local, place: Place, how: str, op: Op | None) -> str:
+        self.keys += 1
+        key = f"{local.value.name}#{self.keys}"
+        self.emit(Call("keep", (key, local, how)), [], place, op)
+        return key
+
+    def leave(self, local: Local, place: Place, op: Op | None, each: bool = False) -> Local:
+        """A value of the loop, over all micro-batches, on all pipeline ranks. With `each`, one entry a micro-batch."""
+        assert local.producer is not None
+        made, time = local.producer.place, local.layout[-1]
+        how = "list" if each or time >= 0 else REDUCTIONS.get(time, "same")
+        key, owner = self.keep(local, made, how, op), self.state.stage_ranks[made.stage]
+        whole = Local(local.value, local.dims, placed(local.layout, self.time, REPLICATED), local.dtype)
+        if each:
+            whole.dims = ((Factor(self.state.microbatches),),)
+        split = split_of(local, self.time) if time >= 0 else None
+        return self.emit(Call("collect", (key, owner, whole.shape, local.dtype, split)), [whole], place, op)[0]
+
+    def give(self, kind: str, name: str, value: Value, place: Place) -> None:
+        local: Any = self.made.get(value)
+        if kind == "loss" and local and local.layout[-1] == PARTIAL and self.place(value.producer):  # type: ignore[arg-type]
+            local = self.leave(local, place, value.producer, each=True)
+            kind, local = "losses", self.versions.reshard(local, self.whole, place, value.producer)
+        else:
+            local = self.fetch(value, self.whole, place, value.producer)
+        self.emit(Call("give", (kind, name, local)), [], place, value.producer)
+
+    def partial_axes(self, name: str, terms: list[Value]) -> tuple[int, ...]:
+        """Where a term is partial, or ZeRO cuts, the sum waits for the bucket's one reduction."""
+        layout, stored = self.context.layout(self.graph.parameters[name]), self.state.storage[name].layout
+        return tuple(
+            axis
+            for axis in range(self.time)
+            if layout[axis] == REPLICATED
+            and (stored[axis] >= 0 or any(self.context.layout(t)[axis] == PARTIAL for t in terms))
+        )
+
+    def accumulate(self, name: str, term: Value, place: Place) -> None:
+        parameter, op = self.graph.parameters[name], term.producer
+        if op in self.state.late or self.context.layout(term)[-1] not in (PARTIAL, REPLICATED):
+            place = FINISH
+        partial = {
+            *self.lowered.partial[name],
+            *([self.time] if place != FINISH and self.state.microbatches > 1 else []),
+        }
+        layout = tuple(PARTIAL if axis in partial else p for axis, p in enumerate(self.context.layout(parameter)))
+        if self.context.dims(term) == self.context.dims(parameter):
+            local = self.fetch(term, layout, place, op)
+        else:
+            uncut = tuple(min(placement, REPLICATED) for placement in layout)
+            call = Call(torch.ops.aten.alias.default, (self.fetch(term, uncut, place, op),))
+            local = self.emit(call, [Local(term, self.context.dims(parameter), uncut, term.dtype)], place, op)[0]
+            local = self.versions.reshard(local, layout, place, op)
+        if place == FINISH:
+            place = Place(Section.FINISH, self.state.storage[name].holders[0])
+        self.emit(Call("accumulate", (name, local)), [], place, op)

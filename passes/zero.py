@@ -1,0 +1,48 @@
+"""Groups the parameters for gathering, and under ZeRO-3 gives each gathered copy its lifetime.
+
+A group is gathered while the one before it is in use, and dropped after its last read.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+from autopar.passes.lowered import Group, Lowered, batched
+
+from autopar.ir.program import Instruction
+
+
+def zero(lowered: Lowered) -> None:
+    context, programs = lowered.context, lowered.programs()
+    kinds: dict[int, dict[Any, dict[str, int]]] = defaultdict(lambda: defaultdict(dict))
+    seen = set()
+    for instruction in lowered.instructions:
+        if instruction.target == "parameter":
+            name, stage = instruction.args[0], instruction.place.stage
+            rank, (local,) = context.state.stage_ranks[stage], instruction.results
+            if (rank, name) not in seen:
+                seen.add((rank, name))
+                stored = context.state.storage[name].layout
+                gathered = tuple(axis for axis in reversed(range(len(stored))) if stored[axis] != local.layout[axis])
+                kinds[rank][local.dtype, gathered, stage][name] = lowered.nbytes(local)
+    for rank, found in kinds.items():
+        total = sum(size for sizes in found.values() for size in sizes.values())
+        lowered.groups[rank] = [Group(run, *kind) for kind, sizes in found.items() for run in batched(sizes, total)]
+    if lowered.gathers_in_programs:
+        groups = {name: index for index, group in enumerate(lowered.groups.get(0, [])) for name in group.names}
+        lowered.instructions = [each for place in sorted(programs) for each in _bracketed(programs[place], groups)]
+
+
+def _bracketed(program: list[Instruction], groups: dict[str, int]) -> list[Instruction]:
+    reads = {instruction: groups[instruction.args[0]] for instruction in program if instruction.target == "parameter"}
+    last = {group: instruction for instruction, group in reads.items()}
+    upcoming, started, result = list(last), set[int](), list[Instruction]()
+    for instruction in program:
+        group = reads.get(instruction)
+        if group is not None and group not in started:
+            started.add(group)
+            ahead = upcoming[len(started) - 1 if len(started) == 1 else len(started) : len(started) + 1]
+            result += [Instruction("unshard", (each,), {}, [], instruction.place, instruction.op) for each in ahead]
+        result.append(instruction)
+        if group is not None and last[group] is instruction:
+            result.append(Instruction("reshard", (group,), {}, [], instruction.place, instruction.op))
+    return result
