@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 from torch._decomp import get_decompositions as get_decompositions
+from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
 from torch._dynamo.source import ConstantSource as ConstantSource
 from torch._ops import OpOverload as OpOverload
 from torch._subclasses.fake_tensor import DataDependentOutputException as DataDependentOutputException

@@ -10,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, m
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 
 from autopar.capture.annotations import TRACING
+from autopar.capture.control_flow import control_flow
 from autopar.capture.decompositions import decompositions
 from autopar.capture.overrides import Overrides
 from autopar.capture.provenance import Provenance, traced_call, users_line
@@ -26,6 +27,7 @@ from autopar.torch_private import (
     FunctionalTensor,
     FunctionalTensorMode,
     compiling,
+    enable_python_dispatcher,
     replay_views,
     sync_functional,
 )
@@ -69,7 +71,7 @@ class _Tracer:
         table = decompositions() | self.randomness.decompositions()
         token = TRACING.set(True)
         try:
-            with torch.inference_mode(False), self.mode, compiling(), replay_views(True):
+            with torch.inference_mode(False), self.mode, compiling(), replay_views(True), enable_python_dispatcher():
                 fakes = [self._fake(*key, tensor) for key, tensor in self.real.items()]
                 module = make_fx(lambda fakes: self._traced(fakes), table)(fakes)
         except Error:
@@ -92,7 +94,7 @@ class _Tracer:
         self.tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
         self.sources.update({self._node(fake): key for key, fake in zip(self.real, fakes)})
         self.randomness.seed = fakes[-1]
-        with FunctionalTensorMode(), self.provenance.watching(self.tracer.graph):
+        with FunctionalTensorMode(), self.provenance.watching(self.tracer.graph), control_flow():
             tensors = {key: self._functional(key, fake) for key, fake in zip(self.real, fakes)}
             state = {id(self.real[key]): tensor for key, tensor in tensors.items() if key[0] is not Source.INPUT}
             with swapped(self.model, state):
