@@ -12,8 +12,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from autopar.errors import Error
-from autopar.runtime import deferred_history
-from autopar.runtime.deferred import deferred_init, is_deferred, replay
+from autopar.runtime.deferred import deferred_init, history, is_deferred, replay
 from autopar.torch_private import tree_leaves
 
 SMALL = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -222,7 +221,7 @@ def test_replay_holds_one_tensor_at_a_time(monkeypatch):
         for layer in model:
             nn.init.normal_(layer.weight)
     model.double()
-    allocate, seen, alive = deferred_history._allocate, [], []
+    allocate, seen, alive = history._allocate, [], []
 
     def watched(storage, clear):
         memory = allocate(storage, clear)
@@ -230,7 +229,7 @@ def test_replay_holds_one_tensor_at_a_time(monkeypatch):
         alive.append(sum(not reference.expired() for reference in seen))
         return memory
 
-    monkeypatch.setattr(deferred_history, "_allocate", watched)
+    monkeypatch.setattr(history, "_allocate", watched)
     for _, value in replay(tensors_of(model)):
         seen.append(StorageWeakRef(value.untyped_storage()))
         del value

@@ -13,9 +13,9 @@ import torch
 from torch.optim import Optimizer
 
 from autopar.errors import CheckpointError
-from autopar.runtime.checkpoint_folder import Key
-from autopar.runtime.checkpoint_stored import Stored
-from autopar.runtime.checkpoint_weights import listing
+from autopar.runtime.checkpoint.folder import Key
+from autopar.runtime.checkpoint.stored import Stored
+from autopar.runtime.checkpoint.weights import listing
 from autopar.runtime.sharded import ShardedTensor
 
 # How an optimizer computes depends on the machine; what it computes does not.

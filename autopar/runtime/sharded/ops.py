@@ -15,9 +15,9 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from autopar.errors import ExecutionError
-from autopar.runtime.sharded_layout import Distribution, Memory
-from autopar.runtime.sharded_reductions import REDUCTIONS
-from autopar.runtime.sharded_tensor import (
+from autopar.runtime.sharded.layout import Distribution, Memory
+from autopar.runtime.sharded.reductions import REDUCTIONS
+from autopar.runtime.sharded.tensor import (
     DISTRIBUTED,
     Handler,
     Replay,

@@ -21,7 +21,7 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from autopar.errors import CheckpointError
-from autopar.runtime.checkpoint_stored import Stored
+from autopar.runtime.checkpoint.stored import Stored
 
 _INDEX = "model.safetensors.index.json"
 _DTYPES = {

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from autopar.errors import CheckpointError, nearest
-from autopar.runtime.checkpoint_pretrained import under_model_names
-from autopar.runtime.checkpoint_stored import Stored
+from autopar.runtime.checkpoint.pretrained import under_model_names
+from autopar.runtime.checkpoint.stored import Stored
 
 _NAMES_SHOWN = 5
 

@@ -1,4 +1,4 @@
-"""The tensor types: `ShardedTensor`, and `ShardedView` for views of one. `sharded_ops` says what each op does."""
+"""The tensor types: `ShardedTensor`, and `ShardedView` for views of one. `ops` says what each op does."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from autopar.errors import CheckpointError, ExecutionError
 from autopar.ir.storage import Storage
-from autopar.runtime.sharded_layout import Block, Distribution, Memory, distribution_of
+from autopar.runtime.sharded.layout import Block, Distribution, Memory, distribution_of
 from autopar.torch_private import OpOverload, allow_foreach, dtensor_spec, make_wrapper_subclass
 
 Handler = Callable[[OpOverload, Sequence[Any], dict[str, Any]], Any]

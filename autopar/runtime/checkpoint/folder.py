@@ -31,8 +31,8 @@ from pydantic import BaseModel, ValidationError
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
 
 from autopar.errors import CheckpointError
-from autopar.runtime.checkpoint_ranks import Ranks
-from autopar.runtime.checkpoint_stored import Stored, box_at
+from autopar.runtime.checkpoint.ranks import Ranks
+from autopar.runtime.checkpoint.stored import Stored, box_at
 
 VERSION = 1
 METADATA = ".metadata"

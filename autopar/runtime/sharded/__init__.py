@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from autopar.errors import PlanError
 from autopar.ir.storage import Storage
-from autopar.runtime.sharded_layout import (
+from autopar.runtime.sharded.layout import (
     Distribution,
     Memory,
     blocks_of,
@@ -20,8 +20,8 @@ from autopar.runtime.sharded_layout import (
     provisional_distribution,
     take,
 )
-from autopar.runtime.sharded_ops import choose_handler
-from autopar.runtime.sharded_tensor import HANDLERS, ShardedTensor, laid_out, over
+from autopar.runtime.sharded.ops import choose_handler
+from autopar.runtime.sharded.tensor import HANDLERS, ShardedTensor, laid_out, over
 
 __all__ = ["ShardedTensor", "as_parameter", "local_part", "relay"]
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from autopar.runtime.sharded_tensor import Handler, ShardedTensor, values_of
+from autopar.runtime.sharded.tensor import Handler, ShardedTensor, values_of
 from autopar.torch_private import OpOverload, foreach_norm, schema_of
 
 aten = torch.ops.aten

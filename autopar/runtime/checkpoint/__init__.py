@@ -5,7 +5,7 @@
 
 A folder's entries, as stock tools give them back:
 
-    model       the `state_dict`                optimizer   see `checkpoint_optimizer`
+    model       the `state_dict`                optimizer   see `optimizer.py`
     extra       rank 0's values                 ranks       each rank's random state, and its `extra` where that differs
 """
 
@@ -22,14 +22,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from autopar.errors import CheckpointError
-from autopar.runtime.checkpoint_extra import fingerprint, random_state, restore, restore_random_state, state_of
-from autopar.runtime.checkpoint_folder import METADATA, Folder, Key, write_folder
-from autopar.runtime.checkpoint_optimizer import OptimizerState, match_optimizer, optimizer_entries
-from autopar.runtime.checkpoint_pretrained import read_safetensors, safetensors_files
-from autopar.runtime.checkpoint_ranks import Ranks
-from autopar.runtime.checkpoint_weights import Weights, listing, match_weights, tied_groups
+from autopar.runtime.checkpoint.extra import fingerprint, random_state, restore, restore_random_state, state_of
+from autopar.runtime.checkpoint.folder import METADATA, Folder, Key, write_folder
+from autopar.runtime.checkpoint.optimizer import OptimizerState, match_optimizer, optimizer_entries
+from autopar.runtime.checkpoint.pretrained import read_safetensors, safetensors_files
+from autopar.runtime.checkpoint.ranks import Ranks
+from autopar.runtime.checkpoint.weights import Weights, listing, match_weights, tied_groups
 from autopar.runtime.sharded import ShardedTensor
-from autopar.runtime.sharded_tensor import values_of
+from autopar.runtime.sharded.tensor import values_of
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 

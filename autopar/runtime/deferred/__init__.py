@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from autopar.errors import CaptureError
-from autopar.runtime.deferred_history import Player, Recording, Seed, Step, Storage, View, ancestry, isolated
+from autopar.runtime.deferred.history import Player, Recording, Seed, Step, Storage, View, ancestry, isolated
 from autopar.torch_private import (
     OpOverload,
     TorchDispatchMode,

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from autopar.runtime.sharded import ShardedTensor
-from autopar.runtime.sharded_layout import Block
-from autopar.runtime.sharded_tensor import values_of
+from autopar.runtime.sharded.layout import Block
+from autopar.runtime.sharded.tensor import values_of
 
 Box = tuple[slice, ...]
 _SLABS = 4
