@@ -28,6 +28,10 @@ class CheckpointError(Error):
     """A checkpoint is damaged or belongs to another model."""
 
 
+class VerificationError(Error):
+    """A step on a fake mesh differs from the same step on one device."""
+
+
 def nearest(name: str, valid: Iterable[str]) -> str:
     """The valid names that most resemble `name`, quoted for a message."""
     return ", ".join(map(repr, difflib.get_close_matches(name, list(valid), n=3, cutoff=0))) or "none"

@@ -133,7 +133,7 @@ class _Tracer:
         output = traced_call(self.model, *args, **kwargs)
         outputs: dict[Key, Tensor] = {}
         if request.loss:
-            outputs[LOSS] = _loss(traced_call(request.loss_fn, output, target) if request.loss_fn else output)
+            outputs[LOSS] = loss_of(traced_call(request.loss_fn, output, target) if request.loss_fn else output)
             for name, metric in request.metrics.items():
                 outputs["metric", name] = torch.as_tensor(traced_call(metric, output, target))
         if request.output:
@@ -199,7 +199,7 @@ class _Tracer:
         )
 
 
-def _loss(output: Any) -> Tensor:
+def loss_of(output: Any) -> Tensor:
     loss = output
     if not isinstance(output, Tensor):
         loss = output.get("loss") if isinstance(output, dict) else getattr(output, "loss", None)
