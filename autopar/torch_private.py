@@ -16,6 +16,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor as FunctionalTe
 from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
@@ -78,3 +79,80 @@ def dtensor_spec(tensor: torch.Tensor, device_mesh: object, placements: tuple[ob
 
 
 profiling = torch.autograd._profiler_enabled
+onednn_enabled = torch._C._get_mkldnn_enabled
+
+
+def onednn_linear(*args: object) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default._op(*args)
+
+
+def inductor_compile(module: torch.fx.GraphModule, examples: list[torch.Tensor]) -> Callable[..., Any]:
+    """The generated code itself. Its caller checks shapes and strides, so it does not."""
+    from torch._inductor import compile
+
+    return compile(module, examples, {"size_asserts": False})
+
+
+_FUNCTIONALIZE = torch._C.DispatchKey.Functionalize
+to_functional, from_functional = torch._to_functional_tensor, torch._from_functional_tensor
+share_storage = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
+
+
+def has_kernel(op: OpOverload, key: str) -> bool:
+    """Whether `op` has a kernel of its own for the dispatch key of that name."""
+    key = getattr(torch._C.DispatchKey, key)
+    return key in op.py_kernels or torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+
+def functionalized_view(op: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Calls a view op on C++ functional tensors, as `FunctionalTensorMode` would."""
+    include = torch._C._dispatch_tls_local_include_set().add(_FUNCTIONALIZE)
+    exclude = torch._C._dispatch_tls_local_exclude_set().remove(_FUNCTIONALIZE) - FunctionalTensor._extra_dispatch_keys
+    with torch._C._ForceDispatchKeyGuard(include, exclude):
+        before = torch._functionalize_enable_reapply_views(True)  # type: ignore[attr-defined]
+        try:
+            return op._op_dk(_FUNCTIONALIZE, *args, **kwargs)
+        finally:
+            torch._disable_functionalization()
+            torch._functionalize_enable_reapply_views(before)  # type: ignore[attr-defined]
+
+
+def fake_like(example: Any, base: torch.Tensor | None) -> torch.Tensor:
+    """A new fake tensor with `example`'s metadata, on the storage of `base` if there is one. No mode sees it made."""
+    with torch._C._DisableTorchDispatch(), torch._C._DisablePythonDispatcher():  # type: ignore[attr-defined]
+        if base is None:
+            meta = torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device="meta")
+        else:
+            meta = torch.empty(0, dtype=example.dtype, device="meta")
+            share_storage(meta, base)
+            meta = meta.as_strided(example.shape, example.stride(), example.storage_offset())
+    kind, device = type(example), example.fake_device
+    fake = torch.Tensor._make_subclass(kind, meta, False, dispatch_device=True, device_for_backend_keys=device)
+    vars(fake).update(vars(example))
+    return fake
+
+
+def proxy_slot(proxy: Any) -> Any:
+    """What make_fx's tracer keeps for a tensor that is not a constant."""
+    return torch.fx.experimental.proxy_tensor._ProxyTensor(proxy, None)
+
+
+@contextmanager
+def lean_tracing() -> Iterator[None]:
+    """Within make_fx: notes no torch function on the nodes, and traces through `torch.compile`d code."""
+    with (
+        torch.fx.experimental.proxy_tensor._temp_remove_metadata_torch_function_mode(),
+        torch._dynamo.config.patch(error_on_nested_fx_trace=False),
+    ):
+        yield
+
+
+def global_module_hooks() -> list[dict[int, Any]]:
+    return [table for name, table in vars(torch.nn.modules.module).items() if name.endswith("_hooks")]
+
+
+def replace_control_flow(name: str, function: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """Sends `cond`, `while_loop` or `scan`, however it was imported, to `function` once its arguments are flat."""
+    from importlib import import_module
+
+    return mock.patch.object(import_module(f"torch._higher_order_ops.{name}"), f"{name}_op", function)

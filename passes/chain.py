@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from autopar.passes.gathered_gradients import gathered_gradients
 from autopar.passes.gradient_buckets import gradient_buckets
 from autopar.passes.lowered import Lowered, Settings
 from autopar.passes.partition import partition
@@ -14,6 +15,7 @@ from autopar.passes.zero import zero
 from autopar.ir.context import DistributedContext
 
 CHAIN: list[Callable[[Lowered], None]] = [
+    gathered_gradients,
     partition,
     gradient_buckets,
     recompute,

@@ -68,6 +68,9 @@ def instruction_transfers(lowered: Lowered, instruction: Instruction) -> Iterato
         yield Transfer(
             CollectiveKind(instruction.target), instruction.args[1], size, stage, phase, instruction.op, calls
         )
+    elif instruction.target == "nested":
+        for inner in instruction.args[0].args[0].instructions:
+            yield from instruction_transfers(lowered, inner) if isinstance(inner.target, str) else ()
     elif instruction.target == "unshard":
         yield from _gathers(lowered, 0, instruction.args[0], phase, calls)
     elif instruction.target == "collect" and lowered.context.mesh.size(PIPELINE) > 1:

@@ -107,6 +107,9 @@ class Program:
             for slot, local in zip(instruction.slots or (), results):
                 name = _identifier(local.value.name)
                 nodes[local] = graph.create_node("call_function", operator.getitem, (node, slot), name=name)
+        for key, node in nodes.items():
+            if isinstance(key, Local):
+                node.meta["local"] = key
         graph.output(None)
         return fx.GraphModule({}, graph, self.name)
 

@@ -59,4 +59,6 @@ def _fuse(instruction: Instruction, users: dict[Local, list[Instruction]]) -> No
         made = sole(made.args[0])
     if made is not None and made.target is aten.mm.default:
         instruction.target, instruction.args = "accumulate_product", (name, *made.args, transposed)
-        instruction.__post_init__()
+    elif made is not None and made.target is aten.embedding_dense_backward.default and not (transposed or made.args[4]):
+        instruction.target, instruction.args = "accumulate_rows", (name, *made.args[:2], made.args[3])
+    instruction.__post_init__()

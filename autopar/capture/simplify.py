@@ -3,6 +3,7 @@
 A rewrite gets the builder, the op's result, and its arguments. It returns the value to use, or None to keep the op.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -114,9 +115,49 @@ def _copy(builder: Builder, result: Value, destination: Value, source: Value, *_
     return _expand(builder, result, source)
 
 
-@rewrite(aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar, aten.pow.Tensor_Scalar)
-def _times_one(builder: Builder, result: Value, x: Any, other: Any) -> Value | None:
-    return x if isinstance(other, (int, float)) and other == 1 and isinstance(x, Value) and _same(x, result) else None
+def _scaling(target: Any) -> Rewrite:
+    """A product, quotient or power is taken before its operands are broadcast, as in the gradient of a mean."""
+
+    def scale(builder: Builder, result: Value, x: Any, other: Any) -> Value | None:
+        if isinstance(other, (int, float)) and other == 1 and isinstance(x, Value) and _same(x, result):
+            return x
+        tensors = [each for each in (x, other) if isinstance(each, Value)]
+        if not any(made_by(each, aten.expand.default) for each in tensors) or {t.dtype for t in tensors} != {
+            result.dtype
+        }:
+            return None
+        x, other = (op.operands[0] if (op := made_by(each, aten.expand.default)) else each for each in (x, other))
+        if target is aten.mul.Tensor:
+            x, other = _constant_on_smaller(builder, x, other)
+        shapes = [each.shape[::-1] for each in (x, other) if isinstance(each, Value)]
+        shape = tuple(next((n for n in sizes if n != 1), 1) for sizes in itertools.zip_longest(*shapes, fillvalue=1))
+        return _expand(builder, result, builder.call(target, Value(result.name, shape[::-1], result.dtype), x, other))
+
+    return scale
+
+
+def _constant_on_smaller(builder: Builder, small: Any, large: Any) -> tuple[Any, Any]:
+    op = made_by(large, aten.mul.Scalar)
+    doubling = op is not None and op.args[1] == 2 and op.operands[0].dtype == large.dtype  # which rounds nothing
+    if op and doubling and isinstance(small, Value) and small.shape.count(1) > large.shape.count(1):
+        return builder.call(aten.mul.Scalar, small, small, 2), op.operands[0]
+    return small, large
+
+
+for _target in (aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar, aten.pow.Tensor_Scalar):
+    rewrite(_target)(_scaling(_target))
+
+
+def _halves(builder: Builder, result: Value, first: Any, second: Any) -> Value | None:
+    """The gradients of two slices that make up a tensor are joined, not padded and added."""
+    ops = [op for each in (first, second) if (op := made_by(each, aten.slice_backward.default)) and _same(each, result)]
+    if len(ops) < 2 or ops[0].args[2] != ops[1].args[2] or any(op.args[5] != 1 for op in ops):
+        return None
+    dim, (head, tail) = ops[0].args[2], ops if ops[0].args[3] == 0 else ops[::-1]
+    lengths = [op.operands[0].shape[dim] for op in (head, tail)]
+    if head.args[3] != 0 or tail.args[3] != lengths[0] or sum(lengths) != result.shape[dim]:
+        return None
+    return builder.call(aten.cat.default, result, [head.operands[0], tail.operands[0]], dim)
 
 
 @rewrite(aten.add.Tensor)
@@ -138,7 +179,7 @@ def _add(builder: Builder, result: Value, x: Any, other: Any, alpha: Any = 1) ->
             and _same(sparse, result)
         ):
             return builder.call(aten.scatter_add.default, result, dense, *op.args[1:])
-    return None
+    return _halves(builder, result, x, other)
 
 
 def _full(builder: Builder, result: Value, fill: Any, **options: Any) -> Value | None:

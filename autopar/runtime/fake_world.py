@@ -11,15 +11,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from autopar.errors import ExecutionError
 from autopar.ir.mesh import PIPELINE, Mesh
-from autopar.runtime.communicator import Pending
+from autopar.runtime.communicator import REDUCERS, Blocks, Pending
 
 MAX_RUNNING_RANKS = 512
-REDUCERS = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 T = TypeVar("T")
 
 
@@ -38,7 +36,7 @@ class FakeWorld:
     def __init__(self, mesh: Mesh) -> None:
         if mesh.size() > MAX_RUNNING_RANKS:
             raise ExecutionError(
-                f"A fake mesh runs at most {MAX_RUNNING_RANKS} ranks, not {mesh.size()}. prepare() plans for any number."
+                f"A fake mesh runs at most {MAX_RUNNING_RANKS} ranks, not {mesh.size()}. prepare() plans for more."
             )
         self.mesh = mesh
         self.communicators = {rank: FakeCommunicator(self, rank) for rank in mesh.process_ids}
@@ -136,32 +134,31 @@ class FakeCommunicator:
 
         return self._meet(dim, self._lines[dim], ("all_reduce", reduction, tensor.shape, tensor.dtype), tensor, combine)
 
-    def all_gather(self, part: Tensor, dim: str, counts: Sequence[int]) -> Pending[Sequence[Tensor]]:
-        return self._exchange("all_gather", [part] * len(counts), dim, counts)
+    def all_gather(self, sent: Blocks, into: Sequence[Blocks], dim: str) -> Pending[object]:
+        return self._exchange("all_gather", [sent] * len(into), into, dim)
 
-    def all_to_all(self, parts: Sequence[Tensor], dim: str, counts: Sequence[int]) -> Pending[Sequence[Tensor]]:
-        return self._exchange("all_to_all", parts, dim, counts)
+    def all_to_all(self, sent: Sequence[Blocks], into: Sequence[Blocks], dim: str, like: Tensor) -> Pending[object]:
+        return self._exchange("all_to_all", sent, into, dim)
 
-    def _exchange(
-        self, kind: str, parts: Sequence[Tensor], dim: str, counts: Sequence[int]
-    ) -> Pending[Sequence[Tensor]]:
-        def combine(posts: list[Any]) -> list[list[Tensor]]:
-            results = [[sent[member].clone() for sent, _ in posts] for member in range(len(posts))]
-            for arrived, (_, expected) in zip(results, posts):
-                if [part.numel() for part in arrived] != list(expected):
-                    raise ExecutionError(
-                        f"Mismatched collective along {dim}: {kind} does not bring {expected} elements."
-                    )
-            return results
+    def reduce_scatter(self, sent: Sequence[Blocks], into: Blocks, dim: str) -> Pending[object]:
+        return self._exchange("reduce_scatter", sent, [into] * len(sent), dim)
 
-        return self._meet(dim, self._lines[dim], (kind, parts[0].dtype), (parts, counts), combine)
+    def _exchange(self, kind: str, sent: Sequence[Blocks], into: Sequence[Blocks], dim: str) -> Pending[object]:
+        def combine(posts: list[Any]) -> list[None]:
+            for receiver, (_, destinations) in enumerate(posts):
+                for sender, (offered, _) in enumerate(posts):
+                    blocks, expected = offered[receiver], destinations[sender]
+                    if [(x.numel(), x.dtype) for x in blocks] != [(x.numel(), x.dtype) for x in expected]:
+                        raise ExecutionError(
+                            f"Mismatched collective along {dim}: in {kind}, member {sender} does not send what "
+                            f"member {receiver} expects."
+                        )
+                    write = Tensor.add_ if kind == "reduce_scatter" and sender else Tensor.copy_
+                    for destination, block in zip(expected, blocks):
+                        write(destination, block.reshape(destination.shape))
+            return [None] * len(posts)
 
-    def reduce_scatter(self, parts: Sequence[Tensor], dim: str) -> Pending[Tensor]:
-        def combine(posts: list[Sequence[Tensor]]) -> list[Tensor]:
-            return [functools.reduce(torch.add, column) for column in zip(*posts)]
-
-        description = ("reduce_scatter", [part.numel() for part in parts], parts[0].dtype)
-        return self._meet(dim, self._lines[dim], description, parts, combine)
+        return self._meet(dim, self._lines[dim], kind, (sent, into), combine)
 
     def broadcast(self, tensor: Tensor, dim: str, root: int) -> Pending[Tensor]:
         return self._copy(dim, self._lines[dim], tensor, root, "broadcast")

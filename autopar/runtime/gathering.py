@@ -1,9 +1,7 @@
 """A rank's parameters as its programs read them: gathered from their stored shards, and cast, a group at a time."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 
-import torch
 from torch import Tensor
 
 from autopar.ir.geometry import Coordinates, Split
@@ -11,6 +9,7 @@ from autopar.ir.layout import REPLICATED, Layout, placed
 from autopar.ir.storage import Storage
 from autopar.passes.lowered import Group
 from autopar.runtime.communicator import Communicator, Pending
+from autopar.runtime.resharding import gather
 
 
 def cuts(storage: Storage, axes: Sequence[int], at: Coordinates) -> dict[int, Split]:
@@ -27,7 +26,7 @@ class Gatherer:
     """The fixed part: which groups there are, and how their parameters are cut."""
 
     def __init__(self, groups: Sequence[Group], storage: Mapping[str, Storage], at: Coordinates, names: Sequence[str]):
-        self.groups, self.axis_names = groups, names
+        self.groups, self.axis_names, self.at = groups, names, at
         self.group_of = {name: index for index, group in enumerate(groups) for name in group.names}
         self.splits = {name: cuts(storage[name], group.gathered, at) for group in groups for name in group.names}
 
@@ -76,14 +75,4 @@ class Parameters:
 
     def _gather(self, group: Group, shards: list[Tensor], axis: int) -> Pending[list[Tensor]]:
         splits = [self.gatherer.splits[name][axis] for name in group.names]
-        members = range(len(splits[0].members))
-        shapes = [[split.shape(shard.shape, member) for split, shard in zip(splits, shards)] for member in members]
-        counts = [list(map(math.prod, row)) for row in shapes]
-        packed = torch.cat([shard.reshape(-1) for shard in shards])
-        pending = self.communicator.all_gather(packed, self.gatherer.axis_names[axis], list(map(sum, counts)))
-
-        def unpack() -> list[Tensor]:
-            parts = [map(Tensor.view, flat.split(sizes), row) for flat, sizes, row in zip(pending(), counts, shapes)]
-            return [split.join(pieces) for split, pieces in zip(splits, zip(*parts))]
-
-        return unpack
+        return gather(self.communicator, self.gatherer.axis_names[axis], self.gatherer.at[axis], splits, shards)

@@ -4,8 +4,10 @@ The finished gradients are views of the buckets. A bucket's memory serves the ne
 a view of it.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -14,9 +16,18 @@ from autopar.ir.geometry import Coordinates
 from autopar.ir.layout import REPLICATED
 from autopar.ir.storage import Storage
 from autopar.passes.lowered import Bucket
-from autopar.runtime.communicator import Communicator, Pending
+from autopar.runtime.communicator import Communicator, Pending, then
 from autopar.runtime.gathering import cuts
+from autopar.runtime.kernels import product_into
+from autopar.runtime.resharding import scatter
 from autopar.torch_private import storage_users
+
+_ALIGNMENT = 32  # elements. A kernel's rounding can depend on its output's address, and replicas must not differ.
+_IN_FLIGHT = 2  # reductions; each may hold a second copy of its bucket
+# A product's operands wait for later micro-batches' while they are this small beside the gradient, each and in all.
+_THIN, _MOST_HELD = 1 / 8, 1 / 4
+
+Memory = tuple[Tensor, list[Tensor]]  # flat, and views of it
 
 
 class Buckets:
@@ -33,29 +44,23 @@ class Buckets:
         self.buckets, self.axis_names, self.at, self.device = buckets, axis_names, at, device
         self.bucket_of = {name: index for index, bucket in enumerate(buckets) for name in bucket.names}
         self.splits = {name: cuts(storage[name], b.scattered[::-1], at) for b in buckets for name in b.names}
-        self.shapes = []
-        for bucket in buckets:
-            stored = [storage[name] for name in bucket.names]
-            layouts = [
-                tuple(REPLICATED if i in bucket.scattered else p for i, p in enumerate(s.layout)) for s in stored
-            ]
-            self.shapes.append([s.grid.local_shape(s.dims, layout, at) for s, layout in zip(stored, layouts)])
-        self._kept: dict[int, tuple[Tensor, int]] = {}
+        self.shapes = [[_unscattered(storage[name], b.scattered, at) for name in b.names] for b in buckets]
+        self._kept: dict[Hashable, tuple[Tensor, int]] = {}
 
-    def buffer(self, index: int) -> Tensor:
-        if index in self._kept:
-            flat, users = self._kept[index]
-            if storage_users(flat) == users:
-                return flat
-        bucket = self.buckets[index]
-        flat = torch.empty(sum(map(math.prod, self.shapes[index])), dtype=bucket.dtype, device=self.device)
-        if not bucket.scattered:  # under ZeRO a rank keeps no whole gradient between steps
-            self._kept[index] = flat, storage_users(flat)
-        return flat
+    def memory(self, key: Hashable, shapes: Sequence[Sequence[int]], dtype: torch.dtype, keep: bool) -> Memory:
+        sizes = [math.prod(shape) for shape in shapes]
+        starts = [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)]
+        flat, users = self._kept.get(key, (None, 0))
+        if flat is None or storage_users(flat) != users:
+            flat = torch.empty(starts[-1], dtype=dtype, device=self.device)
+            if keep:
+                self._kept[key] = flat, storage_users(flat)
+        return flat, [flat.narrow(0, start, size).view(shape) for start, size, shape in zip(starts, sizes, shapes)]
 
 
-def _views(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-    return [piece.view(shape) for piece, shape in zip(flat.split([math.prod(shape) for shape in shapes]), shapes)]
+def _unscattered(storage: Storage, axes: Sequence[int], at: Coordinates) -> tuple[int, ...]:
+    layout = tuple(REPLICATED if axis in axes else placement for axis, placement in enumerate(storage.layout))
+    return storage.grid.local_shape(storage.dims, layout, at)
 
 
 class Gradients:
@@ -63,77 +68,91 @@ class Gradients:
 
     def __init__(self, fixed: Buckets, communicator: Communicator) -> None:
         self.fixed, self.communicator = fixed, communicator
+        self._memory: dict[int, Memory] = {}
         self._slots: dict[str, Tensor] = {}
-        self._flat: dict[int, Tensor] = {}
         self._written: set[str] = set()
+        self._held: dict[str, list[tuple[Tensor, Tensor]]] = {}
         self._missing = [bucket.contributions for bucket in fixed.buckets]
-        self._reducing: list[Callable[[], None]] = []
-        self._done: dict[str, Tensor] = {}
+        self._reducing: deque[Callable[[], None]] = deque()
 
     def add(self, name: str, term: Tensor) -> None:
         slot, first = self._slot(name)
         slot.copy_(term) if first else slot.add_(term)
         self._arrived(name)
 
-    def add_product(self, name: str, left: Tensor, right: Tensor, transposed: bool) -> None:
+    def add_rows(self, name: str, rows: Tensor, indices: Tensor, padding: int) -> None:
+        """An embedding's gradient, added row by row with no dense term between."""
         slot, first = self._slot(name)
+        indices, rows = indices.reshape(-1), rows.reshape(indices.numel(), slot.shape[1])
+        if padding >= 0:
+            rows = rows.masked_fill((indices == padding).unsqueeze(1), 0)
+        (slot.zero_() if first else slot).index_add_(0, indices.long(), rows)
+        self._arrived(name)
+
+    def add_product(self, name: str, left: Tensor, right: Tensor, transposed: bool) -> None:
+        """Thin products wait for one another, since one over several micro-batches writes the gradient once."""
         if transposed:
             left, right = right.t(), left.t()
-        torch.mm(left, right, out=slot) if first else slot.addmm_(left, right)
+        bucket, held = self.fixed.buckets[self.fixed.bucket_of[name]], self._held.setdefault(name, [])
+        held.append((left, right))
+        share = (left.numel() + right.numel()) / max(left.shape[0] * right.shape[1], 1)
+        if bucket.contributions < 2 * len(bucket.names) or share > _THIN or share * len(held) > _MOST_HELD:
+            self._multiply(name)
         self._arrived(name)
 
     def finish(self) -> dict[str, Tensor]:
         """This rank's sums, in their stored layouts."""
+        for name in list(self._held):
+            self._multiply(name)
         while self._reducing:
-            self._reducing.pop(0)()
-        return self._done
+            self._reducing.popleft()()
+        slots, self._slots, self._memory = self._slots, {}, {}
+        return slots
+
+    def _multiply(self, name: str) -> None:
+        lefts, rights = zip(*self._held.pop(name))
+        if len(lefts) > 1:
+            lefts, rights = (torch.cat([left.t() for left in lefts]).t(),), (torch.cat(rights),)
+        product_into(lefts[0], rights[0], *self._slot(name))
 
     def _slot(self, name: str) -> tuple[Tensor, bool]:
         if name in self._written:
             return self._slots[name], False
         if name not in self._slots:
             index = self.fixed.bucket_of[name]
-            flat = self._flat[index] = self.fixed.buffer(index)
-            self._slots.update(zip(self.fixed.buckets[index].names, _views(flat, self.fixed.shapes[index])))
+            bucket, shapes = self.fixed.buckets[index], self.fixed.shapes[index]
+            # Under ZeRO a rank keeps no whole gradient between steps.
+            self._memory[index] = self.fixed.memory(index, shapes, bucket.dtype, keep=not bucket.scattered)
+            self._slots.update(zip(bucket.names, self._memory[index][1]))
         self._written.add(name)
         return self._slots[name], True
 
     def _arrived(self, name: str) -> None:
         index = self.fixed.bucket_of[name]
         self._missing[index] -= 1
-        if not self._missing[index]:
-            bucket = self.fixed.buckets[index]
-            if bucket.scattered and len(self._reducing) > 1:
-                self._reducing.pop(0)()  # lets go of its whole gradients
-            self._reducing.append(
-                self._reduce(bucket, self._flat.pop(index), [self._slots.pop(n) for n in bucket.names])
-            )
-
-    def _reduce(self, bucket: Bucket, flat: Tensor, slots: list[Tensor]) -> Callable[[], None]:
-        """Starts the first of the bucket's collectives; the function returned runs the rest."""
-        axes = [*bucket.scattered, *bucket.reduced]
-        pending = self._along(bucket, axes[0], flat, slots) if axes else lambda: (flat, slots)
+        bucket = self.fixed.buckets[index]
+        if self._missing[index] or not (bucket.scattered or bucket.reduced):
+            return
+        for waiting in (name for name in bucket.names if name in self._held):
+            self._multiply(waiting)
+        if len(self._reducing) == _IN_FLIGHT:
+            self._reducing.popleft()()
+        first, *rest = (*bucket.scattered, *bucket.reduced)
+        pending = self._along(index, first, self._memory.pop(index))
 
         def complete() -> None:
-            result = pending()
-            for axis in axes[1:]:
-                result = self._along(bucket, axis, *result)()
-            self._done.update(zip(bucket.names, result[1]))
+            memory = pending()
+            for axis in rest:
+                memory = self._along(index, axis, memory)()
+            self._slots.update(zip(bucket.names, memory[1]))
 
-        return complete
+        self._reducing.append(complete)
 
-    def _along(
-        self, bucket: Bucket, axis: int, flat: Tensor, slots: list[Tensor]
-    ) -> Pending[tuple[Tensor, list[Tensor]]]:
-        dim = self.fixed.axis_names[axis]
+    def _along(self, index: int, axis: int, memory: Memory) -> Pending[Memory]:
+        bucket, dim, member = self.fixed.buckets[index], self.fixed.axis_names[axis], self.fixed.at[axis]
         if axis in bucket.reduced:
-            reduced = self.communicator.all_reduce(flat, dim, "sum")
-            return lambda: (reduced(), slots)
+            return then(self.communicator.all_reduce(memory[0], dim, "sum"), memory)
         splits = [self.fixed.splits[name][axis] for name in bucket.names]
-        parts = [
-            torch.cat([split.take(slot, member).reshape(-1) for split, slot in zip(splits, slots)])
-            for member in range(len(splits[0].members))
-        ]
-        shapes = [split.shape(slot.shape, self.fixed.at[axis]) for split, slot in zip(splits, slots)]
-        scattered = self.communicator.reduce_scatter(parts, dim)
-        return lambda: ((mine := scattered()), _views(mine, shapes))
+        shapes = [split.shape(slot.shape, member) for split, slot in zip(splits, memory[1])]
+        mine = self.fixed.memory((index, axis), shapes, bucket.dtype, keep=axis == bucket.scattered[-1])
+        return then(scatter(self.communicator, dim, member, splits, memory[1], mine[1]), mine)

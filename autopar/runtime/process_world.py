@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from autopar.ir.mesh import PIPELINE, Mesh
-from autopar.runtime.communicator import Pending
+from autopar.runtime.communicator import Blocks, Pending, then
+from autopar.runtime.process_groups import DirectLine, NativeLine
 
 T = TypeVar("T")
-_REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 
 
 def local_device() -> torch.device:
@@ -54,22 +54,16 @@ class ProcessWorld:
         return [work(self.rank)]
 
 
-def _then(work: Any, result: T) -> Pending[T]:
-    def wait() -> T:
-        work.wait()
-        return result
-
-    return wait
-
-
 class ProcessCommunicator:
     def __init__(self, mesh: Mesh, timeout: float) -> None:
         self.rank, self._index = dist.get_rank(), mesh.coordinates(dist.get_rank())
         dims = [dim for dim in mesh.dim_names if mesh.size(dim) > 1]
-        self._groups = {dim: own_group(mesh, [dim], timeout) for dim in dims}
-        # A group numbers its ranks in ascending order, which a mesh need not.
-        lines = {dim: mesh.line(self.rank, dim) for dim in dims}
-        self._numbers = {dim: [sorted(line).index(rank) for rank in line] for dim, line in lines.items()}
+        kind = NativeLine if local_device().type == "cuda" else DirectLine
+        self._lines: dict[str, NativeLine] = {}
+        for dim in dims:
+            line = mesh.line(self.rank, dim)
+            numbers = [sorted(line).index(rank) for rank in line]
+            self._lines[dim] = kind(own_group(mesh, [dim], timeout), numbers, self._index[dim])
         if PIPELINE in dims:
             # NCCL runs a pair's sends and receives in one queue, where a receive posted early would hold up a send.
             # With one group a direction, each queue holds one kind.
@@ -84,44 +78,25 @@ class ProcessCommunicator:
                 if source != target and here in (source, target):
                     (self.send(token, target) if here == source else self.receive(token, source))()
 
-    def _by_number(self, dim: str, items: Sequence[T]) -> list[T]:
-        return [item for _, item in sorted(zip(self._numbers[dim], items), key=lambda pair: pair[0])]
-
     def all_reduce(self, tensor: Tensor, dim: str, reduction: str) -> Pending[Tensor]:
-        return _then(dist.all_reduce(tensor, _REDUCTIONS[reduction], self._groups[dim], async_op=True), tensor)
+        return self._lines[dim].all_reduce(tensor, reduction)
 
-    def all_gather(self, part: Tensor, dim: str, counts: Sequence[int]) -> Pending[Sequence[Tensor]]:
-        if len(set(counts)) > 1:
-            return self.all_to_all([part] * len(counts), dim, counts)
-        whole = part.new_empty(len(counts), counts[0])
-        work = dist.all_gather(list(whole), part, self._groups[dim], async_op=True)
-        return _then(work, [whole[number] for number in self._numbers[dim]])
+    def all_gather(self, sent: Blocks, into: Sequence[Blocks], dim: str) -> Pending[object]:
+        return self._lines[dim].all_gather(sent, into)
 
-    def reduce_scatter(self, parts: Sequence[Tensor], dim: str) -> Pending[Tensor]:
-        mine = torch.empty_like(parts[self._index[dim]])
-        if mine.is_cuda:
-            return _then(
-                dist.reduce_scatter(mine, self._by_number(dim, parts), group=self._groups[dim], async_op=True), mine
-            )
-        # Gloo's own reduce-scatter is an all-reduce of everything.
-        arrived = self.all_to_all(parts, dim, [mine.numel()] * len(parts))
-        return lambda: torch.sum(torch.stack(list(arrived())), 0, out=mine)
+    def reduce_scatter(self, sent: Sequence[Blocks], into: Blocks, dim: str) -> Pending[object]:
+        return self._lines[dim].reduce_scatter(sent, into)
 
-    def all_to_all(self, parts: Sequence[Tensor], dim: str, counts: Sequence[int]) -> Pending[Sequence[Tensor]]:
-        parts, counts = self._by_number(dim, parts), self._by_number(dim, counts)
-        arrived, sizes = parts[0].new_empty(sum(counts)), [part.numel() for part in parts]
-        work = dist.all_to_all_single(arrived, torch.cat(parts), counts, sizes, self._groups[dim], async_op=True)
-        pieces = arrived.split(counts)
-        return _then(work, [pieces[number] for number in self._numbers[dim]])
+    def all_to_all(self, sent: Sequence[Blocks], into: Sequence[Blocks], dim: str, like: Tensor) -> Pending[object]:
+        return self._lines[dim].all_to_all(sent, into, like)
 
     def broadcast(self, tensor: Tensor, dim: str, root: int) -> Pending[Tensor]:
-        work = dist.broadcast(tensor, group=self._groups[dim], async_op=True, group_src=self._numbers[dim][root])
-        return _then(work, tensor)
+        return self._lines[dim].broadcast(tensor, root)
 
     def send(self, tensor: Tensor, peer: int) -> Pending[object]:
         channel = self._channels[peer > self._index[PIPELINE]]
-        return _then(channel.send([tensor], self._numbers[PIPELINE][peer], 0), tensor)
+        return then(channel.send([tensor], self._lines[PIPELINE].numbers[peer], 0).wait, tensor)
 
     def receive(self, tensor: Tensor, peer: int) -> Pending[Tensor]:
         channel = self._channels[peer < self._index[PIPELINE]]
-        return _then(channel.recv([tensor], self._numbers[PIPELINE][peer], 0), tensor)
+        return then(channel.recv([tensor], self._lines[PIPELINE].numbers[peer], 0).wait, tensor)

@@ -1,6 +1,5 @@
 """The `rank` that a program is given: its reads, its writes and its collectives."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,10 +8,10 @@ from torch import Tensor
 
 from autopar.ir.geometry import Split
 from autopar.ir.mesh import PIPELINE
-from autopar.runtime.communicator import Communicator
-from autopar.runtime.fake_world import REDUCERS
+from autopar.runtime.communicator import REDUCERS, Communicator, Pending, then
 from autopar.runtime.gathering import Parameters
 from autopar.runtime.gradients import Gradients
+from autopar.runtime.resharding import exchange, gather, scatter
 
 Key = tuple[str, str]
 
@@ -32,6 +31,7 @@ class Rank:
         self.sources, self.outputs = sources, dict[Key, Tensor]()
         self.parameter, self.unshard, self.reshard = parameters.get, parameters.unshard, parameters.reshard
         self.accumulate, self.accumulate_product = gradients.add, gradients.add_product
+        self.accumulate_rows = gradients.add_rows
         self._kept: dict[str, Any] = {}
         # The executor sets these for each action.
         self.microbatch = 0
@@ -79,6 +79,10 @@ class Rank:
             tensor = torch.empty(shape, dtype=dtype, device=self.device)
         return self.communicator.broadcast(tensor.contiguous(), PIPELINE, owner)() if self.pipelined else tensor
 
+    def nested(self, program: Any, *operands: Any) -> Any:
+        """Runs a branch or a loop."""
+        return program(self, *operands)
+
     def slice(self, whole: Tensor, split: Split, member: int) -> Tensor:
         return split.take(whole, member).contiguous()
 
@@ -87,24 +91,28 @@ class Rank:
         return torch.zeros_like(tensor) if member else tensor
 
     def all_reduce(self, tensor: Tensor, dim: str, reduction: str) -> Tensor:
-        return self.communicator.all_reduce(tensor.clone(memory_format=torch.contiguous_format), dim, reduction)()
+        return self.start_all_reduce(tensor, dim, reduction)()
 
     def all_gather(self, part: Tensor, dim: str, split: Split) -> Tensor:
-        shapes = [split.shape(part.shape, member) for member in range(len(split.members))]
-        parts = self.communicator.all_gather(_flat(part), dim, [math.prod(shape) for shape in shapes])()
-        return split.join([flat.view(shape) for flat, shape in zip(parts, shapes)])
+        return self.start_all_gather(part, dim, split)()
 
     def reduce_scatter(self, tensor: Tensor, dim: str, split: Split) -> Tensor:
-        parts = [_flat(split.take(tensor, member)) for member in range(len(split.members))]
-        return self.communicator.reduce_scatter(parts, dim)().view(split.shape(tensor.shape, self.coordinates[dim]))
+        return self.start_reduce_scatter(tensor, dim, split)()
 
     def all_to_all(self, tensor: Tensor, dim: str, before: Split, after: Split) -> Tensor:
-        members, mine = range(len(after.members)), after.shape(tensor.shape, self.coordinates[dim])
-        shapes = [before.shape(mine, member) for member in members]
-        sent = [_flat(after.take(tensor, member)) for member in members]
-        parts = self.communicator.all_to_all(sent, dim, [math.prod(shape) for shape in shapes])()
-        return before.join([flat.view(shape) for flat, shape in zip(parts, shapes)])
+        return self.start_all_to_all(tensor, dim, before, after)()
 
+    def start_all_reduce(self, tensor: Tensor, dim: str, reduction: str, in_place: bool = False) -> Pending[Tensor]:
+        own = tensor.contiguous() if in_place else tensor.clone(memory_format=torch.contiguous_format)
+        return self.communicator.all_reduce(own, dim, reduction)
 
-def _flat(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().view(-1)
+    def start_all_gather(self, part: Tensor, dim: str, split: Split) -> Pending[Tensor]:
+        pending = gather(self.communicator, dim, self.coordinates[dim], [split], [part])
+        return lambda: pending()[0]
+
+    def start_reduce_scatter(self, tensor: Tensor, dim: str, split: Split) -> Pending[Tensor]:
+        part = tensor.new_empty(split.shape(tensor.shape, self.coordinates[dim]))
+        return then(scatter(self.communicator, dim, self.coordinates[dim], [split], [tensor], [part]), part)
+
+    def start_all_to_all(self, tensor: Tensor, dim: str, before: Split, after: Split) -> Pending[Tensor]:
+        return exchange(self.communicator, dim, self.coordinates[dim], before, after, tensor)

@@ -1,0 +1,58 @@
+"""Picks the kernel for a matrix product.
+
+On x86, torch's float32 products go to MKL, which uses AVX-512 on Intel's processors alone. On others that have it,
+oneDNN, which torch also ships, is about twice as fast. The choice follows from the processor and the shapes, never
+from a timing, so that replicas compute the same bits. `torch.backends.mkldnn.enabled = False` turns it off.
+"""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from autopar.torch_private import onednn_enabled, onednn_linear
+
+_SMALLEST = 1 << 20  # multiplications; below that, oneDNN's set-up costs more than it saves
+_THINNEST = 16
+_TILE = 1 << 17  # elements of a result that stay in the cache until they are added to their place
+
+
+@cache
+def prefers_onednn() -> bool:
+    if torch.backends.cpu.get_cpu_capability() != "AVX512" or not torch.backends.mkldnn.is_available():
+        return False
+    return "intel" not in str(torch.cpu.get_capabilities()["cpu_name"]).lower()
+
+
+def _suits(left: Tensor, right: Tensor) -> bool:
+    rows, inner = left.shape
+    large = rows * inner * right.shape[1] >= _SMALLEST and min(rows, inner, right.shape[1]) >= _THINNEST
+    return large and left.dtype is torch.float32 and left.is_cpu and prefers_onednn() and onednn_enabled()
+
+
+def _dense(right: Tensor) -> Tensor:
+    """Transposed, as oneDNN takes it. With gaps between its rows it would fall to a reference kernel."""
+    weight = right.t()
+    return weight if weight.is_contiguous() or right.is_contiguous() else right.contiguous().t()
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    if _suits(left, right):
+        return onednn_linear(left, _dense(right), None, "none", [], "")
+    return torch.mm(left, right)
+
+
+def product_with_bias(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    if bias.shape == right.shape[1:] and _suits(left, right):
+        return onednn_linear(left, _dense(right), bias.contiguous(), "none", [], "")
+    return torch.addmm(bias, left, right)
+
+
+def product_into(left: Tensor, right: Tensor, total: Tensor, overwrite: bool) -> None:
+    if not _suits(left, right):
+        torch.mm(left, right, out=total) if overwrite else total.addmm_(left, right)
+        return
+    weight, write = _dense(right), Tensor.copy_ if overwrite else Tensor.add_
+    step = max(_TILE // total.shape[1], 256)
+    for rows, place in zip(left.split(step), total.split(step)):
+        write(place, onednn_linear(rows, weight, None, "none", [], ""))

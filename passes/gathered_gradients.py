@@ -1,0 +1,64 @@
+"""Makes a weight's gradient from its gathered operands, where those are far smaller than the gradient itself.
+
+An embedding's gradient is a few rows of a large table, and with few tokens a matrix's is the product of two thin ones.
+Gathering those costs each data rank the whole product, or under ZeRO just its stored part, and saves the reduction.
+"""
+
+import torch
+from autopar.passes.lowered import Lowered
+
+from autopar.ir.context import DistributedContext, Reason
+from autopar.ir.factoring import Choice
+from autopar.ir.graph import Op, Value
+from autopar.ir.layout import PARTIAL, REPLICATED
+
+aten = torch.ops.aten
+
+_SMALLEST = 1 << 20  # bytes of a gradient that is worth collectives of its own
+# A product over this many rows takes about as long as all-reducing its result, on Gloo and on NVLink alike.
+_MOST_ROWS = 256
+
+
+def gathered_gradients(lowered: Lowered) -> None:
+    context = lowered.context
+    for name, terms in context.graph.gradients.items():
+        chains = [_chain(term) for term in terms]
+        if not all(chain and pays(context, chain[-1]) for chain in chains):
+            continue
+        for axis in sorted(context.state.batch_axes):
+            stored = context.state.storage[name].layout[axis]
+            if all(context.layout(term)[axis] == PARTIAL for term in terms):
+                for chain in chains:
+                    _redirect(context, axis, chain, stored if len(context.state.batch_axes) == 1 else REPLICATED)
+
+
+def pays(context: DistributedContext, op: Op) -> bool:
+    """Whether the gradient that `op` makes is better gathered than reduced."""
+    # Ranks with inputs of their own may have padded them apart, and then their rows cannot be gathered.
+    if op.target not in (aten.mm.default, aten.embedding_dense_backward.default) or context.local_inputs:
+        return False
+    graph = context.graph
+    few = op.target is not aten.mm.default or graph.hint(op.operands[0].shape[1]) <= _MOST_ROWS
+    size = graph.nbytes(op.results[0])
+    return few and size >= _SMALLEST and 2 * sum(map(graph.nbytes, op.operands)) <= size
+
+
+def _chain(term: Value) -> list[Op]:
+    """The ops from a term back through its transposes to what computes it; none if anything else uses one."""
+    chain: list[Op] = []
+    while term.producer and len(term.users) == min(len(chain), 1):
+        chain.append(term.producer)
+        if term.producer.target is not aten.permute.default:
+            return chain
+        term = term.producer.operands[0]
+    return []
+
+
+def _redirect(context: DistributedContext, axis: int, chain: list[Op], placement: int) -> None:
+    for op in chain:
+        choices = context.factoring.choices[op.index]
+        # Every rank has all of an embedding's rows anyway, and a slice of the result costs less than masking them.
+        cuts = () if op.target is aten.embedding_dense_backward.default else choices
+        choice: Choice = next((each for each in cuts if each.gives == (placement,) and not each.batch), choices[0])
+        context.choose(axis, op, choice, Reason("default"))
+        placement = choice.needs[0]
