@@ -68,6 +68,15 @@ class Cluster(BaseModel):
     # Floating-point operations in a dense matrix product, by the dtype's name, such as "bfloat16".
     flops: dict[str, Rate] = Field(min_length=1)
     memory_bandwidth: Rate
+    # An op whose tensors fit `cache_bytes` moves them at `cache_bandwidth`.
+    cache_bytes: int = Field(default=0, ge=0)
+    cache_bandwidth: Rate | None = None
+    # A product also reads and packs its matrices, which is why thin ones fall short of `flops`. Default: the memory's.
+    matmul_bandwidth: Rate | None = None
+    # The share of `flops` that fused attention reaches.
+    attention_efficiency: float = Field(default=0.5, gt=0, allow_inf_nan=False)
+    # Elements a second through exp, tanh and their kin, where that and not the bandwidth is the limit.
+    transcendental_rate: Rate | None = None
     op_overhead_seconds: Seconds
     within_host: Link
     between_hosts: Link

@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 from autopar.errors import PlanError
 
 SIZE_LIMIT = 64 * 2**20
+_OPEN_LEVELS = 3
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -22,7 +23,7 @@ Model = TypeVar("Model", bound=BaseModel)
 def write_json(path: str | os.PathLike[str], value: BaseModel) -> None:
     """Replaces `path` only once the new text is whole, so that several ranks may write the same file."""
     failure = f"Cannot write the {type(value).__name__.lower()} file {os.fspath(path)!r}"
-    content = value.model_dump_json(indent=2).encode() + b"\n"
+    content = _text(json.loads(value.model_dump_json())).encode() + b"\n"
     if len(content) > SIZE_LIMIT:
         raise PlanError(f"{failure}: its {len(content)} bytes exceed the {SIZE_LIMIT} that autopar reads back.")
     target = Path(path).resolve()
@@ -40,6 +41,17 @@ def write_json(path: str | os.PathLike[str], value: BaseModel) -> None:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise PlanError(f"{failure}: {error.strerror}. Choose another path.") from None
+
+
+def _text(value: Any, depth: int = 0) -> str:
+    """One entry a line for the outer levels, so that a file is short and still compares well."""
+    indent = "\n" + "  " * (depth + 1)
+    if isinstance(value, dict) and value and depth < _OPEN_LEVELS:
+        entries = (f"{json.dumps(key)}: {_text(item, depth + 1)}" for key, item in value.items())
+        return "{" + indent + f",{indent}".join(entries) + indent[:-2] + "}"
+    if isinstance(value, list) and value and isinstance(value[0], dict | list) and depth < _OPEN_LEVELS:
+        return "[" + indent + f",{indent}".join(map(json.dumps, value)) + indent[:-2] + "]"
+    return json.dumps(value)
 
 
 def read_json(path: str | os.PathLike[str], model: type[Model]) -> Model:

@@ -29,6 +29,15 @@ class Problem:
     cluster: Cluster
     stored_bytes: Mapping[str, int] = field(default_factory=dict)  # per element of each parameter, as it is stored
     trainable: frozenset[str] = frozenset()
+    strict: bool = True  # whether to refuse micro-batches that were asked for, where samples interact
+    bounded: bool = True  # whether to refuse a plan that does not fit
+
+    @property
+    def memory_limit(self) -> int:
+        return self.strategy.memory_limit or self.cluster.memory_bytes
+
+    def itemsize(self, name: str) -> int:
+        return self.stored_bytes.get(name, self.graph.parameters[name].dtype.itemsize)
 
     def context(self, mesh: Mesh | None = None, earlier: Decisions | None = None) -> DistributedContext:
         return make_context(self.graph, mesh or self.mesh, self.pins, self.strategy.inputs == "local", earlier)
@@ -48,10 +57,10 @@ def stage_ranks(strategy: Strategy, mesh: Mesh) -> tuple[int, ...]:
     return tuple(schedules.stage_ranks(schedule, ranks, strategy.chunks))
 
 
-def table(strategy: Strategy, context: DistributedContext, costs: Costs | None = None) -> Schedule:
-    """The compute-only table of a completed context."""
-    ranks, count, schedule = context.state.stage_ranks, context.state.microbatches, strategy.schedule
-    if count == 1 and strategy.microbatches != 1:
+def table(strategy: Strategy, mesh: Mesh, microbatches: int, costs: Costs | None = None) -> Schedule:
+    """The compute-only table of a decided strategy. A trace in which samples interact has one micro-batch."""
+    schedule, ranks = strategy.schedule, stage_ranks(strategy, mesh)
+    if microbatches == 1 and strategy.microbatches != 1:
         rows = [[stage for stage, owner in enumerate(ranks) if owner == rank] for rank in range(max(ranks) + 1)]
         return Schedule(
             [[*(Action(s, Kind.F, 0) for s in row), *(Action(s, Kind.B, 0) for s in row[::-1])] for row in rows]
@@ -59,7 +68,7 @@ def table(strategy: Strategy, context: DistributedContext, costs: Costs | None =
     if isinstance(schedule, Schedule):
         return schedule
     assert schedule is not None and strategy.chunks is not None
-    return schedules.build(schedule, context.mesh.size(PIPELINE), strategy.chunks, count, costs)
+    return schedules.build(schedule, mesh.size(PIPELINE), strategy.chunks, microbatches, costs)
 
 
 def settings(strategy: Strategy, schedule: Schedule) -> Settings:

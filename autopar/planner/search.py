@@ -29,10 +29,8 @@ def search(problem: Problem) -> tuple[DistributedContext, Strategy]:
         rows //= math.prod(context.axes[axis].size for axis in context.state.batch_axes)
         count = given.microbatches or (max(1, min(rows, 4 * ranks)) if ranks > 1 else 1)
         chunks = given.chunks or schedules.default_chunks(schedule)
-    demanded = given.microbatches is not None or isinstance(schedule, Schedule)
-    complete_microbatches(
-        context, count, strict=demanded and ("loss", "") in context.graph.outputs and bool(context.graph.gradients)
-    )
+    demanded = given.demands_microbatches
+    complete_microbatches(context, count, strict=demanded and problem.strict)
     zero = given.zero if given.zero is not None else 3 if "dp_shard" in mesh.dim_names else 0
     decided = {"schedule": schedule, "chunks": chunks, "zero": zero, "recompute": given.recompute or False}
     strategy = given.model_copy(update=decided | {"microbatches": count if demanded else context.state.microbatches})

@@ -78,6 +78,10 @@ class Strategy(BaseModel):
             ) from None
 
     @property
+    def demands_microbatches(self) -> bool:
+        return self.microbatches is not None or isinstance(self.schedule, Schedule)
+
+    @property
     def stored_dtype(self) -> torch.dtype | None:
         return self.master_dtype or (torch.float32 if self.param_dtype else None)
 

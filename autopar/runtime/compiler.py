@@ -2,28 +2,28 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
+import torch.distributed as dist
 from torch import nn
 
-from autopar.capture import capture
-from autopar.capture.request import Request
+from autopar.capture import Captured, capture
+from autopar.capture.request import LOSS, Request
 from autopar.completion import Pins
-from autopar.completion.decisions import record
-from autopar.errors import PlanError
+from autopar.errors import CaptureError
 from autopar.ir.graph import Graph
-from autopar.ir.mesh import Mesh
+from autopar.ir.mesh import FakeMesh, Mesh, ProcessMesh
 from autopar.passes.chain import lower
 from autopar.passes.lowered import Lowered
 from autopar.planner.cluster import Cluster
-from autopar.planner.plan import Plan, make_plan
+from autopar.planner.plan import ModelIdentity, Plan, make_plan
 from autopar.planner.problem import Problem, repeat, settings, table
 from autopar.planner.search import search
 from autopar.planner.strategy import Strategy
+from autopar.planner.validation import check_decisions, check_model, check_parameters
 from autopar.runtime.executable import Executable
 from autopar.runtime.weights import Weights
-from autopar.schedules import Schedule
 
 
 class Compiler:
@@ -40,55 +40,75 @@ class Compiler:
         plan: Plan | None,
     ) -> None:
         self.module, self.weights, self.mesh, self.pins = module, weights, mesh, pins
-        self.strategy, self.cluster, self.plan = strategy, cluster, plan
+        self.strategy, self.cluster, self.plan = strategy, _agreed(cluster, mesh), plan
         self.compiles = 0
         self.seconds: dict[str, float] = {}  # of each phase of the latest compile
         self.after_pass: Callable[[str, Lowered], None] | None = None
+        if plan is not None:
+            check_model(plan, ModelIdentity.of(module, weights.aliases))
+            check_decisions(plan)
 
     def compile(self, request: Request) -> Executable:
+        self.seconds = {}
         with self._timed("capture"):
             captured = capture(self.module, request)
-        problem, trains = self._problem(captured.graph), request.loss and bool(captured.differentiated)
-        with self._timed("plan"):
-            if self.plan is None:
-                context, strategy = search(problem)
-                if not request.loss:
-                    context = repeat(replace(problem, mesh=context.mesh, strategy=strategy), record(context), 1, False)
-            else:
-                strategy = self.plan.strategy
-                demanded = self.strategy.microbatches is not None or isinstance(self.strategy.schedule, Schedule)
-                count = strategy.microbatches if request.loss else 1
-                problem = replace(problem, mesh=self.plan.mesh, strategy=strategy)
-                _check_fits(self.plan, captured.graph)
-                context = repeat(problem, self.plan.decisions, count or 1, strict=trains and demanded)
-        with self._timed("passes"):
-            schedule = table(strategy, context)
-            lowered = lower(context, settings(strategy, schedule), self.after_pass)
-        if self.plan is None:
-            self.plan = make_plan(lowered, strategy, self.weights.aliases)
+        trains = request.loss and bool(captured.differentiated)
+        lowered = self._plan(request, captured, trains) if self.plan is None else None
+        assert self.plan is not None
+        strategy = self.plan.strategy
+        if lowered is None:
+            with self._timed("plan"):
+                check_parameters(self.plan, captured.graph)
+                problem = replace(self._problem(captured.graph, trains), mesh=self.plan.mesh, strategy=strategy)
+                count = (strategy.microbatches or 1) if request.loss else 1
+                context = repeat(problem, self.plan.decisions, count, trains and self.strategy.demands_microbatches)
+            with self._timed("passes"):
+                schedule = table(strategy, context.mesh, context.state.microbatches, self.plan.cost.stages)
+                lowered = lower(context, settings(strategy, schedule), self.after_pass)
+        else:
+            schedule = self.plan.table()
         if not self.weights.storage:
-            self.weights.lay_out(context.state.storage)
+            self.weights.lay_out(lowered.context.state.storage)
         self.compiles += 1
         return Executable(captured, lowered, schedule, strategy.backend)
 
-    def _problem(self, graph: Graph) -> Problem:
+    def _plan(self, request: Request, captured: Captured, trains: bool) -> Lowered | None:
+        """Makes the plan, for training even if this call does not train. Returns its programs if they are the call's."""
+        planned, problem = captured, self._problem(captured.graph, trains)
+        if problem.trainable and not captured.differentiated:
+            training = replace(request, differentiate=(LOSS,) if request.loss else None, grad_enabled=True)
+            # A model that has no gradient can still be evaluated.
+            with self._timed("capture"), suppress(CaptureError):
+                planned = capture(self.module, training)
+        problem, own = replace(problem, graph=planned.graph), planned is captured and request.loss
+        with self._timed("plan"):
+            context, strategy = search(problem)
+        with self._timed("passes"):
+            schedule = table(strategy, context.mesh, context.state.microbatches)
+            lowered = lower(context, settings(strategy, schedule), self.after_pass if own else None)
+        with self._timed("plan"):
+            self.plan = make_plan(problem, ModelIdentity.of(self.module, self.weights.aliases), strategy, lowered)
+        return lowered if own else None
+
+    def _problem(self, graph: Graph, trains: bool) -> Problem:
         stored = {name: self.weights.dtype_of(name).itemsize for name in graph.parameters}
         trainable = frozenset(name for name in graph.parameters if self.weights.get(name).requires_grad)
-        return Problem(graph, self.mesh, self.pins, self.strategy, self.cluster, stored, trainable)
+        # A fake mesh stands for devices that are not there, so this machine's memory is no limit for it.
+        nominal = isinstance(self.mesh, FakeMesh) and self.cluster == Cluster.resolve(None)
+        bounded = self.strategy.memory_limit is not None or not (nominal or self.strategy.search == "none")
+        return Problem(graph, self.mesh, self.pins, self.strategy, self.cluster, stored, trainable, trains, bounded)
 
     @contextmanager
     def _timed(self, phase: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self.seconds[phase] = time.perf_counter() - start
+        self.seconds[phase] = self.seconds.get(phase, 0.0) + time.perf_counter() - start
 
 
-def _check_fits(plan: Plan, graph: Graph) -> None:
-    planned = {name: plan.tensors[name].shape for name in plan.decisions.parameters}
-    found = {name: value.shape for name, value in graph.parameters.items()}
-    for name in sorted(planned.keys() | found.keys()):
-        if planned.get(name) != found.get(name):
-            raise PlanError(
-                f"The plan was made for another model: there {name!r} is {planned.get(name, 'absent')}, and here it is "
-                f"{found.get(name, 'absent')}. Make all changes to the model before compiling, and plan it anew."
-            )
+def _agreed(cluster: Cluster, mesh: Mesh) -> Cluster:
+    """Hosts differ a little in what they report, and all ranks must plan from the same figures: rank 0's."""
+    if not isinstance(mesh, ProcessMesh):
+        return cluster
+    text = [cluster.model_dump_json()]
+    dist.broadcast_object_list(text, 0)
+    return Cluster.model_validate_json(text[0])

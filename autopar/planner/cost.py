@@ -1,0 +1,160 @@
+"""What a step costs, from the work of each stage and the holdings of each pipeline rank.
+
+The search gets those from summaries of the model's blocks, and a plan from its real programs; both add them up here.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from pydantic import BaseModel, ConfigDict
+
+from autopar.ir.mesh import PIPELINE
+from autopar.planner.prices import Prices
+from autopar.planner.strategy import Strategy
+from autopar.schedules import Costs
+from autopar.schedules.zero_bubble import memory_limits
+
+# An unfused update's ops, and how many times in all they read or write a tensor of the parameter's size.
+_SGD, _ADAMW = (2, 3), (12, 20)
+_BUCKETS_IN_FLIGHT = 3  # one being filled, one being reduced, and the latter's staging copy
+_GROUPS_IN_FLIGHT = 3  # one in use, one being gathered, and the latter's staging copy
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Memory(Frozen):
+    """The bytes of one rank at its peak."""
+
+    parameters: int
+    gradients: int
+    optimizer: int
+    gathered: int  # copies of parameters, gathered under ZeRO or cast for computing
+    activations: int  # saved for the backward pass
+    working: int  # temporary values
+
+    @property
+    def total(self) -> int:
+        return self.parameters + self.gradients + self.optimizer + self.gathered + self.activations + self.working
+
+
+class Cost(Frozen):
+    """A prediction for one step with its update. Bytes and seconds are those of the worst rank."""
+
+    step_seconds: float
+    bubble: float
+    peak_bytes: int
+    param_bytes: int
+    comm_bytes: int  # sent by a rank, under ring algorithms
+    compute_seconds: float
+    communication_seconds: float
+    exposed_seconds: float  # the communication that hides behind nothing
+    update_seconds: float
+    utilisation: float  # the model's own matrix arithmetic over what all devices could do in the step
+    memory_limit: int
+    memory: tuple[Memory, ...]  # by pipeline rank
+    microbatches: int
+    stages: Costs
+
+
+class Work(NamedTuple):
+    """One micro-batch on one stage, in seconds and bytes."""
+
+    forward: float
+    input_gradient: float
+    weight_gradient: float
+    communication: float  # the part of those three spent in collectives
+    activations: float
+    deferred: float  # held for a weight gradient that runs later
+    working: float  # the most that is alive beside the activations
+    message: float  # sent to the next stage
+
+    @property
+    def seconds(self) -> float:
+        return self.forward + self.input_gradient + self.weight_gradient
+
+
+class Holdings(NamedTuple):
+    """One rank's parameters, in bytes, and the seconds a step that they take to gather and to reduce."""
+
+    stored: float
+    trained: float  # the stored bytes that have gradients
+    trained_elements: float
+    tensors: float
+    largest: float
+    copies: float
+    group: float  # the largest run of copies that is made at once
+    gradients: float  # before ZeRO cuts them
+    bucket: float
+    gather_seconds: float
+    reduce_seconds: float
+
+
+class Accounts:
+    """The sums that hold for one mesh and one set of decided `zero` and `microbatches`."""
+
+    def __init__(self, prices: Prices, strategy: Strategy, zero: int, microbatches: int, stages: int) -> None:
+        self.prices, self.optimizer, self.zero, self.microbatches = prices, strategy.optimizer, zero, microbatches
+        self.layerwise = zero == 3 and stages == 1
+
+    def memory(self, held: Holdings, activations: float, working: float) -> tuple[float, ...]:
+        """The fields of a `Memory`: at the step's peak, or in the update if that is higher."""
+        stored, gradients, state, copies = self.resident(held)
+        # On a GPU the stock optimizers work on all tensors at once, with one temporary each.
+        scratch = 2 * held.largest if self.prices.cluster.device_type == "cpu" else held.trained
+        update = (stored, held.trained, state, 0.0, 0.0, scratch if state else 0.0)
+        return max((stored, gradients, state, copies, activations, working), update, key=sum)
+
+    def resident(self, held: Holdings) -> tuple[float, float, float, float]:
+        """The parameters, gradients, optimizer state and gathered copies that a step holds beside its activations."""
+        state = self.optimizer * held.trained_elements if not isinstance(self.optimizer, str) else 0.0
+        state = 2 * held.trained if self.optimizer == "adamw" else state
+        gradients = max(held.gradients, held.trained)
+        if self.zero and self.microbatches == 1:
+            gradients = min(gradients + held.bucket, held.trained + _BUCKETS_IN_FLIGHT * held.bucket)
+        elif self.zero:
+            gradients += 2 * held.bucket
+        copies = min(held.copies, _GROUPS_IN_FLIGHT * held.group) if self.layerwise else held.copies
+        return held.stored, gradients, state, copies
+
+    def exposed(self, held: Holdings, work: Work) -> float:
+        """The seconds of gathers and reductions that do not hide. `work` is one micro-batch on all the rank's stages."""
+        overlap, backward = self.prices.cluster.overlap, work.input_gradient + work.weight_gradient
+        hidden = min(overlap * held.reduce_seconds, backward)
+        cover = self.microbatches * work.seconds - hidden if self.layerwise else work.forward
+        hidden += min(overlap * held.gather_seconds, cover)
+        return held.gather_seconds + held.reduce_seconds - hidden
+
+    def update(self, held: Holdings) -> float:
+        if not held.tensors:
+            return 0.0
+        ops, passes = _SGD if self.optimizer in ("sgd", 0) else _ADAMW
+        # Successive ops on one tensor find it in the cache, if its gradient and state fit there with it.
+        size = 4 * held.trained / held.tensors
+        launches = ops * held.tensors if self.prices.cluster.device_type == "cpu" else ops
+        traffic = held.tensors * self.prices.traffic(size) * passes / 4
+        return launches * self.prices.cluster.op_overhead_seconds + traffic
+
+    def costs(self, works: Sequence[Work], stage_ranks: Sequence[int], room: Sequence[float]) -> Costs:
+        """The simulator's input, given each rank's `room` for activations. A sender pays what does not overlap."""
+        prices = self.prices
+        sends = [work.message and prices.collective("send", work.message, PIPELINE) for work in works[:-1]]
+        paid = [(1 - prices.cluster.overlap) * seconds for seconds in (0.0, *sends, 0.0)]
+        costs = Costs(
+            tuple(work.forward + cost for work, cost in zip(works, paid[1:])),
+            tuple(work.input_gradient + cost for work, cost in zip(works, paid)),
+            tuple(work.weight_gradient for work in works),
+            prices.cluster.overlap * max(sends, default=0.0),
+            tuple(work.activations for work in works),
+            tuple(work.deferred for work in works),
+        )
+        usual = memory_limits(tuple(stage_ranks), self.microbatches, costs)
+        return replace(costs, memory_limit=tuple(min(most, max(free, 0.0)) for most, free in zip(usual, room)))
+
+
+def combined(works: Sequence[Work]) -> Work:
+    """Stages or segments, run one after the other."""
+    columns = list(zip(*works)) or [(0.0,)] * len(Work._fields)
+    return Work._make([*map(sum, columns[:-2]), max(columns[-2]), columns[-1][-1]])

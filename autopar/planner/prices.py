@@ -1,0 +1,102 @@
+"""The seconds of one op or one collective, on one rank.
+
+op          overhead + operations / rate + bytes touched / bandwidth
+collective  latencies + bytes sent / link bandwidth + the copies that stage it
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from autopar.ir.graph import Graph, Op
+from autopar.ir.mesh import Mesh
+from autopar.planner.cluster import Cluster
+from autopar.rules.attention import attention, attention_backward
+from autopar.rules.rule import Rule
+
+aten = torch.ops.aten
+_ATTENTION = (attention, attention_backward)
+_LOOK_UPS = (aten.embedding.default, aten.gather.default, aten.index.Tensor, aten.index_select.default)
+_TRANSCENDENTAL = frozenset(
+    f"aten.{name}.default"
+    for name in "exp log tanh sigmoid erf silu silu_backward gelu gelu_backward softplus _softmax _log_softmax".split()  # noqa: SIM905
+)
+_CAUSAL_BLOCK = 256  # a causal kernel skips whole blocks of keys only
+_STAGING_OPS = 8  # to cut, flatten, join and launch
+
+
+def aliased(target: Any) -> bool:
+    """Whether the result shares its first operand's memory: a view, or an op in place."""
+    schema = getattr(target, "_schema", None)
+    return bool(schema and schema.returns and schema.returns[0].alias_info)
+
+
+def is_view(op: Op) -> bool:
+    copies = op.target is aten.reshape.default and op.results[0].contiguous and not op.operands[0].contiguous
+    return aliased(op.target) and not copies
+
+
+def flops(graph: Graph, op: Op, rule: Rule | None) -> float:
+    """The whole op's arithmetic in matrix products. Any other op is bound by the bytes that it moves."""
+    if op.target in _ATTENTION:
+        query, key = op.arguments["query"], op.arguments["key"]
+        keys = max(graph.hint(key.shape[2]), 1)
+        skipped = max(0.0, 1 - _CAUSAL_BLOCK / keys) / 2 if op.arguments["causal"] else 0.0
+        return (4 if op.target is attention else 10) * graph.hint(query.numel) * keys * (1 - skipped)
+    if op.target in (aten.convolution.default, aten.convolution_backward.default):
+        arguments, forward = op.arguments, op.target is aten.convolution.default
+        output = op.results[0] if forward else arguments["grad_output"]
+        places = graph.hint((arguments["input"] if arguments["transposed"] else output).numel)
+        products = 1 if forward else sum(arguments["output_mask"][:2])
+        return 2.0 * products * places * graph.hint(math.prod(arguments["weight"].shape[1:]))
+    return 2.0 * graph.hint(math.prod(rule.sizes.values())) if rule and rule.contraction else 0.0
+
+
+def touched(op: Op | None, operands: Sequence[float], results: Sequence[float]) -> float:
+    """The bytes that an op reads and writes, given those of its tensors. A look-up reads only what it returns."""
+    return 2 * sum(results) if op and op.target in _LOOK_UPS else sum(operands) + sum(results)
+
+
+class Prices:
+    def __init__(self, cluster: Cluster, mesh: Mesh) -> None:
+        self.cluster, self.mesh = cluster, mesh
+        hosts = np.reshape(mesh.process_ids, mesh.shape) // cluster.devices_per_host
+        # Along each dimension, over how many hosts the most scattered group lies.
+        self._hosts = {
+            name: int((np.diff(np.sort(hosts, dim), axis=dim) != 0).sum(dim).max()) + 1
+            for dim, name in enumerate(mesh.dim_names)
+        }
+
+    def traffic(self, size: float) -> float:
+        """The seconds in which one op reads and writes `size` bytes."""
+        cluster = self.cluster
+        cached = min(size, cluster.cache_bytes) if cluster.cache_bandwidth else 0
+        return (cached and cached / (cluster.cache_bandwidth or 1)) + (size - cached) / cluster.memory_bandwidth
+
+    def op(self, op: Op | None, operations: float, size: float, written: float = 0.0) -> float:
+        """An op that does `operations` in matrix products, touches `size` bytes, and of those writes `written`."""
+        cluster = self.cluster
+        if op is not None and operations:
+            efficiency = cluster.attention_efficiency if op.target in _ATTENTION else 1.0
+            arithmetic = operations / (cluster.compute_rate(op.operands[0].dtype) * efficiency)
+            return (
+                cluster.op_overhead_seconds + arithmetic + size / (cluster.matmul_bandwidth or cluster.memory_bandwidth)
+            )
+        seconds = self.traffic(size)
+        if cluster.transcendental_rate and op is not None and op.name in _TRANSCENDENTAL:
+            seconds = max(seconds, written / op.results[0].dtype.itemsize / cluster.transcendental_rate)
+        return cluster.op_overhead_seconds + seconds
+
+    def collective(self, kind: str, size: float, mesh_dim: str) -> float:
+        """One call, whose largest buffer on a rank has `size` bytes."""
+        cluster, ranks, hosts = self.cluster, self.mesh.size(mesh_dim), self._hosts.get(mesh_dim, 1)
+        if kind == "send":
+            return cluster.collective_seconds(kind, size, ranks, hosts > 1)
+        seconds = cluster.collective_seconds(kind, size, ranks, False) if hosts < ranks else 0.0
+        if hosts > 1:
+            # A host's members share the traffic that leaves it, each through its own port.
+            seconds = max(seconds, cluster.collective_seconds(kind, size / (ranks // hosts), ranks, True))
+        return seconds + _STAGING_OPS * cluster.op_overhead_seconds + self.traffic(2 * size)
