@@ -10,15 +10,17 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from autopar.completion import Pins
 from autopar.errors import PlanError
-from autopar.ir.mesh import FakeMesh, Mesh, ProcessMesh
+from autopar.ir.mesh import DEFAULT_TIMEOUT, FakeMesh, Mesh, ProcessMesh
 from autopar.planner.cluster import Cluster
 from autopar.planner.plan import Plan
 from autopar.planner.strategy import Strategy
 from autopar.runtime.calls import Dispatcher
 from autopar.runtime.compiler import Compiler
 from autopar.runtime.module import CompiledModel
+from autopar.runtime.peers import peers
 from autopar.runtime.process_world import local_device
-from autopar.runtime.weights import ShardedWeights, Weights, WholeWeights
+from autopar.runtime.sharded_weights import ShardedWeights
+from autopar.runtime.weights import Weights, WholeWeights
 
 
 def compile(
@@ -33,13 +35,17 @@ def compile(
     strategy: Strategy | None = None,
     cluster: Cluster | str | os.PathLike[str] | None = None,
     plan: Plan | str | os.PathLike[str] | None = None,
+    timeout: float | None = None,
 ) -> CompiledModel:
-    """Takes over a single-device model, to run it on `mesh`. It is traced and planned at the first call."""
+    """Takes over a single-device model, to run it on `mesh`. It is traced and planned at the first call.
+
+    `timeout` is how many seconds a rank waits for the others; by default, the `ProcessMesh`'s.
+    """
     if not isinstance(model, nn.Module) or isinstance(model, CompiledModel):
         raise PlanError(f"compile() takes an nn.Module that is not compiled yet, not a {type(model).__name__}.")
     if not isinstance(strategy, Strategy | None):
         raise PlanError(f"strategy= takes an autopar.Strategy, not {strategy!r}.")
-    mesh, machine = _mesh(mesh), Cluster.resolve(cluster)
+    mesh, machine = _mesh(mesh, timeout), Cluster.resolve(cluster)
     if plan is not None:
         plan = plan if isinstance(plan, Plan) else Plan.load(plan)
         strategy = _planned_strategy(plan, mesh, strategy)
@@ -52,11 +58,14 @@ def compile(
     return CompiledModel(Dispatcher(compiler, loss_fn, dict(metrics or {})))
 
 
-def _mesh(mesh: Any) -> Mesh:
+def _mesh(mesh: Any, timeout: float | None) -> Mesh:
+    limit = getattr(mesh, "timeout", DEFAULT_TIMEOUT) if timeout is None else timeout
     if isinstance(mesh, int):
-        return ProcessMesh(mesh)
+        return ProcessMesh(mesh, timeout=limit)
     if isinstance(mesh, DeviceMesh):
-        return ProcessMesh(mesh.mesh.tolist(), mesh.mesh_dim_names)
+        return ProcessMesh(mesh.mesh.tolist(), mesh.mesh_dim_names, timeout=limit)
+    if isinstance(mesh, ProcessMesh) and limit != mesh.timeout:
+        return ProcessMesh(torch.tensor(mesh.process_ids).view(mesh.shape).tolist(), mesh.dim_names, timeout=limit)
     if not isinstance(mesh, (FakeMesh, ProcessMesh)):
         raise PlanError(f"The mesh must be a ProcessMesh, a FakeMesh, a DeviceMesh or a device count, not {mesh!r}.")
     return mesh
@@ -73,7 +82,8 @@ def _planned_strategy(plan: Plan, mesh: Mesh, strategy: Strategy | None) -> Stra
 
 
 def _take_over(model: nn.Module, mesh: Mesh, dtype: torch.dtype | None) -> Weights:
-    if not isinstance(mesh, FakeMesh):
+    if isinstance(mesh, ProcessMesh):
+        peers(mesh.timeout)
         return ShardedWeights(model, mesh, local_device(), dtype)
     device = next((p.device for p in model.parameters() if not p.is_meta), torch.device("cpu"))
     return WholeWeights(model, mesh, device, dtype)

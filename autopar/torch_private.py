@@ -156,3 +156,32 @@ def replace_control_flow(name: str, function: Callable[..., Any]) -> AbstractCon
     from importlib import import_module
 
     return mock.patch.object(import_module(f"torch._higher_order_ops.{name}"), f"{name}_op", function)
+
+
+@contextmanager
+def calls_redirected(module: torch.nn.Module, target: Callable[..., Any]) -> Iterator[None]:
+    """Sends calls of `module` to `target`, but for those that `target` itself makes."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with mock.patch.dict(vars(module), _compiled_call_impl=None):
+            return target(*args, **kwargs)
+
+    module._compiled_call_impl = call
+    try:
+        yield
+    finally:
+        del module._compiled_call_impl
+
+
+def overload_of(op: Any) -> Any:
+    """The op behind what `torch.library.custom_op` returns; anything else as it is."""
+    return getattr(op, "_opoverload", op)
+
+
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+
+
+def named_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Every argument of a call by its name in the schema, defaults included."""
+    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
+    return defaults | dict(zip(defaults, args)) | kwargs

@@ -67,9 +67,14 @@ class Grid:
     batch_axes: tuple[int, ...] = ()  # those that may cut the batch, data axes first
     symbols: Mapping[Any, int] = field(default_factory=dict)
     rows: tuple[int, ...] | None = None
+    _evaluated: dict[Any, int] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def evaluate(self, size: Size) -> int:
-        return size if isinstance(size, int) else int(size.xreplace(self.symbols))
+        if isinstance(size, int):
+            return size
+        if size not in self._evaluated:
+            self._evaluated[size] = int(size.xreplace(self.symbols))
+        return self._evaluated[size]
 
     def runs(self, factor: Factor, axes: tuple[int, ...], at: Coordinates) -> Runs:
         """The units held at `at` when `axes` cut the factor."""
@@ -101,14 +106,15 @@ class Grid:
     def units(self, factor: Factor, axes: tuple[int, ...], at: Coordinates) -> int:
         return _length(self.runs(factor, axes, at))
 
-    def _extents(self, dims: Dims, layout: Layout, at: Coordinates) -> list[int]:
+    def extents(self, dims: Dims, layout: Layout, at: Coordinates) -> list[int]:
+        """The local size of each factor."""
         return [
             self.units(factor, cutting(layout, index), at) * self.evaluate(sum(factor.widths))
             for index, (_, factor) in enumerate(factors_of(dims))
         ]
 
     def local_shape(self, dims: Dims, layout: Layout, at: Coordinates) -> tuple[int, ...]:
-        extents = iter(self._extents(dims, layout, at))
+        extents = iter(self.extents(dims, layout, at))
         return tuple(math.prod(next(extents) for _ in factors) for factors in dims)
 
     def _elements(self, factor: Factor, runs: Runs, units: int) -> Runs:
@@ -124,7 +130,7 @@ class Grid:
         index, factors = layout[axis], factors_of(dims)
         dim, factor = factors[index]
         whole = placed(layout, axis, REPLICATED)
-        held, extents = self.runs(factor, cutting(whole, index), at), self._extents(dims, whole, at)
+        held, extents = self.runs(factor, cutting(whole, index), at), self.extents(dims, whole, at)
         members = (self.runs(factor, cutting(layout, index), placed(at, axis, m)) for m in range(self.axes[axis].size))
         return Split(
             dim,

@@ -5,8 +5,10 @@
 (2, 3)
 """
 
+import atexit
 import math
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -127,11 +129,13 @@ class ProcessMesh(Mesh):
         process_ids: Any = None,
         dim_names: Sequence[str] | None = None,
         *,
-        timeout: float = DEFAULT_TIMEOUT,
+        timeout: float | timedelta = DEFAULT_TIMEOUT,
         **sizes: int,
     ) -> None:
         super().__init__(*_describe(process_ids, dim_names, sizes))
-        self.timeout = timeout
+        self.timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        if not isinstance(self.timeout, int | float) or not 0 < self.timeout < 1e9:
+            raise PlanError(f"timeout={timeout!r} must be a number of seconds, above 0 and under 1e9.")
         if not dist.is_initialized():
             self._start()
         if sorted(self.process_ids) != list(range(dist.get_world_size())):
@@ -151,3 +155,10 @@ class ProcessMesh(Mesh):
         alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
         backend = "nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, timeout=timedelta(seconds=self.timeout), **alone)
+        atexit.register(_stop)
+
+
+def _stop() -> None:
+    # After an exception the others may still be in a collective, and NCCL's orderly shutdown would wait for them.
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()

@@ -11,70 +11,69 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopar.capture.request import Key
 from autopar.errors import ExecutionError
-from autopar.runtime.calls import Arguments, Bound
+from autopar.runtime.calls import Call, Mode
 from autopar.runtime.executor import Run
 from autopar.runtime.session import Session
 
 
 class Invocation:
-    def __init__(
-        self, session: Session, arguments: Arguments, bound: Bound, rebind: Callable[[tuple[Key, ...]], Bound]
-    ):
-        self.session, self.arguments, self.bound, self.rebind = session, arguments, bound, rebind
-        self.sources = session.sources(bound, arguments)
-        for key in self.sources.keys() & bound.executable.graph.outputs.keys():
-            self.sources[key] = self.sources[key].clone()  # the backward pass needs it as it was
-        self.keys = [key for key in bound.executable.graph.outputs if key[0] == "output"]
-        self.parameters = [name for name in session.weights.own_dtypes if session.weights.get(name).requires_grad]
-        self.inputs = [name for name, tensor in arguments.tensors.items() if tensor.requires_grad]
+    def __init__(self, session: Session, call: Call, reopen: Callable[[Mode, Sequence[Tensor]], Call]) -> None:
+        self.session, self.call, self.reopen = session, call, reopen
+        self.captured, weights = call.bound.executable.captured, session.weights
+        self.sources = session.sources(call)
+        self.keys = [key for key in self.captured.graph.outputs if key[0] == "output"]
+        self.parameters = [name for name in weights.own_dtypes if weights.get(name).requires_grad]
+        self.inputs = [name for name, tensor in call.arguments.tensors.items() if tensor.requires_grad]
+        self.leaves = [*map(weights.get, self.parameters), *map(call.arguments.tensors.get, self.inputs)]
         self.runs: dict[int, Run] | None = None
 
-    def leaves(self) -> list[Tensor]:
-        return [
-            *map(self.session.weights.get, self.parameters),
-            *(self.arguments.tensors[name] for name in self.inputs),
-        ]
-
-    def call(self) -> dict[str, Tensor]:
-        results = _Node.apply(self, *self.leaves()) if self.bound.executable.captured.differentiated else self.forward()
+    def outputs(self) -> dict[str, Tensor]:
+        results = _Node.apply(self, *self.leaves) if self.captured.differentiated else self.forward()
         return {name: tensor for (_, name), tensor in zip(self.keys, results)}
 
     def forward(self) -> tuple[Tensor, ...]:
-        self.runs = self.session.start(self.bound, self.sources)
-        outputs = self.session.forward(self.runs)
-        self.session.write_back(outputs, self.arguments)
+        for key, tensor in self.sources.items() if self.captured.differentiated else ():
+            if key[0] == "input" or key in self.captured.graph.outputs:
+                self.sources[key] = tensor.clone()  # the backward pass needs it as it was
+        self.runs = self.session.start(self.call, self.sources)
+        outputs = self.session.forward(self.call, self.runs)
+        results = tuple(outputs[key].clone(memory_format=torch.contiguous_format) for key in self.keys)
+        self.session.write_back(self.call, outputs)
         self.versions = self._versions()
-        return tuple(outputs[key].clone(memory_format=torch.contiguous_format) for key in self.keys)
+        return results
 
     def _versions(self) -> list[int]:
-        return [tensor._version for tensor in self.leaves() if not tensor.is_inference()]
+        return [tensor._version for tensor in self.leaves[: len(self.parameters)]]
 
     def backward(self, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
         if self.versions != self._versions():
             raise ExecutionError(
                 "A parameter was changed in place between a forward and its backward. Update after it."
             )
+        session, call, runs, self.runs = self.session, self.call, self.runs, None
         given = {key: cotangent for key, cotangent in zip(self.keys, cotangents) if cotangent is not None}
-        self.sources |= {("cotangent", ":".join(key)): cotangent for key, cotangent in given.items()}
-        runs, self.runs, part = self.runs, None, Run.backward
-        if runs is None or tuple(given) != self.bound.executable.captured.differentiated:
-            runs, part = self.session.start(self.rebind(tuple(given)), self.sources), Run.whole
-        outputs, gradients = self.session.complete(runs, part)
-        return [*map(gradients.get, self.parameters), *input_gradients(outputs, self.arguments, self.inputs)]
-
-
-def input_gradients(outputs: dict[Key, Tensor], arguments: Arguments, names: Sequence[str]) -> list[Tensor | None]:
-    found = [outputs.get(("input_gradient", name)) for name in names]
-    return [None if x is None else x.to(arguments.tensors[name].device) for name, x in zip(names, found)]
+        mode = Mode(False, True, tuple(given), True)
+        if runs is None or tuple(given) != self.captured.differentiated:
+            call, part = self.reopen(mode, list(given.values())), Run.whole
+            runs = session.start(call, self.sources | session.cotangents(call, given))
+        else:
+            call = call._replace(exchange=session.dispatcher.confirm(call, mode, list(given.values())))
+            part = Run.backward
+            for run in runs.values():
+                run.rank.sources.update(session.cotangents(call, given))
+        outputs, gradients = session.complete(call, runs, part)
+        found = {
+            name: session.as_brought(call, name, x) for (kind, name), x in outputs.items() if kind == "input_gradient"
+        }
+        return [*map(gradients.get, self.parameters), *map(found.get, self.inputs)]
 
 
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, invocation: Invocation, *leaves: Tensor) -> tuple[Tensor, ...]:
         ctx.invocation, results = invocation, invocation.forward()
-        differentiable = invocation.bound.executable.captured.differentiable
+        differentiable = invocation.captured.differentiable
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(x for key, x in zip(invocation.keys, results) if key not in differentiable))
         return results

@@ -5,20 +5,25 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import sympy
+import torch
 from torch import fx
 
 from autopar import schedules
 from autopar.capture import Captured
 from autopar.ir.geometry import Grid
-from autopar.ir.layout import placed
+from autopar.ir.graph import Source, Value
+from autopar.ir.layout import REPLICATED, Layout, Role, placed
 from autopar.ir.mesh import PIPELINE
-from autopar.ir.program import EVERYWHERE, LOOP, Place, Section
+from autopar.ir.program import EVERYWHERE, LOOP, Instruction, Place, Section
 from autopar.ir.storage import locate
 from autopar.passes.emit import Program
 from autopar.passes.lowered import Lowered
+from autopar.runtime.agreement import checksum, digest
 from autopar.runtime.backends import BACKENDS
 from autopar.runtime.gathering import Gatherer
 from autopar.runtime.gradients import Buckets
+from autopar.runtime.ragged import Ragged
 from autopar.schedules import Schedule
 
 _REMEMBERED_SHAPES = 256
@@ -29,10 +34,36 @@ class Executable:
         self.captured, self.lowered, self.context, self.table = captured, lowered, lowered.context, table
         self.graph, self.backend = captured.graph, BACKENDS[backend]
         self.grid = self.context.grid
-        self._instructions = lowered.programs()
+        self.random = bool(self.graph.sources[Source.SEED][""].users)
+        self.ragged: Ragged | None = None  # if data ranks may run it at lengths of their own
         self._programs: dict[Place, Program] = {}
         self._ranks: dict[int, RankProgram] = {}
         self._runners: dict[fx.GraphModule, Callable[..., Any]] = {}
+
+    @cached_property
+    def _instructions(self) -> dict[Place, list[Instruction]]:
+        return self.lowered.programs()
+
+    @cached_property
+    def digest(self) -> int:
+        """The same in every process that has made this program."""
+        state, ops = self.context.state, self.graph.ops
+        spelled = [(op.name, _spelled((op.args, op.kwargs)), [x.dtype for x in op.results]) for op in ops]
+        decided = state.placements, state.stages, state.microbatches, list(self.graph.gradients), str(self.table)
+        return digest(spelled, decided, checksum(self.graph.constants.values()))
+
+    def input_layout(self, name: str) -> Layout:
+        """How the programs expect an input to arrive."""
+        factors = self.context.factoring.factors(self.graph.inputs[name]) if self.context.local_inputs else ()
+        rows = next((index for index, (_, factor) in enumerate(factors) if factor.batch), REPLICATED)
+        return tuple(rows if axis.role is Role.DATA else REPLICATED for axis in self.context.axes)
+
+    @cached_property
+    def cut_inputs(self) -> dict[str, int]:
+        """The inputs of which each data rank brings its own rows, with the dimension."""
+        rows = {name: max(self.input_layout(name)) for name in self.graph.inputs}
+        factors = self.context.factoring.factors
+        return {name: factors(self.graph.inputs[name])[index][0] for name, index in rows.items() if index >= 0}
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -82,6 +113,17 @@ class Executable:
 
     def bound(self, symbols: dict[Any, int], rows: tuple[int, ...] | None = None) -> Grid:
         return replace(self.grid, symbols=symbols, rows=rows) if symbols or rows else self.grid
+
+
+def _spelled(argument: Any) -> Any:
+    """Without what differs between processes: addresses, and a device's number."""
+    if isinstance(argument, dict):
+        argument = list(argument.items())
+    if isinstance(argument, (tuple, list)):
+        return [_spelled(item) for item in argument]
+    if isinstance(argument, Value):
+        return f"%{argument.index}"
+    return argument if isinstance(argument, (int, float, str, torch.dtype, sympy.Basic)) else type(argument).__name__
 
 
 class RankProgram:

@@ -1,19 +1,27 @@
 """The compiled model."""
 
-from collections.abc import Callable, Collection
-from typing import Any, Self
+import copy
+from collections.abc import Callable, Collection, Mapping, Sequence
+from numbers import Real
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, fx, nn
 
 from autopar.capture.request import LOSS, Key
 from autopar.capture.trees import unflatten
-from autopar.errors import ExecutionError, PlanError
+from autopar.errors import CheckpointError, ExecutionError, PlanError
 from autopar.planner.plan import Plan
-from autopar.runtime.calls import Bound, Dispatcher, Mode
-from autopar.runtime.differentiable import Invocation, input_gradients
+from autopar.runtime.calls import Bound, Call, Dispatcher, Mode
+from autopar.runtime.compiler import Compiler
+from autopar.runtime.differentiable import Invocation
+from autopar.runtime.executable import Executable
 from autopar.runtime.executor import Run
+from autopar.runtime.feeding import data_group
 from autopar.runtime.session import Session
+from autopar.torch_private import calls_redirected
+
+_SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 
 
 class CompiledModel(nn.Module):
@@ -21,6 +29,10 @@ class CompiledModel(nn.Module):
 
     module: nn.Module
     metrics: dict[str, Tensor]
+    compiler: Compiler
+    data_rank: int
+    data_size: int
+    data_group: Any  # None on a fake mesh, where this one process feeds all ranks
     _dispatcher: Dispatcher
     _session: Session
     _latest: Bound | None
@@ -28,10 +40,13 @@ class CompiledModel(nn.Module):
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         super().__init__()
-        module = dispatcher.compiler.module
-        shared = {name: vars(module)[name] for name in ("_parameters", "_buffers", "_modules", "training")}
-        own = {"_dispatcher": dispatcher, "_session": Session(dispatcher.compiler), "_latest": None, "_guess": None}
-        vars(self).update(shared, **own, module=module, metrics={})
+        compiler, own = dispatcher.compiler, vars(self)
+        del own["training"]
+        own.update({name: vars(compiler.module)[name] for name in _SHARED})
+        own.update(module=compiler.module, compiler=compiler, metrics={})
+        own.update(_dispatcher=dispatcher, _session=Session(dispatcher), _latest=None, _guess=None)
+        group = data_group(compiler.mesh) if dispatcher.real else None
+        own.update(data_rank=dispatcher.data_rank, data_size=dispatcher.data_size, data_group=group)
 
     def step(
         self,
@@ -45,7 +60,22 @@ class CompiledModel(nn.Module):
         """Forward and backward under the schedule, adding into `.grad`. Returns the unscaled whole-batch loss."""
         if not torch.is_grad_enabled():
             raise ExecutionError("step() computes gradients, but they are turned off. Under no_grad, use evaluate().")
-        return self._run(args, kwargs, target, Mode(True, return_output, (LOSS,), True), losses, loss_scale)
+        factors = () if loss_scale is None else (self._scale(loss_scale),)
+        call = self._open("step", args, kwargs, target, Mode(True, return_output, (LOSS,), True), factors)
+        loss, device = call.bound.executable.graph.outputs[LOSS], self.compiler.weights.device
+        one = torch.ones(loss.shape, dtype=loss.dtype, device=device)
+        return self._run(call, {LOSS: one.copy_(factors[0]) if factors else one}, losses, return_output)
+
+    def _scale(self, scale: Any) -> Tensor:
+        if hasattr(scale, "scale"):
+            return scale.scale(torch.ones((), dtype=torch.float64, device=self.compiler.weights.device))
+        if not (
+            isinstance(scale, Real) or (isinstance(scale, Tensor) and scale.numel() == 1 and not scale.requires_grad)
+        ):
+            raise ExecutionError(
+                f"loss_scale must be one number that needs no gradient, or a GradScaler, not {scale!r}."
+            )
+        return torch.as_tensor(scale, dtype=torch.float64).reshape(())
 
     def evaluate(
         self,
@@ -57,7 +87,8 @@ class CompiledModel(nn.Module):
         **kwargs: Any,
     ) -> Any:
         """As `step`, without gradients."""
-        return self._run(args, kwargs, target, Mode(True, return_output, (), False), losses, None)
+        call = self._open("evaluate", args, kwargs, target, Mode(True, return_output, (), False))
+        return self._run(call, {}, losses, return_output)
 
     def prepare(
         self,
@@ -68,81 +99,135 @@ class CompiledModel(nn.Module):
         loss_scale: Any = None,
         **kwargs: Any,
     ) -> Plan:
-        """Compiles for `step` with these arguments, without running."""
-        arguments = self._dispatcher.arguments(args, kwargs, target)
-        self._latest = self._dispatcher.bind(arguments, Mode(True, return_output, (LOSS,), True))
+        """Compiles for `step` with these arguments, without running. Meta inputs on a fake mesh allocate nothing."""
+        call = self._open("prepare", args, kwargs, target, Mode(True, return_output, (LOSS,), True))
+        if call.exchange:
+            call.exchange.check()
+        weights = self.compiler.weights
+        if (call.exchange or not any(x.is_meta for x in call.arguments.tensors.values())) and not weights.lacking():
+            weights.materialize()
         return self.plan
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        dispatcher, enabled = self._dispatcher, torch.is_grad_enabled()
-        arguments = dispatcher.arguments(args, kwargs)
-        bound = self._latest = dispatcher.bind(arguments, Mode(False, True, self._guess if enabled else (), enabled))
-        rebind = dispatcher.as_now(arguments)
+        enabled = torch.is_grad_enabled()
+        call = self._open("forward", args, kwargs, None, Mode(False, True, self._guess if enabled else (), enabled))
+        as_now: Any = self._dispatcher.as_now(call.arguments) if enabled else None
 
-        def differentiate(keys: tuple[Key, ...]) -> Bound:
-            self._guess = keys
-            return rebind(Mode(False, True, keys, True))
+        def reopen(mode: Mode, cotangents: Sequence[Tensor]) -> Call:
+            self._guess = mode.differentiate
+            return as_now(mode, cotangents)
 
-        return self._output(bound, Invocation(self._session, arguments, bound, differentiate).call())
+        return self._output(call, Invocation(self._session, call, reopen).outputs())
 
-    def _run(self, args: Any, kwargs: Any, target: Any, mode: Mode, losses: list[Tensor] | None, scale: Any) -> Any:
-        session, arguments = self._session, self._dispatcher.arguments(args, kwargs, target)
-        bound = self._latest = self._dispatcher.bind(arguments, mode)
-        sources, graph = session.sources(bound, arguments), bound.executable.graph
-        if mode.differentiate:
-            one = torch.ones(graph.outputs[LOSS].shape, dtype=graph.outputs[LOSS].dtype, device=session.weights.device)
-            scaled = one if scale is None else scale.scale(one) if hasattr(scale, "scale") else one * scale
-            sources["cotangent", ":".join(LOSS)] = scaled.detach().to(one.dtype)
-        outputs, gradients = session.complete(session.start(bound, sources), Run.whole)
-        output = {name: tensor.clone() for (kind, name), tensor in outputs.items() if kind == "output"}
-        session.write_back(outputs, arguments)
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """The original's `generate`, with each of its forward passes compiled, and so without a key-value cache."""
+        if kwargs.setdefault("use_cache", False):
+            raise ExecutionError("A compiled model keeps no key-value cache. Call generate() without use_cache=True.")
+        self.materialize()  # it asks the parameters for their device
+        # A wrapper such as PEFT's leaves generating to the model within it, whose forward is then the wrapper's too.
+        inner = self.module.get_base_model() if hasattr(self.module, "get_base_model") else self.module  # type: ignore[operator]
+        if inner is not self.module and self.module.active_peft_config.is_prompt_learning:  # type: ignore[union-attr]
+            raise ExecutionError("generate() cannot add a learnt prompt. Decode by calling the model repeatedly.")
+        with calls_redirected(inner, self):
+            return self.module.generate(*args, **kwargs)  # type: ignore[operator]
+
+    def _open(self, what: str, args: Any, kwargs: Any, target: Any, mode: Mode, factors: Sequence[Tensor] = ()) -> Call:
+        arguments = self._dispatcher.arguments(args, kwargs, target)
+        for name, tensor in arguments.tensors.items() if what != "prepare" else ():
+            if tensor.is_meta:
+                raise ExecutionError(f"The argument {name!r} is a meta tensor. Only prepare() takes those.")
+        call = self._dispatcher.open(what, arguments, mode, factors)
+        vars(self)["_latest"] = call.bound
+        return call
+
+    def _run(self, call: Call, cotangents: Mapping[Key, Tensor], losses: list[Tensor] | None, with_output: bool) -> Any:
+        session, (executable, grid) = self._session, call.bound
+        runs = session.start(call, session.sources(call) | session.cotangents(call, cotangents))
+        outputs, gradients = session.complete(call, runs, Run.whole)
+        # A result may be a view of an input, a buffer or a parameter, or lie in memory that the next call uses again.
+        kept = {key: x.clone() for key, x in outputs.items() if key[0] in ("output", "metric", "loss", "losses")}
+        found = {n: session.as_brought(call, n, x) for (kind, n), x in outputs.items() if kind == "input_gradient"}
+        session.write_back(call, outputs)
         session.weights.add_gradients(gradients)
-        names = [name for kind, name in outputs if kind == "input_gradient"]
-        if names:
-            torch.autograd.backward([arguments.tensors[n] for n in names], input_gradients(outputs, arguments, names))  # type: ignore[arg-type]
-        shares, count = outputs.get(("losses", "")), bound.grid.axes[-1].size
-        loss = outputs[LOSS].clone() if shares is None else shares.sum().reshape(graph.outputs[LOSS].shape)
+        if found:
+            torch.autograd.backward([call.arguments.tensors[name] for name in found], list(found.values()))
+        shares, count = kept.get(("losses", "")), grid.axes[-1].size
+        loss = kept[LOSS] if shares is None else shares.sum().reshape(executable.graph.outputs[LOSS].shape)
         if losses is not None:
             losses[:] = [loss / count for _ in range(count)] if shares is None else shares.unbind()
-        self.metrics = {name: tensor for (kind, name), tensor in outputs.items() if kind == "metric"}
-        return (loss, self._output(bound, output)) if mode.output else loss
+        vars(self)["metrics"] = {name: x for (kind, name), x in kept.items() if kind == "metric"}
+        if not with_output:
+            return loss
+        return loss, self._output(call, {name: x for (kind, name), x in kept.items() if kind == "output"})
 
-    def _output(self, bound: Bound, tensors: dict[str, Tensor]) -> Any:
-        assert bound.executable.captured.template is not None
-        return unflatten(bound.executable.captured.template, tensors)
+    def _output(self, call: Call, tensors: dict[str, Tensor]) -> Any:
+        assert call.bound.executable.captured.template is not None
+        return unflatten(call.bound.executable.captured.template, tensors)
 
     @property
     def plan(self) -> Plan:
-        plan = self._dispatcher.compiler.plan
-        if plan is None:
+        if self.compiler.plan is None:
             raise PlanError("There is no plan yet: it depends on the inputs. Call prepare() with a batch first.")
-        return plan
+        return self.compiler.plan
+
+    @property
+    def compiles(self) -> int:
+        """How many programs have been traced and compiled so far."""
+        return self.compiler.compiles
+
+    @property
+    def executable(self) -> Executable:
+        """What the latest call ran."""
+        return self._bound().executable
+
+    def _bound(self) -> Bound:
+        if self._latest is None:
+            raise PlanError("There are no programs yet. Call prepare() with a batch first.")
+        return self._latest
 
     def program(self, rank: int) -> dict[str, fx.GraphModule]:
         """That rank's programs for the latest call, by name."""
-        if self._latest is None:
-            raise PlanError("There are no programs yet. Call prepare() with a batch first.")
-        executable, grid = self._latest
+        executable, grid = self._bound()
         modules = executable.for_rank(rank).modules(grid)
         return {program.name: modules[place][0][0] for place in modules if (program := executable.program(place))}
 
     def defer(self, fill: Callable[[], None], names: Collection[str] = ()) -> bool:
         """For a model without memory, has `fill` called once it has some, to write `names`. Else returns False."""
-        return self._session.weights.defer(fill, names)
+        return self.compiler.weights.defer(fill, names)
 
     def materialize(self) -> None:
-        """Gives a deferred model its values now. Before the first plan, every rank then holds all of them."""
-        self._session.weights.materialize()
+        """Gives a deferred model its values now. Before the first plan, real ranks share them out evenly."""
+        self.compiler.weights.materialize()
 
     def train(self, mode: bool = True) -> Self:
-        vars(self)["training"] = self.module.train(mode).training
+        self.module.train(mode)
         return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        weights = self.compiler.weights
+        if not kwargs.get("keep_vars") and not weights.lacking():
+            weights.materialize()
         return self.module.state_dict(*args, **kwargs)
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.load_state_dict(*args, **kwargs)
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """Always copies, whatever `assign` says: optimizers and programs hold on to the parameters."""
+        self.compiler.weights.make_room(state_dict)
+        return self.module.load_state_dict(state_dict, strict)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.compiler.weights.convert(fn)
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModel":
+        """A model with its own parameters, on the same mesh and plan."""
+        self.materialize()
+        compiler, dispatcher = copy.copy(self.compiler), self._dispatcher
+        compiler.module, compiler.compiles = copy.deepcopy(self.module, memo), 0
+        compiler.weights = compiler.weights.of_copy(compiler.module)
+        return CompiledModel(Dispatcher(compiler, dispatcher.loss_fn, dispatcher.metrics))
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise CheckpointError("A compiled model cannot be pickled. Use autopar.save or autopar.full_state_dict.")
 
     def __getattr__(self, name: str) -> Any:
         if "module" not in vars(self):

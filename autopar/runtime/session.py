@@ -1,76 +1,145 @@
-"""Runs an executable on the ranks that this process has, and brings back what they made."""
+"""Runs a call on the ranks that this process has, and brings back what they made."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from autopar.capture.request import Key
 from autopar.ir.graph import Source
-from autopar.ir.mesh import DEFAULT_TIMEOUT, FakeMesh
-from autopar.runtime.calls import Arguments, Bound
-from autopar.runtime.compiler import Compiler
+from autopar.ir.storage import locate
+from autopar.runtime.agreement import Gate
+from autopar.runtime.calls import Call, Dispatcher
 from autopar.runtime.executor import Run
 from autopar.runtime.fake_world import FakeWorld
+from autopar.runtime.peers import peers
 from autopar.runtime.process_world import ProcessWorld, process_world
 from autopar.runtime.weights import check_agreement
 
 Sources = dict[Key, Tensor]
+T = TypeVar("T")
 
 
 class Session:
-    def __init__(self, compiler: Compiler) -> None:
-        self.compiler, self.weights = compiler, compiler.weights
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.dispatcher, self.compiler, self.weights = dispatcher, dispatcher.compiler, dispatcher.compiler.weights
+        self._world: Any = None
+        self._made_for: Any = None
 
-    @cached_property
-    def world(self) -> FakeWorld | ProcessWorld:
-        given, plan = self.compiler.mesh, self.compiler.plan
-        assert plan is not None
-        if isinstance(given, FakeMesh):
-            return FakeWorld(plan.mesh)
-        return process_world(plan.mesh, getattr(given, "timeout", DEFAULT_TIMEOUT), dist.group.WORLD)
+    def world(self, call: Call) -> FakeWorld | ProcessWorld:
+        """After a failure, real ranks get new process groups: the old ones may hold messages that nobody took."""
+        assert self.compiler.plan is not None
+        if call.exchange is None:
+            self._world = self._world or FakeWorld(self.compiler.plan.mesh)
+        elif self._made_for != (key := (ranks := call.exchange.peers, ranks.failures)):
+            call.exchange.check()
+            with ranks.waiting():
+                self._world, self._made_for = process_world(self.compiler.plan.mesh, ranks.timeout, key), key
+        return self._world
 
-    def sources(self, bound: Bound, arguments: Arguments) -> Sources:
+    def sources(self, call: Call) -> Sources:
         """Everything that programs read, but for the parameters and the cotangents."""
-        weights, graph = self.weights, bound.executable.graph
-        weights.materialize()
-        sources = {("input", name): tensor.detach().to(weights.device) for name, tensor in arguments.tensors.items()}
+        weights, executable = self.weights, call.bound.executable
+        if weights.waiting:
+            if call.exchange:
+                call.exchange.check()
+            weights.materialize()
+        sources = {("input", name): x.detach().to(weights.device) for name, x in call.arguments.tensors.items()}
+        if call.deal.rows is not None:
+            self._fit_rows(call, sources)
         sources |= {("buffer", name): weights.get(name) for name in weights.buffer_names}
-        sources |= {("constant", name): tensor.detach() for name, tensor in graph.constants.items()}
-        if graph.sources[Source.SEED][""].users:
-            sources["seed", "seed"] = self._seed()
+        sources |= {("constant", name): tensor.detach() for name, tensor in executable.graph.constants.items()}
+        if executable.random:
+            seed = call.exchange.seed() if call.exchange else call.seed
+            sources["seed", "seed"] = torch.tensor(seed, device=weights.device)
         return sources
 
-    def _seed(self) -> Tensor:
-        seed = torch.randint(1 << 62, (), device="cpu").to(self.weights.device)
-        if isinstance(self.world, ProcessWorld):
-            dist.broadcast(seed, 0)
-        return seed
+    def _fit_rows(self, call: Call, sources: Sources) -> None:
+        """Local inputs, as the program reads them. It takes whole a batch of one row, or one that it cannot cut."""
+        deal, cut, mine = call.deal, call.bound.executable.cut_inputs, self.dispatcher.data_rank
+        assert deal.rows is not None
+        for name in call.arguments.tensors:
+            tensor, dim = sources["input", name], deal.dims.get(name)
+            if dim is not None and not deal.rows[mine]:
+                tensor = tensor.new_empty([size * (i != dim) for i, size in enumerate(deal.shapes[mine][name])])
+            if dim != cut.get(name):
+                if dim is not None:
+                    parts = peers().objects(tensor.cpu())
+                    tensor = torch.cat([parts[leader] for leader in self.dispatcher.leaders], dim).to(tensor.device)
+                tensor = self._own_part(call, name, tensor, peers().rank)
+            sources["input", name] = tensor
 
-    def start(self, bound: Bound, sources: Sources) -> dict[int, Run]:
-        return {
-            rank: Run(bound.executable.for_rank(rank), bound.grid, communicator, self.weights.shards(rank), sources)
-            for rank, communicator in self.world.communicators.items()
-        }
+    def _own_part(self, call: Call, name: str, whole: Tensor, rank: int) -> Tensor:
+        executable, grid = call.bound
+        context = executable.context
+        at, value = locate(context.mesh, rank), executable.graph.inputs[name]
+        for axis, split in grid.splits(context.dims(value), executable.input_layout(name), at):
+            whole = split.take(whole, at[axis])
+        return whole
 
-    def forward(self, runs: dict[int, Run]) -> dict[Key, Tensor]:
-        return _agreed(self.world.run(lambda rank: runs[rank].forward()))
+    def cotangents(self, call: Call, given: Mapping[Key, Tensor]) -> Sources:
+        executable, grid = call.bound
+        sources = {("cotangent", ":".join(key)): cotangent for key, cotangent in given.items()}
+        for name, value in executable.graph.sources[Source.COTANGENT].items() if executable.ragged else ():
+            assert executable.ragged is not None
+            whole = sources["cotangent", name]
+            sources["cotangent", name] = executable.ragged.cropped(whole, executable.context.dims(value), grid)
+        return sources
 
-    def complete(self, runs: dict[int, Run], part: Callable[[Run], Any]) -> tuple[dict[Key, Tensor], dict[str, Tensor]]:
+    def start(self, call: Call, sources: Sources) -> dict[int, Run]:
+        (executable, grid), runs = call.bound, {}
+        for rank, communicator in self.world(call).communicators.items():
+            own: Any = sources
+            if call.exchange:
+                communicator = Gate(communicator, call.exchange)  # type: ignore[assignment]
+            elif executable.cut_inputs:  # this process has brought the rows of all fake ranks
+                parts = {n: self._own_part(call, n, sources["input", n], rank) for n in executable.cut_inputs}
+                own = sources | {("input", name): part for name, part in parts.items()}
+            runs[rank] = Run(executable.for_rank(rank), grid, communicator, self.weights.shards(rank), own)
+        return runs
+
+    def _run(self, call: Call, work: Callable[[int], T]) -> list[T]:
+        if call.exchange is None:
+            return self._world.run(work)
+        try:
+            results = self._world.run(work)
+        except BaseException as error:
+            if isinstance(error, Exception):
+                call.exchange.check()  # if the ranks disagree, that is the cause, and nothing was sent
+            call.exchange.peers.failures += 1
+            raise
+        call.exchange.check()
+        return results
+
+    def forward(self, call: Call, runs: dict[int, Run]) -> dict[Key, Tensor]:
+        return _agreed(self._run(call, lambda rank: runs[rank].forward()))
+
+    def complete(
+        self, call: Call, runs: dict[int, Run], part: Callable[[Run], Any]
+    ) -> tuple[dict[Key, Tensor], dict[str, Tensor]]:
         """The outputs and the parameters' gradients, from `Run.whole` or `Run.backward`."""
-        outputs, gradients = zip(*self.world.run(lambda rank: part(runs[rank])))
-        names = next(iter(runs.values())).executable.graph.gradients
-        return _agreed(outputs), self.weights.gradients(names, gradients)
+        outputs, gradients = zip(*self._run(call, lambda rank: part(runs[rank])))
+        return _agreed(outputs), self.weights.gradients(call.bound.executable.graph.gradients, gradients)
 
-    def write_back(self, outputs: dict[Key, Tensor], arguments: Arguments) -> None:
+    def as_brought(self, call: Call, name: str, whole: Tensor) -> Tensor:
+        """A fresh copy of the part of an input's gradient, or of its new value, that belongs to this process."""
+        like = call.arguments.tensors[name]
+        if call.deal.rows is not None and name in call.deal.dims:
+            rows = call.deal.own_rows(name, whole, self.dispatcher.data_rank)
+            whole = rows[tuple(map(slice, like.shape))] if like.numel() else torch.empty_like(like)
+        return whole.to(like.device, copy=True)
+
+    def write_back(self, call: Call, outputs: dict[Key, Tensor]) -> None:
         """Updates the buffers and arguments that the forward changed."""
-        changed = {key: tensor.clone() for key, tensor in outputs.items() if key[0] in ("buffer", "input")}
-        with torch.no_grad():
-            for (kind, name), tensor in changed.items():
-                (self.weights.get(name) if kind == "buffer" else arguments.tensors[name]).copy_(tensor)
+        changed = [(self.weights.get(name), x.clone()) for (kind, name), x in outputs.items() if kind == "buffer"]
+        changed += [
+            (call.arguments.tensors[name], self.as_brought(call, name, x))
+            for (kind, name), x in outputs.items()
+            if kind == "input"
+        ]
+        for tensor, value in changed:
+            tensor.detach().copy_(value)
 
 
 def _agreed(outputs: Sequence[dict[Key, Tensor]]) -> dict[Key, Tensor]:

@@ -1,28 +1,27 @@
 """The model's parameters and buffers: taken over at `compile`, laid out at the first plan, and lent to each run.
 
-On real ranks a parameter is a DTensor that holds this rank's shard. On a fake mesh it stays whole, and each rank is
-lent its part.
+On real ranks a parameter is a DTensor that holds this rank's shard (see `sharded_weights`). On a fake mesh it stays
+whole, and each rank is lent its part.
 """
 
-import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+import copy
+import operator
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from autopar.errors import ExecutionError
 from autopar.ir.geometry import Split
-from autopar.ir.layout import REPLICATED, Factor, axes_of
-from autopar.ir.mesh import PIPELINE, Mesh
+from autopar.ir.mesh import Mesh
 from autopar.ir.storage import Storage, locate
 from autopar.runtime.deferred import is_deferred, replay
-from autopar.runtime.process_world import device_mesh_of
-from autopar.runtime.sharded import ShardedTensor, as_parameter, local_part, relay
-from autopar.torch_private import foreach_add_
+from autopar.runtime.takeover import HOOKS, check_free, supersede
+from autopar.torch_private import foreach_add_, tree_leaves, tree_map_only
 
-_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_MODULES_OWN = frozenset(vars(nn.Module()))
 
 
 def aliases_of(module: nn.Module) -> dict[str, str]:
@@ -40,25 +39,107 @@ def check_agreement(name: str, first: Tensor, second: Tensor) -> None:
         raise ExecutionError(f"The replicas of {name} differ between ranks. A custom op or rule may be at fault.")
 
 
+@contextmanager
+def lasting() -> Iterator[None]:
+    """For making tensors that outlive the call, which may be under `inference_mode`."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
 class Weights:
     """What real and fake meshes share: models without memory, and adding into `.grad`."""
 
     def __init__(self, module: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
-        self.module, self.device, self.stored_dtype = module, device, dtype
+        check_free(module)
+        self.device, self.stored_dtype = device, dtype
         self.storage: Mapping[str, Storage] = {}
         self.aliases = aliases_of(module)
         self.own_dtypes = {name: parameter.dtype for name, parameter in module.named_parameters()}
-        self._tables = {
-            f"{prefix}.{key}" if prefix else key: (table, key)
-            for prefix, inner in module.named_modules(remove_duplicate=False)
-            for table in (inner._parameters, inner._buffers)
-            for key in table
-        }
         named = [*module.named_parameters(), *module.named_buffers()]
         self.absent: dict[str, Tensor] = {name: tensor for name, tensor in named if tensor.is_meta}
         self.buffer_names = [name for name, _ in module.named_buffers()]
+        self._index(module)
+
+    def _index(self, module: nn.Module) -> None:
+        self.module = module
+        self._tables: dict[str, tuple[Any, str]] = {
+            f"{prefix}.{key}" if prefix else key: (table, key)
+            for prefix, inner in module.named_modules(remove_duplicate=False)
+            for table in (inner._parameters, inner._buffers, inner._modules)
+            for key in table
+        }
         self._fills: list[Callable[[], None]] = []
         self._filled: set[str] = set()
+
+    def _seal(self) -> None:
+        """Ends the take-over: from here on, the model keeps its modules and parameters."""
+        self._holders = [
+            table for each in self.module.modules() for table in (each._parameters, each._modules) if table
+        ]
+        self._members = self._present()
+        self._parameters = [self.get(name) for name in self.own_dtypes]
+
+    def _present(self) -> list[Any]:
+        return [member for table in self._holders for member in table.values()]
+
+    def _replay_attributes(self) -> None:
+        """Gives values to the deferred tensors that modules hold as plain attributes, which a trace takes as they are."""
+        holding = [
+            (vars(module), name)
+            for module in self.module.modules()
+            for name, value in vars(module).items()
+            if name not in _MODULES_OWN and any(map(is_deferred, tree_leaves(value)))
+        ]
+        found = {str(id(x)): x for table, name in holding for x in tree_leaves(table[name]) if is_deferred(x)}
+        found = {key: tensor for key, tensor in found.items() if not isinstance(tensor, nn.Parameter)}
+        values = dict(replay(found, agree=self._agree)) if found else {}
+        for table, name in holding:
+            table[name] = tree_map_only(Tensor, lambda x: values.get(str(id(x)), x), table[name])
+
+    def signature(self) -> Hashable:
+        """What a trace freezes of the parameters and buffers."""
+        present = self._present()
+        if len(present) != len(self._members) or not all(map(operator.is_, present, self._members)):
+            before = set(map(id, self._members))
+            named = [*self.module.named_modules(), *self.module.named_parameters()][1:]
+            name = next((repr(name) for name, member in named if id(member) not in before), "A module or parameter")
+            raise ExecutionError(
+                f"{name} was added, replaced or removed after compile, which had already laid out the model. Make such "
+                "changes (adapters, a new head, resized embeddings) before compile; copy new values in with copy_."
+            )
+        buffers = [(x.dtype, x.shape) for x in map(self.get, self.buffer_names)]
+        return *[(parameter.requires_grad, parameter.dtype) for parameter in self._parameters], *buffers
+
+    def refresh(self) -> None:
+        """Before a trace: the user may have cast the model."""
+        if self.stored_dtype is None:
+            self.own_dtypes = {name: self.get(name).dtype for name in self.own_dtypes}
+
+    def convert(self, function: Callable[[Tensor], Tensor]) -> None:
+        """`Module.to` and its kin. The mesh decides the device."""
+        dtypes = {self.get(name).dtype for name in (*self.own_dtypes, *self.buffer_names)}
+        results = {dtype: function(torch.empty(0, dtype=dtype, device=self.device)) for dtype in dtypes}
+        for result in results.values():
+            if result.device != torch.empty(0, device=self.device).device:
+                raise ExecutionError(
+                    f"A compiled model stays on its mesh's device, {self.device}, and cannot move to {result.device}. "
+                    "For a copy elsewhere, use autopar.full_state_dict."
+                )
+        if any(result.dtype != dtype for dtype, result in results.items()):
+            if self.stored_dtype:
+                raise ExecutionError(
+                    "The strategy's param_dtype and master_dtype decide this model's types. Set those."
+                )
+            self.materialize()
+            self.module._apply(function)
+
+    def of_copy(self, module: nn.Module) -> Self:
+        """For a deep copy of the module."""
+        weights = copy.copy(self)
+        weights.absent = {}
+        weights._index(module)
+        weights._seal()
+        return weights
 
     def get(self, name: str) -> Any:
         table, key = self._tables[name]
@@ -67,49 +148,69 @@ class Weights:
     def put(self, name: str, tensor: Tensor) -> None:
         for each in (name, *(alias for alias, first in self.aliases.items() if first == name)):
             table, key = self._tables[each]
-            table[key] = tensor  # type: ignore[index]
+            table[key] = tensor
 
     def dtype_of(self, name: str) -> torch.dtype:
         own = self.own_dtypes[name]
         return self.stored_dtype or own if own.is_floating_point else own
 
+    @property
+    def waiting(self) -> bool:
+        """Whether `materialize` has work to do."""
+        return bool(self.absent or self._fills)
+
     def defer(self, fill: Callable[[], None], names: Collection[str]) -> bool:
         if self.absent:
             self._fills.append(fill)
             self._filled.update(self.aliases.get(name, name) for name in names)
+        else:
+            self._fills.clear()  # one that failed; this load takes its place
         return bool(self.absent)
+
+    def lacking(self) -> list[str]:
+        """The tensors that have no value and no way to get one."""
+        return [name for name, tensor in self.absent.items() if name not in self._filled and not is_deferred(tensor)]
+
+    def make_room(self, state: Mapping[str, Any]) -> None:
+        """Gives memory to the tensors that `state` is about to fill."""
+        if self._fills:
+            self.materialize()
+        with lasting():
+            for key, value in state.items():
+                name = self.aliases.get(key, key)
+                if name in self.absent and isinstance(value, Tensor) and value.shape == self.absent[name].shape:
+                    self._install(name, None)
 
     def materialize(self) -> None:
         """Gives memory and values to whatever has none."""
-        if not self.absent:
+        if not self.waiting:
             return
-        wanted = {name: tensor for name, tensor in self.absent.items() if name not in self._filled}
-        lacking = [name for name, tensor in wanted.items() if not is_deferred(tensor)]
-        if lacking:
+        if lacking := self.lacking():
             raise ExecutionError(
                 f"{lacking[0]!r} is on the meta device and has no value ({len(lacking)} such tensors in all). Build the "
                 "model under autopar.deferred_init(), or give it its values with autopar.load()."
             )
-        for name in self._filled & self.absent.keys():
-            self._install(name, None)
-        for name, value in replay(wanted, agree=self._agree) if wanted else ():
-            self._install(name, value)
-            del value
-        self.absent = {}
-        while self._fills:
-            self._fills.pop(0)()
+        with lasting():
+            wanted = {name: tensor for name, tensor in self.absent.items() if name not in self._filled}
+            for name, value in replay(wanted, agree=self._agree) if wanted else ():
+                self._install(name, value)
+                del value
+            for name in list(self.absent):
+                self._install(name, None)
+            fills, self._fills = self._fills, []
+            try:
+                while fills:
+                    fills[0]()
+                    del fills[0]
+            finally:
+                self._fills = fills  # after a failure the model must not run on zeros
 
     def _install(self, name: str, value: Tensor | None) -> None:
-        like = self.absent[name]
+        like = self.absent.pop(name)
         if name in self.own_dtypes:
             self._install_parameter(name, value)
         else:
-            self.put(
-                name,
-                torch.zeros(like.shape, dtype=like.dtype, device=self.device)
-                if value is None
-                else value.to(self.device),
-            )
+            self.put(name, (torch.zeros(like.shape, dtype=like.dtype) if value is None else value).to(self.device))
 
     def _install_parameter(self, name: str, value: Tensor | None) -> None:
         raise NotImplementedError
@@ -119,6 +220,9 @@ class Weights:
 
     def lay_out(self, storage: Mapping[str, Storage]) -> None:
         self.storage = storage
+
+    def arrange(self) -> None:
+        """Moves the parameters to their layouts, once all ranks are known to have made the same plan."""
 
     def shards(self, rank: int) -> dict[str, Tensor]:
         raise NotImplementedError
@@ -149,20 +253,22 @@ class WholeWeights(Weights):
     def __init__(self, module: nn.Module, mesh: Mesh, device: torch.device, dtype: torch.dtype | None) -> None:
         super().__init__(module, device, dtype)
         self._cuts: dict[tuple[str, int], list[tuple[Split, int]] | None] = {}
-        for name, parameter in module.named_parameters():
+        self._replay_attributes()
+        for name, parameter in list(module.named_parameters()):
             if name in self.absent:
                 stand_in = torch.empty(parameter.shape, dtype=self.dtype_of(name), device="meta")
-                self.put(name, _with_hooks(nn.Parameter(stand_in, parameter.requires_grad), parameter))
+                self.put(name, supersede(parameter, nn.Parameter(stand_in, parameter.requires_grad)))
             elif parameter.dtype != self.dtype_of(name):
                 parameter.data = parameter.data.to(self.dtype_of(name))
+        self._seal()
 
     def _install_parameter(self, name: str, value: Tensor | None) -> None:
         parameter = self.get(name)
         value = torch.zeros(parameter.shape, dtype=parameter.dtype) if value is None else value
-        torch.utils.swap_tensors(
-            parameter, nn.Parameter(value.to(self.device, parameter.dtype), parameter.requires_grad)
-        )
-        for table in _HOOKS:
+        filled = nn.Parameter(value.to(self.device, parameter.dtype), parameter.requires_grad)
+        vars(filled).update(vars(parameter))
+        torch.utils.swap_tensors(parameter, filled)
+        for table in HOOKS:
             setattr(parameter, table, getattr(parameter, table))  # ties them to the new tensor
 
     def _cuts_of(self, name: str, rank: int) -> list[tuple[Split, int]] | None:
@@ -201,82 +307,3 @@ def _joined(name: str, parts: list[tuple[list[tuple[Split, int]], Tensor]]) -> T
         return first
     members = range(len(cuts[0][0].members))
     return cuts[0][0].join([_joined(name, [(c[1:], x) for c, x in parts if c[0][1] == member]) for member in members])
-
-
-class ShardedWeights(Weights):
-    def __init__(self, module: nn.Module, mesh: Mesh, device: torch.device, dtype: torch.dtype | None) -> None:
-        super().__init__(module, device, dtype)
-        self.rank, self.root = dist.get_rank(), 0
-        self.device_mesh = device_mesh_of(mesh, dist.group.WORLD)
-        self._check_same_model()
-        everywhere, whole = tuple(range(mesh.size(PIPELINE))), (REPLICATED,) * len(axes_of(mesh))
-        for name, parameter in list(module.named_parameters()):
-            dtype = self.dtype_of(name)
-            if name in self.absent:
-                local = torch.empty(parameter.shape, dtype=dtype, device="meta")
-            else:
-                local = self._agree(parameter.detach()).to(device, dtype)
-            dims = tuple((Factor(size),) if size != 1 else () for size in parameter.shape)
-            stored = as_parameter(
-                local, Storage(mesh, dims, whole, everywhere), self.device_mesh, parameter.requires_grad
-            )
-            self.put(name, _with_hooks(stored, parameter))
-        for name in self.buffer_names:
-            if name not in self.absent:
-                self.put(name, self._agree(self.get(name)).to(device))
-
-    def _check_same_model(self) -> None:
-        named = itertools.chain(self.module.named_parameters(), self.module.named_buffers())
-        mine = [f"{name}: {tuple(tensor.shape)} {tensor.dtype}{' meta' * tensor.is_meta}" for name, tensor in named]
-        theirs: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(theirs, mine)
-        for rank, other in enumerate(theirs):
-            for first, second in itertools.zip_longest(theirs[0], other):
-                if first != second:
-                    raise ExecutionError(
-                        f"The ranks built different models: rank 0 has {first}, rank {rank} has {second}."
-                    )
-
-    def _agree(self, tensor: Tensor) -> Tensor:
-        """Rank 0's value."""
-        shared = tensor.to(self.device).contiguous()
-        dist.broadcast(shared.view(-1).view(torch.uint8), self.root)
-        return shared.to(tensor.device)
-
-    def lay_out(self, storage: Mapping[str, Storage]) -> None:
-        super().lay_out(storage)
-        self.device_mesh = (
-            device_mesh_of(next(iter(storage.values())).mesh, dist.group.WORLD) if storage else self.device_mesh
-        )
-        for name, stored in storage.items():
-            parameter = self.get(name)
-            relay(parameter, local_part(parameter.local, stored, self.rank), stored, self.device_mesh)
-
-    def _install_parameter(self, name: str, value: Tensor | None) -> None:
-        parameter = self.get(name)
-        stored = parameter.storage_layout
-        local = (
-            torch.zeros(stored.local_shape(self.rank), dtype=parameter.dtype)
-            if value is None
-            else local_part(value, stored, self.rank)
-        )
-        relay(parameter, local.to(self.device, parameter.dtype), stored, self.device_mesh)
-
-    def shards(self, rank: int) -> dict[str, Tensor]:
-        return {name: self.get(name).local for name in self.storage}
-
-    def gradients(self, names: Collection[str], by_rank: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
-        return dict(self._wrapped(names, by_rank[0]))
-
-    def _wrapped(self, names: Collection[str], found: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        for name in names:
-            own = self.get(name).local
-            local = found.pop(name).to(own.dtype) if name in found else own.new_empty(0)
-            yield name, ShardedTensor.wrap(local, self.storage[name], self.device_mesh)
-
-
-def _with_hooks(new: Any, old: Tensor) -> Any:
-    for table in _HOOKS:
-        if getattr(old, table):
-            setattr(new, table, getattr(old, table))
-    return new

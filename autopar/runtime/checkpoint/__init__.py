@@ -98,7 +98,7 @@ def save(
 
     All ranks call it. `extra` names schedulers, loaders and counters: objects with `state_dict`, or plain values.
     """
-    ranks = Ranks.of(model, f"Cannot save to {os.fspath(path)!r}")
+    ranks = Ranks.of(model, "save", f"Cannot save to {os.fspath(path)!r}")
     run = ranks.each(partial(_Run.of, model, optimizer, extra or {}))
     for module in run.modules.values():
         _materialize(module)
@@ -152,7 +152,7 @@ def load(
     All ranks call it. A damaged or mismatched checkpoint is refused before anything changes. The objects in `extra`
     are restored in place, and its plain values replaced. With `strict=False`, what only one side has is passed over.
     """
-    ranks = Ranks.of(model, f"Cannot load {os.fspath(path)!r}")
+    ranks = Ranks.of(model, "load", f"Cannot load {os.fspath(path)!r}")
     run = ranks.each(partial(_Run.of, model, optimizer, extra or {}))
     found = ranks.each(partial(_find, Path(path).absolute(), run, strict, ranks))
     ranks.together(lambda: [restore(extra, name, found.values[name]) for name in run.values if name in found.values])  # type: ignore[arg-type, func-returns-value]
@@ -230,7 +230,7 @@ def full_state_dict(model: nn.Module, dtype: torch.dtype | None = None) -> dict[
 
     `dtype` applies to floating-point tensors.
     """
-    ranks = Ranks.of(model, "Cannot gather the model")
+    ranks = Ranks.of(model, "full_state_dict", "Cannot gather the model")
     _materialize(model)
     state = model.state_dict(keep_vars=True)
     ranks.together(partial(_check_values, state))

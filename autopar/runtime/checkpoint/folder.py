@@ -33,6 +33,7 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, Tenso
 from autopar.errors import CheckpointError
 from autopar.runtime.checkpoint.ranks import Ranks
 from autopar.runtime.checkpoint.stored import Stored, box_at
+from autopar.runtime.peers import peers
 
 VERSION = 1
 METADATA = ".metadata"
@@ -103,10 +104,17 @@ def _check_shared(draft: Path) -> None:
 
 def _write_data(draft: Path, entries: dict[str, Any], ranks: Ranks) -> None:
     planner = dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    group = peers().host if ranks.size > 1 else None
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), peers().waiting() if group else nullcontext():
             warnings.filterwarnings("ignore", ".*in a single process")
-            dcp.save(entries, storage_writer=dcp.FileSystemWriter(draft), planner=planner, no_dist=ranks.size == 1)
+            dcp.save(
+                entries,
+                storage_writer=dcp.FileSystemWriter(draft),
+                planner=planner,
+                process_group=group,
+                no_dist=not group,
+            )
     except dcp.CheckpointException as error:  # every rank gets this one
         rank, (cause, _) = min(error.failures.items())
         if not isinstance(cause, Exception):

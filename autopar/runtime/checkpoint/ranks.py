@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-import torch.distributed as dist
 from torch import nn
 
 from autopar.errors import CheckpointError, Error
+from autopar.runtime.agreement import meet
+from autopar.runtime.peers import peers
 from autopar.runtime.sharded import ShardedTensor
 
 Result = TypeVar("Result")
@@ -22,10 +23,11 @@ class Ranks:
     failure: str
 
     @staticmethod
-    def of(model: nn.Module, failure: str) -> "Ranks":
+    def of(model: nn.Module, call: str, failure: str) -> "Ranks":
         """Every process for a model on real ranks; this one alone for any other."""
         if any(isinstance(parameter, ShardedTensor) for parameter in model.parameters()):
-            return Ranks(dist.get_rank(), dist.get_world_size(), failure)
+            meet(peers(), call)
+            return Ranks(peers().rank, peers().size, failure)
         return Ranks(0, 1, failure)
 
     def together(self, work: Callable[[], Result]) -> list[Result]:
@@ -35,14 +37,12 @@ class Ranks:
             result = work()
         except Exception as error:
             problem, cause = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}", error
-        outcomes: list = [(result, problem)] * self.size
-        if self.size > 1:
-            dist.all_gather_object(outcomes, (result, problem))
+        outcomes = peers().objects((result, problem)) if self.size > 1 else [(result, problem)]
         problems = {rank: problem for rank, (_, problem) in enumerate(outcomes) if problem is not None}
         if problems:
             where = "" if len(problems) == self.size else f" on rank {min(problems)}"
             raise CheckpointError(f"{self.failure}{where}: {problems[min(problems)]}") from cause
-        return [result for result, _ in outcomes]
+        return [result for result, _ in outcomes]  # type: ignore[misc]
 
     def each(self, work: Callable[[], Result]) -> Result:
         """The same, but the result stays on its rank."""

@@ -40,7 +40,9 @@ def as_parameter(local: torch.Tensor, storage: Storage, device_mesh: DeviceMesh,
     return torch.nn.Parameter(over(memory), requires_grad)  # type: ignore[return-value]
 
 
-def relay(parameter: ShardedTensor, local: torch.Tensor, storage: Storage, device_mesh: DeviceMesh) -> None:
+def relay(
+    parameter: ShardedTensor, local: torch.Tensor, storage: Storage, device_mesh: DeviceMesh, provisional: bool = False
+) -> None:
     """Gives a parameter another layout. It stays the same object, so optimizers, hooks and references to it hold.
 
     Its aliases and its gradient change with it; optimizer state follows at its next use.
@@ -52,7 +54,9 @@ def relay(parameter: ShardedTensor, local: torch.Tensor, storage: Storage, devic
             f"one of shape {tuple(distribution.shape)}."
         )
     memory.local = _checked(local, distribution)
-    memory.distribution = provisional_distribution(storage, device_mesh) if local.is_meta else distribution
+    memory.distribution = (
+        provisional_distribution(storage, device_mesh) if local.is_meta or provisional else distribution
+    )
     if not local.is_meta and local.device != parameter.device:
         parameter.data = over(memory)
     if gradient is not None:

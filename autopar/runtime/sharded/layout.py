@@ -7,6 +7,7 @@ A fused QKV weight of 4 heads, cut by head over two ranks, is three blocks on ea
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from autopar.errors import PlanError
 from autopar.ir.layout import REPLICATED, axes_of, cutting, factors_of, shape_of
 from autopar.ir.mesh import PIPELINE
 from autopar.ir.storage import Storage
+from autopar.runtime.peers import peers
 
 
 class Block(NamedTuple):
@@ -143,17 +145,19 @@ class Distribution:
             whole[block.whole] = local[block.local]
         # Each element has one owner, so a sum of the bits is exact for every dtype, and needs no second buffer.
         bits = whole.view(-1).view(torch.uint8 if whole.nbytes % 4 or not whole.nbytes else torch.int32)
-        if destination is None:
-            dist.all_reduce(bits)
-        else:
-            dist.reduce(bits, destination)
+        with (ranks := peers()).waiting():
+            if destination is None:
+                dist.all_reduce(bits, group=ranks.group_for(bits))
+            else:
+                dist.reduce(bits, destination, group=ranks.group_for(bits))
         return whole.to(local.device)
 
     def from_all_ranks(self, values: torch.Tensor) -> torch.Tensor:
         """Every rank's `values`, stacked. Reducing these locally keeps NaNs, which a back end's maximum may drop."""
         flat = values.reshape(-1).to(self.device)
         stacked = flat.new_empty(self.storage.mesh.size(), len(flat))
-        dist.all_gather(list(stacked), flat)
+        with (ranks := peers()).waiting():
+            dist.all_gather(list(stacked), flat, ranks.group_for(flat))
         return stacked.view(-1, *values.shape).to(values.device)
 
 
@@ -183,3 +187,4 @@ class Memory:
     local: torch.Tensor
     distribution: Distribution
     of_parameter: bool = False
+    fill: Callable[[], None] | None = None  # gives values to a parameter that has none yet

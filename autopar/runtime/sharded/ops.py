@@ -1,7 +1,7 @@
 """What each op does with sharded operands. There is no sharding propagation, only four kinds of op:
 
 elementwise, foreach, fused optimizers    run on the local tensors
-reductions to one number                  reduce locally, then across the mesh (`sharded_reductions`)
+reductions to one number                  reduce locally, then across the mesh (`reductions`)
 views                                     are remembered, and replayed at each use
 anything else                             gathers, runs on whole tensors, and writes back what it changed
 """
@@ -11,10 +11,10 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from autopar.errors import ExecutionError
+from autopar.runtime.peers import peers
 from autopar.runtime.sharded.layout import Distribution, Memory
 from autopar.runtime.sharded.reductions import REDUCTIONS
 from autopar.runtime.sharded.tensor import (
@@ -109,8 +109,8 @@ def _settle(tensors: Sequence[ShardedTensor]) -> None:
             continue
         if old.storage == settled.storage:
             memory.distribution = settled
-        elif old.everywhere and not memory.of_parameter:
-            memory.local, memory.distribution = settled.take(local), settled
+        elif not memory.of_parameter:
+            memory.local, memory.distribution = settled.take(old.gather(local)), settled
         if not memory.local.is_contiguous():  # a constant that `_like` made without memory
             memory.local = memory.local.contiguous()
 
@@ -302,7 +302,7 @@ def _gathering(op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         device = next(iter(wholes)).distribution.device
         for drawn in [whole for _, whole in written] or _listed(result):
             first = drawn.to(device).contiguous()
-            dist.broadcast(first, 0)
+            peers().broadcast(first)
             drawn.copy_(first)
     for memory, whole in written:
         if whole.shape != memory.distribution.shape:

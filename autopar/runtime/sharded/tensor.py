@@ -44,6 +44,8 @@ HANDLERS = _Handlers()
 
 def values_of(memory: Memory) -> torch.Tensor:
     """The local tensor, for an op that reads or writes its values."""
+    if memory.local.is_meta and memory.fill:
+        memory.fill()
     if memory.local.is_meta:
         raise ExecutionError(
             f"A parameter of shape {tuple(memory.distribution.shape)} was used before it had values: a model built "
@@ -158,7 +160,8 @@ class ShardedTensor(_Base):
 
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> torch.Tensor:
         _check_gradient_placements(grad_placements, self.placements)
-        return _ToLocal.apply(self) if self.requires_grad and torch.is_grad_enabled() else self.local
+        local = values_of(self.memory)
+        return _ToLocal.apply(self) if self.requires_grad and torch.is_grad_enabled() else local
 
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> torch.Tensor:
         _check_gradient_placements(grad_placements, [Replicate()] * self.device_mesh.ndim)

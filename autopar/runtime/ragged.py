@@ -1,0 +1,195 @@
+"""Lets each data rank run one symbolic program at lengths of its own, or says why that would be wrong.
+
+Rank 0 brings 3 rows of 5 and rank 1 brings 2 rows of 9. Both bind `rows` to 5, and `length` to their own. Then:
+
+    x.sum() / (rows * length)       a count over the batch becomes the sum over the ranks: 3 * 5 + 2 * 9
+    an output [rows, length]        is padded with zeros to the longest before it is gathered
+    arange(length)                  is private: said to be replicated, but different on each rank
+
+A private value may take part in a rank's own rows. It may not be sent to another data rank or end up in a result.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from autopar.errors import PlanError
+from autopar.ir.geometry import Grid
+from autopar.ir.graph import substitute
+from autopar.ir.layout import REPLICATED, Dims, Role, factors_of
+from autopar.ir.program import Instruction, Local, Query, scalar
+from autopar.passes.collectives import RESHARDS
+from autopar.passes.lowered import Lowered
+
+_SCALAR = scalar(0).function
+
+
+def repadded(x: Tensor, have: Sequence[int], want: Sequence[int], shape: Sequence[int]) -> Tensor:
+    """`x`, seen with the extents `have`, cut or padded with zeros to `want`."""
+    padding = [amount for old, new in zip(have[::-1], want[::-1]) for amount in (0, new - old)]
+    return F.pad(x.reshape(have), padding).reshape(shape) if any(padding) else x
+
+
+def _symbols(argument: Any) -> set[Any]:
+    if isinstance(argument, (tuple, list)):
+        return {symbol for item in argument for symbol in _symbols(item)}
+    return argument.free_symbols if isinstance(argument, sympy.Basic) else set()
+
+
+def _replaced(argument: Any, mapping: Mapping[Any, Any]) -> Any:
+    if isinstance(argument, tuple):
+        items = [_replaced(item, mapping) for item in argument]
+        return argument._make(items) if hasattr(argument, "_make") else tuple(items)
+    return argument.xreplace(mapping) if isinstance(argument, sympy.Basic) else argument
+
+
+class Ragged:
+    """Making one checks the instructions, and raises a `PlanError` if `lengths` may not differ. `apply` changes them."""
+
+    def __init__(self, lowered: Lowered, rows: Any, lengths: frozenset[Any]) -> None:
+        self.lowered, self.rows, self.lengths = lowered, rows, lengths
+        axes = lowered.context.axes
+        self._data = {axis.name: index for index, axis in enumerate(axes) if axis.role is Role.DATA}
+        self._longest = {symbol: _named(f"longest_{symbol}") for symbol in sorted(lengths, key=str)}
+        self._totals: dict[Any, Any] = {}
+        self._counted: dict[Instruction, tuple[Any, Any]] = {}
+        self._padded: list[Instruction] = []  # on an output's way, from its first gather over a data axis
+        self._users = lowered.users()
+        self._private: dict[Local, Instruction] = {}  # with where it became so
+        self._kept: dict[str, Instruction] = {}
+        for instruction in lowered.instructions:
+            self._check(instruction)
+
+    def bind(self, symbols: Sequence[Mapping[Any, int]], rows: Sequence[int], mine: int) -> dict[Any, int]:
+        """The symbols' values on one data rank, from those of all."""
+        own = [{**each, self.rows: count} for each, count in zip(symbols, rows)]
+        totals = {name: sum(int(count.xreplace(each)) for each in own) for count, name in self._totals.items()}
+        longest = {name: max(each[symbol] for each in symbols) for symbol, name in self._longest.items()}
+        return {**symbols[mine], **totals, **longest}
+
+    def cropped(self, whole: Tensor, dims: Dims, grid: Grid) -> Tensor:
+        """A tensor that was padded to the longest, at this rank's lengths."""
+        factors = [factor.size for _, factor in factors_of(dims)]
+        have = [grid.evaluate(_replaced(size, self._longest)) for size in factors]
+        shape = [grid.evaluate(math.prod(factor.size for factor in each)) for each in dims]
+        return repadded(whole, have, list(map(grid.evaluate, factors)), shape)
+
+    def _is_ragged(self, argument: Any) -> bool:
+        return not self.lengths.isdisjoint(_symbols(argument))
+
+    def _refuse(self, instruction: Instruction, why: str) -> PlanError:
+        op = instruction.op
+        return PlanError(
+            f"The data ranks padded their rows to different lengths, but {f'{op.name} in {op.where}' if op else 'the model'} "
+            f"{why}. Pad all ranks' rows to one length."
+        )
+
+    def _check(self, instruction: Instruction) -> None:
+        target, operands = instruction.target, instruction.operands
+        method = target if isinstance(target, str) else None
+        if instruction in self._padded:
+            return
+        if method in RESHARDS and instruction.args[1] in self._data and self._is_ragged(operands[0].dims):
+            return self._pad_output(instruction)
+        origin = next((self._private[local] for local in operands if local in self._private), None)
+        if method in ("kept", "collect"):
+            origin = self._kept.get(instruction.args[0])
+        elif method == "keep" and origin:
+            self._kept[instruction.args[0]] = origin
+        elif origin and method and self._shares(instruction):
+            raise self._refuse(origin, "makes a value from one rank's length that should be the same on all")
+        if self._uses_length(instruction) or any(self._is_ragged(local.dims) for local in instruction.results):
+            origin = origin or instruction
+        for local in instruction.results if origin else ():
+            cut = [local.layout[axis] for axis in self._data.values()]
+            if any(placement >= 0 and not factors_of(local.dims)[placement][1].batch for placement in cut):
+                raise self._refuse(instruction, "cuts something other than the rows over the data ranks")
+            if REPLICATED in cut:
+                self._private[local] = origin  # type: ignore[assignment]
+
+    def _shares(self, instruction: Instruction) -> bool:
+        """Whether an instruction takes one data rank's copy of its operand for that of all."""
+        if instruction.target == "count_once":
+            before, after = instruction.operands[0].layout, instruction.results[0].layout
+            return any(before[axis] != after[axis] for axis in self._data.values())
+        return str(instruction.target).startswith(("give", "accumulate"))
+
+    def _uses_length(self, instruction: Instruction) -> bool:
+        """Whether a number among the arguments is this rank's own. Counts over the batch are set aside to be summed."""
+        op, own = instruction.op, []
+        computes = op is not None and (
+            torch.Tag.pointwise in getattr(op.target, "tags", ()) or op.target is torch.ops.aten.full.default
+        )
+        sized = not computes and any(self.rows in _symbols(local.dims) for local in instruction.results)
+
+        def visit(argument: Any) -> Any:
+            number = argument.args[0] if isinstance(argument, Query) and argument.function is _SCALAR else argument
+            if not isinstance(number, sympy.Basic) or not self._is_ragged(number):
+                return argument
+            if not (sized and number.is_integer):
+                number = self._summed(number, instruction)
+            own.append(self._is_ragged(number))
+            return number
+
+        args, kwargs = tuple(map(visit, instruction.args)), {k: visit(v) for k, v in instruction.kwargs.items()}
+        if own:
+            self._counted[instruction] = args, kwargs
+        return any(own)
+
+    def _summed(self, number: Any, instruction: Instruction) -> Any:
+        if not self._is_ragged(number) or self.rows not in number.free_symbols:
+            return number
+        if number.is_integer and self.rows not in sympy.cancel(number / self.rows).free_symbols:
+            return self._totals.setdefault(number, _named(f"total{len(self._totals)}"))
+        if number.is_Mul and self.rows in number.args:
+            factors = [factor for factor in number.args if factor.is_integer]
+            if len(factors) < len(number.args):
+                return self._summed(sympy.Mul(*factors), instruction) * (number / sympy.Mul(*factors))
+        if number.is_Mul and any(self.rows in a.free_symbols and not self._is_ragged(a) for a in number.args):
+            raise self._refuse(instruction, f"uses the number {number}, which is no count of the batch's elements")
+        if number.is_Add:
+            counts = sympy.Add(*(term for term in number.args if self._is_ragged(term) and term.has(self.rows)))
+            if counts != number:
+                return self._summed(counts, instruction) + (number - counts)
+        return number.func(*(self._summed(part, instruction) for part in number.args))
+
+    def _pad_output(self, gather: Instruction) -> None:
+        source, chain = gather.operands[0], [gather]
+        factors = factors_of(source.dims)
+        whole = all(p < 0 or not self._is_ragged(factors[p][1]) for p in source.layout)
+        for instruction in chain:
+            if instruction.target not in ("all_gather", "all_reduce", "give") or not whole:
+                raise self._refuse(instruction, "needs other ranks' rows together with its own")
+            chain += [user for result in instruction.results for user in self._users.get(result, ())]
+        if gather.target != "all_gather" or any(self._is_ragged(factor.widths) for _, factor in factors):
+            raise self._refuse(gather, "combines all ranks' rows position by position")
+        if any(each.target == "give" and each.args[0] not in ("output", "input", "input_gradient") for each in chain):
+            raise self._refuse(gather, "needs other ranks' rows together with its own")
+        self._padded += chain
+
+    def apply(self) -> None:
+        for instruction, (args, kwargs) in self._counted.items():
+            instruction.args, instruction.kwargs = args, kwargs
+        made = {result for instruction in self._padded for result in instruction.results}
+        for instruction in self._padded:
+            instruction.args = substitute(instruction.args, Query, lambda query: _replaced(query, self._longest))
+            source = instruction.operands[0]
+            if source not in made:
+                padded = Local(source.value, _replaced(source.dims, self._longest), source.layout, source.dtype)
+                extents = (Query(Grid.extents, (local.dims, local.layout)) for local in (source, padded))
+                pad = Instruction(
+                    repadded, (source, *extents, padded.shape), {}, [padded], instruction.place, instruction.op
+                )
+                self.lowered.instructions.insert(self.lowered.instructions.index(instruction), pad)
+                instruction.rewire(lambda _, padded=padded: padded)  # type: ignore[misc]
+        for local in made:
+            local.dims = _replaced(local.dims, self._longest)
+
+
+def _named(name: str) -> Any:
+    return sympy.Symbol(name, integer=True, positive=True)
