@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from autopar.passes.lowered import Lowered
+from autopar.passes.nest import nest
 from autopar.passes.versions import Versions
 
 from autopar.ir.context import FLOATING
 from autopar.ir.graph import Op, Source, Value, substitute
 from autopar.ir.layout import PARTIAL, REDUCTIONS, REPLICATED, Factor, Layout, Role, placed
 from autopar.ir.program import EVERYWHERE, LOOP, Call, Local, Place, Section, split_of
+from autopar.rules.control_flow import MARKS, carried
 from autopar.rules.rule import Site
 
 COLLECT, FINISH = Place(Section.COLLECT, EVERYWHERE), Place(Section.FINISH, EVERYWHERE)
@@ -33,6 +35,7 @@ class _Partitioner:
         self.made: dict[Value, Local] = {}
         self.early = self.state.early if self.state.microbatches > 1 else frozenset()
         self.keys = 0
+        self.guards = self.versions.guards
 
     def run(self) -> None:
         terms: dict[Op | None, list[tuple[str, Value]]] = {}
@@ -52,6 +55,8 @@ class _Partitioner:
                     self.give(kind, name, value, FINISH if backward else COLLECT)
         for name, term in terms.get(None, ()):
             self.accumulate(name, term, Place(Section.BACKWARD, self.home(self.graph.parameters[name])))
+        if self.guards or any(op.loops for op in self.graph.ops):
+            nest(self.lowered, self.guards)
 
     def place(self, op: Op) -> Place | None:
         """None for an op that floats."""
@@ -68,6 +73,10 @@ class _Partitioner:
         return ranks.index(self.state.storage[self.context.weights[value]].holders[0])
 
     def lower(self, op: Op, place: Place) -> None:
+        if op.target is carried:
+            return self.close(op, place)
+        guarded = op.guard and op.target not in MARKS and op.results[0] not in self.context.weights
+        guard = self.fetch(op.guard, self.whole, place, op) if op.guard and guarded else None
         operands = [self.fetch(value, need, place, op) for value, need in zip(op.operands, self.context.needs(op))]
         results = [self.versions.new(value, self.context.layout(value)) for value in op.results]
         rule, given = self.context.rules[op.index], iter(operands)
@@ -79,8 +88,42 @@ class _Partitioner:
         else:
             call = Call(op.target, *substitute((op.args, op.kwargs), Value, lambda _: next(given)))
         self.emit(call, results, place, op, slots=op.slots, rule=rule)
+        if guard:
+            self.guards[self.lowered.instructions[-1]] = guard
         for result in results:
             self.made[result.value] = self.versions.offer(result, place)
+
+    def close(self, op: Op, place: Place) -> None:
+        """A carried value ends each trip laid out as it began."""
+        (following, start), (result,) = op.operands, op.results
+        first = self.made[start]
+        last = Local(result, first.dims, first.layout, first.dtype)
+        args = (self.fetch_like(following, start, first.layout, place, op), first, *op.args[2:])
+        self.emit(Call(carried, args), [last], place, op)
+        if last.dims != self.context.dims(result):
+            last = self.relabelled(last, start, result, place, op)
+        self.made[result] = self.versions.offer(last, place)
+
+    def fetch_like(self, value: Value, like: Value, layout: Layout, place: Place, op: Op | None) -> Local:
+        """A value in a layout of another of its shape, whose factors may differ."""
+        if self.context.dims(value) == self.context.dims(like):
+            return self.fetch(value, layout, place, op)
+        local = self.fetch(value, self.translated(layout, like, value), place, op)
+        return self.versions.reshard(self.relabelled(local, value, like, place, op), layout, place, op)
+
+    def translated(self, layout: Layout, old: Value, new: Value) -> Layout:
+        """A layout of `old` for `new`, without the cuts of factors that the two do not share."""
+        ours, theirs = (self.context.factoring.families[value.index] for value in (old, new))
+        dims, other = (self.context.factoring.factors(value) for value in (old, new))
+        shared = {i: j for i, a in enumerate(zip(ours, dims)) for j, b in enumerate(zip(theirs, other)) if a == b}
+        return tuple(placement if placement < 0 else shared.get(placement, REPLICATED) for placement in layout)
+
+    def relabelled(self, local: Local, old: Value, new: Value, place: Place, op: Op | None) -> Local:
+        layout = self.translated(local.layout, old, new)
+        call = Call(
+            torch.ops.aten.alias.default, (self.versions.reshard(local, self.translated(layout, new, old), place, op),)
+        )
+        return self.emit(call, [Local(local.value, self.context.dims(new), layout, local.dtype)], place, op)[0]
 
     def obtain(self, value: Value, layout: Layout, place: Place, op: Op | None) -> Local:
         producer = value.producer
@@ -106,7 +149,7 @@ class _Partitioner:
 
     def float(self, op: Op, place: Place) -> None:
         """Computes a floating op here, after those of its ancestors that are not here yet."""
-        missing, pending = {op}, list(op.operands)
+        missing, pending = {op}, list(op.dependencies)
         while pending:
             value = pending.pop()
             earlier = value.producer
@@ -114,7 +157,7 @@ class _Partitioner:
                 continue
             if not self.versions.at_hand(value, place):
                 missing.add(earlier)
-                pending += earlier.operands
+                pending += earlier.dependencies
         for each in sorted(missing, key=lambda each: each.index):
             self.lower(each, place)
 
@@ -186,13 +229,7 @@ class _Partitioner:
             *([self.time] if place != FINISH and self.state.microbatches > 1 else []),
         }
         layout = tuple(PARTIAL if axis in partial else p for axis, p in enumerate(self.context.layout(parameter)))
-        if self.context.dims(term) == self.context.dims(parameter):
-            local = self.fetch(term, layout, place, op)
-        else:
-            uncut = tuple(min(placement, REPLICATED) for placement in layout)
-            call = Call(torch.ops.aten.alias.default, (self.fetch(term, uncut, place, op),))
-            local = self.emit(call, [Local(term, self.context.dims(parameter), uncut, term.dtype)], place, op)[0]
-            local = self.versions.reshard(local, layout, place, op)
+        local = self.fetch_like(term, parameter, layout, place, op)
         if place == FINISH:
             place = Place(Section.FINISH, self.state.storage[name].holders[0])
         self.emit(Call("accumulate", (name, local)), [], place, op)

@@ -22,6 +22,7 @@ class Versions:
         self.obtain = obtain  # gives a first version, where a place has none
         self._pools: dict[Any, list[tuple[Local, Place]]] = defaultdict(list)
         self._shared: dict[Any, Local] = {}
+        self.guards: dict[Instruction, Local] = {}  # of the instructions in branches
 
     def _pool(self, value: Value, place: Place) -> list[tuple[Local, Place]]:
         # The backward pass reads a weight again instead of saving it, so that ZeRO can drop the gathered copy.
@@ -50,6 +51,8 @@ class Versions:
         for step in route(local.dims, local.layout, layout, self.axes)[1]:
             after = Local(local.value, local.dims, step, local.dtype)
             self.emit(move(local, after, self.axes), [after], place, op)
+            if local.producer in self.guards and local.producer.place == place:
+                self.guards[self.lowered.instructions[-1]] = self.guards[local.producer]
             local = self.offer(after, place) if share else after
         assert local.layout == layout, f"no route for {local} to {layout}"
         return local

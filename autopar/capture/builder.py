@@ -39,10 +39,11 @@ class Builder:
         signature = self._signatures.setdefault(frozen, len(self._signatures))
         # Factories are never shared: one `arange` for two dimensions of equal length would tie the two together.
         # Nor is a forward op shared with the backward pass, which would keep its result alive until then.
-        key = (signature, *operands, self.context["backward"])
+        context = self.context
+        key = (signature, *operands, context["backward"], context.get("guard"), context.get("loops"))
         if key in self._known:
             return self._known[key].results
-        op = Op(target, args, kwargs, operands, results, slots, signature, **self.context)
+        op = Op(target, args, kwargs, operands, results, slots, signature, **context)
         for result in results:
             result.producer = op
         self.ops.append(op)

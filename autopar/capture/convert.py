@@ -2,6 +2,7 @@
 
 import operator
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import sympy
@@ -9,14 +10,18 @@ import torch
 from torch import fx
 
 from autopar.capture.builder import Builder
+from autopar.capture.scopes import Loop, Scope, scope_of_result, scopes_of
 from autopar.capture.simplify import REWRITES, made_by
 from autopar.capture.trace import Trace
 from autopar.errors import CaptureError
-from autopar.ir.graph import Graph, Op, Source, Value, where
+from autopar.ir.graph import Graph, Op, Source, Value, ancestors, where
 from autopar.ir.sizes import plain
+from autopar.rules.control_flow import MARKS, carried, carry, total
 
 aten = torch.ops.aten
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_SEED_STEP = 0x2545F4914F6CDD1D  # added to the seed on each trip of a loop, times an odd number a loop
+_SEED_SLOT = 1 << 30  # after all that the user's loop carries
 
 
 def _size(size: Any) -> Any:
@@ -40,6 +45,8 @@ class _Converter:
         self.forward: dict[int | None, list[Op]] = defaultdict(list)  # by autograd sequence number
         self.places: dict[int | None, tuple[str, str]] = {}
         self.place = ("", "")
+        self.scopes = scopes_of(trace.module.graph)
+        self._seeds: dict[int, Value] = {}  # by loop
 
     def convert(self, node: fx.Node) -> Any:
         example = node.meta.get("val")
@@ -49,9 +56,8 @@ class _Converter:
             return self._attribute(str(node.target))
         if isinstance(example, _SYMBOLIC) and example.node.expr.free_symbols <= self.trace.shapes.hints.keys():
             return _number(example)
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.converted.__getitem__)
         if node.target is operator.getitem:
-            return args[0][args[1]]
+            return self.converted[node.args[0]][node.args[1]]  # type: ignore[index]
         if node.op != "call_function" or example is None:
             return None
         tag = self.trace.provenance.tags[node]
@@ -63,11 +69,52 @@ class _Converter:
         origins = tuple(self.forward[tag.sequence]) if tag.backward else ()
         self.builder.context = {"backward": tag.backward, "checkpoint": tag.checkpoint, "origins": origins}
         self.builder.context["module"], self.builder.context["line"] = self.place
+        look_up: Any = self.converted.__getitem__
+        if self.scopes:
+            scope = self.scopes.get(node, ())
+            look_up = partial(self.seen_from, scope)
+            self._enter(scope)
+            if node.target in MARKS and node.args[-2] and not tag.backward:
+                raise CaptureError(
+                    f"{where(*self.place)} takes a gradient through a while_loop or scan during the forward pass. "
+                    "Take it inside the body, or write the loop in Python."
+                )
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), look_up)
         result = self._call(node, _thaw(args), {key: _thaw(value) for key, value in kwargs.items()}, example)
         first = result[0] if isinstance(result, list) and result else result
         if not tag.backward and isinstance(first, Value) and first.producer:
             self.forward[tag.sequence].append(first.producer)
         return result
+
+    def _enter(self, scope: Scope) -> None:
+        branches = [region for region in scope if isinstance(region, fx.Node)]
+        self.builder.context["guard"] = self.converted[branches[-1]] if branches else None
+        self.builder.context["loops"] = _numbers(scope)
+
+    def seen_from(self, scope: Scope, node: fx.Node) -> Any:
+        """A node's value in another scope: a gradient leaves a loop as its total, and a seed changes on each trip."""
+        value, made = self.converted[node], scope_of_result(node, self.scopes)
+        if not isinstance(value, Value):
+            return value
+        context = self.builder.context
+        for depth, loop in reversed(list(enumerate(made, 1))):
+            if isinstance(loop, Loop) and loop not in scope:
+                marking = {"backward": True, "guard": None, "loops": _numbers(made[:depth])}
+                self.builder.context = context | marking
+                value = self.builder.call(total, value, value, loop.number, True, _thaw(loop.trips))
+        for depth, loop in enumerate(scope if value.source is Source.SEED else (), 1):
+            if isinstance(loop, Loop):
+                self.builder.context = context | {"guard": None, "loops": _numbers(scope[:depth])}
+                value = self._seeds.get(loop.number) or self._seeds.setdefault(loop.number, self._seed(value, loop))
+        self.builder.context = context
+        return value
+
+    def _seed(self, outer: Value, loop: Loop) -> Value:
+        call, marks = self.builder.call, (loop.number, False, _thaw(loop.trips))
+        seed = call(carry, outer, outer, _SEED_SLOT, *marks)
+        step = _SEED_STEP * (2 * loop.number + 1) % 2**63
+        call(carried, seed, call(aten.add.Tensor, seed, seed, step), seed, *marks)
+        return seed
 
     def _call(self, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any], example: Any) -> Any:
         if isinstance(example, (tuple, list)):
@@ -110,6 +157,29 @@ class _Converter:
         return links
 
 
+def _numbers(scope: Scope) -> tuple[int, ...]:
+    return tuple(region.number for region in scope if isinstance(region, Loop))
+
+
+def _is_predicate(start: Op) -> bool:
+    _, slot, _, reverse, trips = start.args
+    return (slot, reverse, trips) == (0, False, -1)
+
+
+def _with_loops(ops: list[Op], outputs: list[Value]) -> list[Value]:
+    """The outputs, and what the loops that they need must carry to their next trip."""
+    unused = [op for op in ops if op.target is carried]
+    while unused:
+        needed = ancestors(outputs)
+        loops = {loop for op in needed for loop in op.loops}
+        starts = ((op, op.args[1].producer) for op in unused)
+        more = [op for op, start in starts if start in needed or (_is_predicate(start) and op.args[2] in loops)]
+        if not more:
+            break
+        outputs, unused = [*outputs, *(op.results[0] for op in more)], [op for op in unused if op not in more]
+    return outputs
+
+
 def _number(example: Any) -> Any:
     expression = example.node.expr
     if expression.free_symbols:
@@ -143,11 +213,19 @@ def convert(trace: Trace, device: torch.device) -> Graph:
     converter = _Converter(trace, device)
     for node in trace.module.graph.nodes:
         converter.converted[node] = converter.convert(node)
-    found = {key: converter.converted[node] for key, node in trace.outputs.items()}
+    for (kind, name), node in trace.outputs.items():
+        if scope_of_result(node, converter.scopes) and not kind.endswith("gradient"):
+            tag = trace.provenance.tags[node]
+            raise CaptureError(
+                f"{where(tag.module, tag.line)} changes the {kind} {name!r} inside a branch or a loop. "
+                "Return the new value from it, and assign that outside."
+            )
+    found = {key: converter.seen_from((), node) for key, node in trace.outputs.items()}
     outputs = {key: value for key, value in found.items() if key[0] != "gradient"}
     gradients = {name: _terms(value) for (kind, name), value in found.items() if kind == "gradient"}
     sources = [value for named in converter.sources.values() for value in named.values()]
-    ops, values = converter.builder.finish(sources, [*outputs.values(), *(t for ts in gradients.values() for t in ts)])
+    wanted = [*outputs.values(), *(term for terms in gradients.values() for term in terms)]
+    ops, values = converter.builder.finish(sources, _with_loops(converter.builder.ops, wanted))
     links = converter.gradient_links()
     links |= {term: converter.sources[Source.PARAMETER][name] for name, terms in gradients.items() for term in terms}
     links = {gradient: value for gradient, value in links.items() if gradient.index >= 0 and value.index >= 0}

@@ -66,7 +66,7 @@ def _complete(context: DistributedContext) -> Op | None:
     causes: dict[Op, Op] = {}  # each late op, with the first late op that it depends on
     for op in graph.ops:
         choices = context.factoring.choices[op.index]
-        cause = next((causes[value.producer] for value in op.operands if value.producer in causes), None)
+        cause = next((causes[value.producer] for value in op.dependencies if value.producer in causes), None)
         choice = None if cause else choices[0] if op in state.early else _in_loop(context, op)
         if choice is None:
             causes[op] = cause or op
@@ -74,6 +74,8 @@ def _complete(context: DistributedContext) -> Op | None:
     state.late = frozenset(causes)
     if not causes:
         return None
+    if looping := next((op for op in causes if op.loops), None):
+        return causes[looping]
     # A metric may see all rows after the loop; that costs memory only for what it reads.
     essential = [value for (kind, _), value in graph.outputs.items() if kind != "metric"]
     needed = ancestors([*essential, *(term for terms in graph.gradients.values() for term in terms)])

@@ -70,7 +70,8 @@ def _runs(ops: list[Op], name_of: Callable[[str], str] | None) -> list[list[Op]]
 
 
 def _joined(context: DistributedContext, runs: list[list[Op]]) -> list[list[Op]]:
-    """No cut falls where a value is alive whose size the receiver could not know."""
+    """No cut falls in a loop, or where a value is alive whose size the receiver could not know."""
+    ends = {number: ops[-1].index for number, ops in _loops(context).items()}
     joined: list[list[Op]] = []
     alive = -1
     for run in runs:
@@ -79,6 +80,7 @@ def _joined(context: DistributedContext, runs: list[list[Op]]) -> list[list[Op]]
         joined[-1] += run
         sized = (result for op in run for result in op.results if context.graph.data_sized(result))
         alive = max([alive, *(user.index for result in sized for user in result.users if not user.backward)])
+        alive = max([alive, *(ends[op.loops[0]] for op in run if op.loops)])
     return joined
 
 
@@ -88,7 +90,7 @@ def bounds(context: DistributedContext, stages: int) -> tuple[dict[Op, int], dic
     earliest: dict[Op, int] = {}
     latest: dict[Op, int] = {}
     for op in ops:
-        earliest[op] = max([0, *(earliest.get(value.producer, 0) for value in op.operands if value.producer)])
+        earliest[op] = max([0, *(earliest.get(value.producer, 0) for value in op.dependencies if value.producer)])
         if op in pins:
             if earliest[op] > max(pins[op][0]):
                 raise PlanError(
@@ -97,9 +99,19 @@ def bounds(context: DistributedContext, stages: int) -> tuple[dict[Op, int], dic
                 )
             earliest[op] = min(stage for stage in pins[op][0] if stage >= earliest[op])
     for op in reversed(ops):
-        following = (latest[user] for result in op.results for user in result.users if user in latest)
-        latest[op] = earliest[op] if op in pins else min([stages - 1, *following])
+        latest[op] = earliest[op] if op in pins else latest.get(op, stages - 1)
+        for producer in (value.producer for value in op.dependencies if value.producer in earliest):
+            latest[producer] = min(latest.get(producer, stages - 1), latest[op])  # type: ignore[index, arg-type]
     return earliest, latest
+
+
+def _loops(context: DistributedContext) -> dict[int, list[Op]]:
+    """The forward ops of each outermost loop."""
+    loops: dict[int, list[Op]] = {}
+    for op in context.graph.ops:
+        if op.loops and not (op.backward or context.floats(op)):
+            loops.setdefault(op.loops[0], []).append(op)
+    return loops
 
 
 def deal(loads: Sequence[float], limits: Sequence[tuple[int, int]], stages: int) -> list[int] | None:
@@ -144,14 +156,25 @@ def complete_stages(context: DistributedContext, stage_ranks: tuple[int, ...], w
     """An op goes to the stage `wanted` for it, or for the last op before it, as far as pins and its operands allow."""
     last, stages = len(stage_ranks) - 1, [FLOATING] * len(context.graph.ops)
     earliest, latest = bounds(context, last + 1)
-    current = 0
+    current, loops = 0, _loops(context)
     for op in context.graph.ops:
-        if context.floats(op) or op in context.state.late:
+        if stages[op.index] != FLOATING or context.floats(op) or op in context.state.late:
             continue
         before = [
-            (p.backward, stages[p.index]) for v in op.operands if (p := v.producer) and stages[p.index] != FLOATING
+            (p.backward, stages[p.index]) for v in op.dependencies if (p := v.producer) and stages[p.index] != FLOATING
         ]
-        if op.backward:
+        if op.loops and op.backward and op.loops[0] in loops:
+            stages[op.index] = stages[loops[op.loops[0]][0].index]
+        elif op.loops and not op.backward:
+            body = loops[op.loops[0]]
+            current, highest = wanted.get(op, current), min(latest[each] for each in body)
+            needed = [stages[p.index] for each in body for v in each.dependencies if (p := v.producer)]
+            stage = max([min(current, highest), *needed, *(earliest[each] for each in body)])
+            if stage > highest:
+                raise PlanError(f"The stage pins cut the loop in {op.where}. Pin its body to one stage.")
+            for each in body:
+                stages[each.index], current = stage, wanted.get(each, current)
+        elif op.backward:
             own = [stages[origin.index] for origin in op.origins if stages[origin.index] != FLOATING][:1]
             gradients = [stage for backward, stage in before if backward]
             stages[op.index] = min(own + gradients, default=max((stage for _, stage in before), default=last))

@@ -146,10 +146,10 @@ class DistributedContext:
 
     @cached_property
     def input_only(self) -> frozenset[Value]:
-        """The values that depend on no parameter."""
+        """The values that depend on no parameter, and on no loop."""
         found = {value for value in self.graph.values if value.source not in (None, Source.PARAMETER)}
         for op in self.graph.ops:
-            if found.issuperset(op.operands):
+            if found.issuperset(op.dependencies) and not op.loops:
                 found.update(op.results)
         return frozenset(found)
 
@@ -226,7 +226,7 @@ class DistributedContext:
                 if placements[value.index] not in pin.allowed:
                     raise PlanError(f"The pin {pin.text} does not hold for {value.name!r} along {axis.name}.")
         for op, stage in zip(self.graph.ops, state.stages):
-            for producer in (value.producer for value in op.operands if value.producer):
+            for producer in (value.producer for value in op.dependencies if value.producer):
                 before = state.stages[producer.index]
                 against = before < stage if producer.backward else before > stage and not op.backward
                 if against and FLOATING not in (before, stage):

@@ -63,6 +63,8 @@ class Op:
     backward: bool = False
     checkpoint: int = 0  # which call of torch.utils.checkpoint it ran under, counting from 1
     origins: "tuple[Op, ...]" = ()  # of a backward op, the forward ops that it differentiates
+    guard: Value | None = None  # in a branch, whether that is taken; if it is not, the op's results are zeros
+    loops: tuple[int, ...] = ()  # the loops that it is in, outermost first
     index: int = -1
 
     def __repr__(self) -> str:
@@ -71,6 +73,10 @@ class Op:
     @property
     def name(self) -> str:
         return str(self.target) if hasattr(self.target, "overloadpacket") else self.target.__name__
+
+    @property
+    def dependencies(self) -> list[Value]:
+        return self.operands if self.guard is None else [*self.operands, self.guard]
 
     @property
     def where(self) -> str:
@@ -149,5 +155,5 @@ def ancestors(values: Iterable[Value]) -> set[Op]:
         op = pending.pop().producer
         if op is not None and op not in found:
             found.add(op)
-            pending += op.operands
+            pending += op.dependencies
     return found

@@ -1,0 +1,115 @@
+"""Which branches and loops each traced node is in, forward and backward.
+
+A scope lists them, outermost first: a `Loop`, or for a branch the node that says whether it is taken.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from autopar.rules.control_flow import EXITS
+from autopar.torch_private import next_sequence_number
+
+
+@dataclass(frozen=True)
+class Loop:
+    number: int
+    trips: Any = field(compare=False)
+
+
+Scope = tuple[Loop | fx.Node, ...]
+_SCOPE, _DIFFERENTIATING, _MERGE = "scope", "differentiating", "merge"
+
+
+class Scopes:
+    """Labels the nodes of the graph that is being traced."""
+
+    def __init__(self) -> None:
+        self.graph: fx.Graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
+        self.current: Scope = ()
+        self._hooked: set[Any] = set()
+        self._interrupted: list[tuple[Scope, int]] = []
+
+    def label(self, merge: bool = False) -> None:
+        """Gives the current scope to the nodes that have none yet. A `merge` may read a branch that was not taken."""
+        for node in reversed(self.graph.nodes):
+            if _SCOPE in node.meta:
+                break
+            node.meta.update({_SCOPE: self.current, _DIFFERENTIATING: bool(self._interrupted), _MERGE: merge})
+
+    def latest(self) -> fx.Node:
+        return next(iter(reversed(self.graph.nodes)))
+
+    @contextmanager
+    def inside(self, region: Loop | fx.Node) -> Iterator[list[torch.Tensor]]:
+        """Add the region's results to the list: what differentiates them will be in the same scope."""
+        outer, start, results = self.current, next_sequence_number(), list[torch.Tensor]()
+        self._switch((*outer, region))
+        yield results
+        self._hook(results, start)
+        self._switch(outer)
+
+    def _switch(self, scope: Scope) -> None:
+        self.label()
+        self.current = scope
+        torch.clear_autocast_cache()  # a cast made in a branch does not exist outside it
+
+    def _hook(self, results: Iterable[torch.Tensor | None], start: int) -> None:
+        pending: list[Any] = [result.grad_fn for result in results if result is not None]
+        seen = set()
+        while pending:
+            node = pending.pop()
+            if node is None or node in seen or hasattr(node, "variable") or node._sequence_nr() < start:
+                continue
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+            if node not in self._hooked:
+                self._hooked.add(node)
+                node.register_prehook(partial(self._before, self.current))
+                node.register_hook(self._after)
+
+    def _before(self, scope: Scope, _: Any) -> None:
+        self.label()
+        self._interrupted.append((self.current, next_sequence_number()))
+        self.current = scope
+
+    def _after(self, gradients: Any, _: Any) -> None:
+        self.label()
+        outer, start = self._interrupted.pop()
+        self._hook(gradients, start)  # a gradient that is differentiated in its turn
+        self.current = outer
+
+
+def scopes_of(graph: fx.Graph) -> dict[fx.Node, Scope]:
+    """The scopes of the nodes that are in one."""
+    scopes = {node: scope for node in graph.nodes if (scope := node.meta.get(_SCOPE))}
+    if not scopes:
+        return scopes
+    gradients = {node for node in scopes if node.meta[_DIFFERENTIATING]}
+    for node in graph.nodes:
+        # Autograd sums gradients between its nodes; two from one body are summed there.
+        if node.target is torch.ops.aten.add.Tensor and gradients.issuperset(node.args):
+            gradients.add(node)
+            shared = _shared(*(scope_of_result(argument, scopes) for argument in node.args))
+            scopes[node] = max(scopes.get(node, ()), shared, key=len)
+    for node in reversed(graph.nodes):
+        # Views are brought up to date where they are first used, which may be in a body that they do not belong to.
+        if node in scopes and node not in gradients and node.target not in EXITS:
+            for user in (user for user in node.users if not user.meta.get(_MERGE)):
+                scopes[node] = _shared(scopes[node], scopes.get(user, ()))
+    return scopes
+
+
+def scope_of_result(node: fx.Node, scopes: dict[fx.Node, Scope]) -> Scope:
+    scope = scopes.get(node, ())
+    return scope[:-1] if node.target in EXITS else scope
+
+
+def _shared(first: Scope, second: Scope) -> Scope:
+    return first[: next((i for i, (a, b) in enumerate(zip(first, second)) if a != b), min(len(first), len(second)))]
