@@ -1,0 +1,1 @@
+"""Views of a compiled model: text, JSON, DOT, a visual report, a Chrome trace, and the difference of two plans."""

@@ -1,0 +1,89 @@
+"""The flags that the commands share, as one record. Nothing here imports torch, so `--help` is quick."""
+
+import dataclasses
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+from autopar.cli.parsing import parse_mesh
+from autopar.errors import Error
+
+
+def _flag(panel: str, metavar: str, help: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, rich_help_panel=panel, show_default=False)
+
+
+_model, _mesh, _strategy = (functools.partial(_flag, panel) for panel in ("Model", "Mesh and pins", "Strategy"))
+Text, Texts, Number = str | None, list[str] | None, int | None
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user wrote, unread. A field that `Strategy` also has goes to it."""
+
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="file.py:function, or hf:NAME for a Hub name or a config's folder.")
+    ]
+    batch: Annotated[Text, _model("N", "Rows in the whole batch.", "--batch", "--batch-size", "-b")] = None
+    sequence: Annotated[Text, _model("N", "Tokens in a row: 512, 8k.", "--sequence", "--seq", "--seq-len")] = None
+    dtype: Annotated[Text, _model("TYPE", "Converts the model and its inputs: bfloat16, float64.", "--dtype")] = None
+    overrides: Annotated[
+        Texts, _model("NAME=VALUE", "A field of the config, or an argument of the function.", "--set")
+    ] = None
+
+    mesh: Annotated[Text, _mesh("SIZES", "dp=2,tp=4, or a device count for the planner to shape.", "--mesh")] = None
+    cluster: Annotated[Text, _mesh("NAME", "a100, h100, h200 or a JSON file. Default: this machine.")] = None
+    plan: Annotated[Text, _mesh("FILE", "A saved plan: no search, and --mesh may be left out.")] = None
+    shardings: Annotated[Texts, _mesh("GLOB=SPEC", "Pins a layout: '*.up.weight=tp,-'.", "--shard")] = None
+    stages: Annotated[Texts, _mesh("GLOB=N", "Pins modules to a stage: 'blocks.2=1'.", "--stage")] = None
+    batch_dims: Annotated[Texts, _mesh("NAME=N", "An argument's batch dimension, or none.", "--batch-dim")] = None
+
+    microbatches: Annotated[Number, _strategy("N", "Micro-batches in a step.")] = None
+    schedule: Annotated[Text, _strategy("NAME", "fthenb, 1f1b, vpp, zb-h1, zb-vpp or zb-v.")] = None
+    chunks: Annotated[Number, _strategy("N", "Stages on each pipeline rank.")] = None
+    zero: Annotated[Number, _strategy("0-3", "The ZeRO level.")] = None
+    recompute: Annotated[Text, _strategy("GLOBS", "true, false, or module globs between commas.")] = None
+    split_points: Annotated[
+        Texts, _strategy("GLOB", "Modules before which a stage may begin.", "--split-points", "--split-point")
+    ] = None
+    search: Annotated[Text, _strategy("NAME", "exact (default), mcmc, or none for the pins alone.")] = None
+    param_dtype: Annotated[Text, _strategy("TYPE", "Of the parameters while computing.")] = None
+    master_dtype: Annotated[Text, _strategy("TYPE", "Of the stored parameters.")] = None
+    reduce_dtype: Annotated[Text, _strategy("TYPE", "Of the gradients while they are summed.")] = None
+    optimizer: Annotated[Text, _strategy("NAME", "adamw (default), sgd, or bytes of state an element.")] = None
+    memory_limit: Annotated[Text, _strategy("SIZE", "Of one device: 80GiB. Default: the cluster's.")] = None
+    backend: Annotated[Text, _strategy("NAME", "eager (default) or inductor.")] = None
+    inputs: Annotated[Text, _strategy("NAME", "global (default), or local: each data rank has its own rows.")] = None
+
+    def mesh_sizes(self) -> dict[str, int] | int:
+        if self.mesh is not None:
+            return parse_mesh(self.mesh)
+        if self.plan is None:
+            raise Error("There is no mesh. Give one, such as --mesh dp=2,tp=2 or --mesh 8, or a saved --plan.")
+        from autopar.planner.plan import Plan
+
+        mesh = Plan.load(self.plan).mesh
+        return dict(zip(mesh.dim_names, mesh.shape))
+
+    def ranks(self) -> int:
+        sizes = self.mesh_sizes()
+        return sizes if isinstance(sizes, int) else math.prod(sizes.values())
+
+
+def with_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer the fields of `Options` in place of the command's first parameter."""
+    names = [field.name for field in dataclasses.fields(Options)]
+
+    @functools.wraps(command)
+    def gathered(**flags: Any) -> None:
+        command(Options(**{name: flags.pop(name) for name in names}), **flags)
+
+    shared, own = (list(inspect.signature(each).parameters.values()) for each in (Options, command))
+    gathered.__signature__ = inspect.Signature([*shared, *own[1:]])  # type: ignore[attr-defined]
+    gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in (*shared, *own[1:])}
+    return gathered

@@ -1,0 +1,306 @@
+// Draws the report from its data. Names come from the user's model, so they reach the document only as text nodes.
+"use strict";
+
+const data = JSON.parse(document.getElementById("data").textContent);
+const PALETTE = ["#7fb2f0", "#f5b26b", "#86d1a0", "#c7a6ee", "#f19bb4", "#7ad3d8", "#dcd66e", "#d0a98c", "#a9b4f5"];
+const ACTION_COLOURS = { F: [213, 62], B: [27, 78], I: [27, 78], W: [148, 48] }; // hue and saturation
+const MOST_RANKS = 1024; // drawn in the picture of the mesh
+
+const byId = (id) => document.getElementById(id);
+const range = (count) => [...Array(count).keys()];
+const product = (numbers) => numbers.reduce((a, b) => a * b, 1);
+const sizeOf = (name) => data.mesh.shape[data.mesh.names.indexOf(name)];
+
+function fill(node, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) node[name] = value;
+    else node.setAttribute(name, value);
+  }
+  for (const child of children.flat()) if (child) node.append(child);
+  return node;
+}
+const html = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
+const svg = (tag, attributes = {}, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+const span = (kind, ...children) => html("span", { class: kind }, ...children);
+const key = (colour, text) => html("span", {}, html("span", { class: "swatch", style: `background:${colour}` }), text);
+
+// Modules
+
+const layoutColours = new Map([["replicated", "#d5d9e0"]]);
+for (const tensor of [...data.tensors].sort((a, b) => b.weight - a.weight)) {
+  if (!layoutColours.has(tensor.kind)) layoutColours.set(tensor.kind, PALETTE[(layoutColours.size - 1) % PALETTE.length]);
+}
+const chip = (tensor) =>
+  html("span", { class: "chip", style: `background:${layoutColours.get(tensor.kind)}` }, tensor.layout);
+
+/** The elements inside a module by layout: of its weights, or of its activations if it has none. */
+function shares(node) {
+  const within = (each) => [...each.rows, ...each.children.flatMap(within)];
+  const all = within(node).flatMap((row) => row.tensors.map((index) => [data.tensors[index], row.count]));
+  const weights = all.filter(([tensor]) => tensor.weight);
+  const sizes = new Map();
+  for (const [tensor, count] of weights.length ? weights : all) {
+    sizes.set(tensor.kind, (sizes.get(tensor.kind) ?? 0) + count * product(tensor.shape));
+  }
+  const total = [...sizes.values()].reduce((a, b) => a + b, 0);
+  return [...sizes].map(([kind, size]) =>
+    html("span", { title: kind, style: `flex:${size / total};background:${layoutColours.get(kind)}` }),
+  );
+}
+
+function rowButtons(row, node) {
+  return (row.tensors.length ? row.tensors : [null]).map((index, position) => {
+    const tensor = data.tensors[index];
+    return html(
+      "button",
+      { class: "row", "data-tensor": index, onclick: () => tensor && pick(index) },
+      span("name", position ? `… ${tensor.name}` : row.text),
+      row.count !== node.count && span("faint", `in ${row.count} of ${node.count}`),
+      tensor && [span("type", tensor.type), chip(tensor)],
+      !position && row.remarks && span("remarks", row.remarks),
+    );
+  });
+}
+
+function moduleNode(node, parent) {
+  const phases = [...new Set(node.rows.filter((row) => !row.source).map((row) => row.phase))].map((phase) => {
+    const rows = node.rows.filter((row) => !row.source && row.phase === phase);
+    const moves = rows.filter((row) => row.remarks).length;
+    const text = `${phase}: ${rows.length} ${rows.length > 1 ? "ops" : "op"}${moves ? `, ${moves} with reshards` : ""}`;
+    return html("details", { class: "phase" }, html("summary", { class: "faint" }, text), ...rows.map((row) => rowButtons(row, node)));
+  });
+  const repeats = node.count / (parent?.count ?? 1);
+  const summary = html(
+    "summary",
+    {},
+    span("name", node.name || "(the model)"),
+    repeats > 1 && span("count", `×${Number.isInteger(repeats) ? repeats : node.count}`),
+    node.ranks !== parent?.ranks && span("faint", node.ranks),
+    span("bar", shares(node)),
+  );
+  const sources = node.rows.filter((row) => row.source).flatMap((row) => rowButtons(row, node));
+  const details = html("details", { class: "module" }, summary, sources, node.children.map((child) => moduleNode(child, node)), phases);
+  details.open = !parent || (node.count === 1 && node.children.length > 0);
+  return details;
+}
+
+// One tensor on the mesh
+
+function coordinatesOf(rank) {
+  const coordinates = {};
+  for (const axis of range(data.mesh.shape.length).reverse()) {
+    coordinates[data.mesh.names[axis]] = rank % data.mesh.shape[axis];
+    rank = Math.floor(rank / data.mesh.shape[axis]);
+  }
+  return coordinates;
+}
+const indexAlong = (axes, at) => axes.reduce((index, name) => index * sizeOf(name) + at[name], 0);
+const holds = (tensor, at) => !tensor.holders.length || tensor.holders.includes(at[data.mesh.pipeline] ?? 0);
+
+/** Hue follows the last mesh dimension that cuts, and lightness the others. */
+function shardColour(axes, at) {
+  if (!axes.length) return "#b9c1ce";
+  const last = axes.at(-1);
+  const others = axes.slice(0, -1);
+  const depth = others.length ? indexAlong(others, at) / Math.max(product(others.map(sizeOf)) - 1, 1) : 0.4;
+  return `hsl(${(210 + (at[last] * 330) / sizeOf(last)) % 360} 62% ${82 - 32 * depth}%)`;
+}
+
+function tensorPicture(tensor, cuts, axes, chosen) {
+  const dims = range(cuts.length);
+  const ranked = [...dims.filter((dim) => cuts[dim].axes.length), ...dims.filter((dim) => !cuts[dim].axes.length).reverse()];
+  const shown = ranked.slice(0, 2).sort((a, b) => a - b);
+  const [down, across] = shown.length === 2 ? shown : [undefined, shown[0]];
+  const [width, height, margin] = [290, down === undefined ? 44 : 200, 20];
+  const runs = (dim, at, length) =>
+    dim === undefined
+      ? [[0, length]]
+      : cuts[dim].parts[indexAlong(cuts[dim].axes, at)].runs.map((run) => run.map((end) => (end * length) / tensor.shape[dim]));
+  const drawn = shown.flatMap((dim) => cuts[dim].axes);
+  const shards = range(product(drawn.map(sizeOf))).map((index) => {
+    const at = { ...chosen };
+    for (const name of [...drawn].reverse()) [at[name], index] = [index % sizeOf(name), Math.floor(index / sizeOf(name))];
+    const boxes = runs(down, at, height).flatMap(([top, bottom]) =>
+      runs(across, at, width).map(([left, right]) => `M${left} ${top}H${right}V${bottom}H${left}Z`),
+    );
+    const held = drawn.every((name) => at[name] === chosen[name]);
+    return svg("path", { class: held ? "shard held" : "shard", d: boxes.join(""), fill: shardColour(axes, at) });
+  });
+  const caption = (dim) =>
+    dim === undefined ? "" : `dim ${dim}: ${tensor.shape[dim]}, ${cuts[dim].axes.length ? `cut by ${cuts[dim].axes.join("+")}` : "whole"}`;
+  const hidden = ranked.slice(2).filter((dim) => cuts[dim].axes.length).map(caption);
+  const cutShort = shown.some((dim) => cuts[dim].parts.some((part) => part.more));
+  return html(
+    "div",
+    {},
+    svg(
+      "svg",
+      { width: width + margin + 2, height: height + margin + 2, role: "img", "aria-label": "The tensor's shards" },
+      svg("text", { x: margin, y: 12 }, caption(across) || "a single number"),
+      svg("text", { transform: `translate(12 ${margin + height}) rotate(-90)` }, caption(down)),
+      svg("g", { transform: `translate(${margin} ${margin})` }, svg("rect", { width, height, fill: "#f0f2f5" }),
+        shards.sort((a, b) => a.classList.length - b.classList.length)),
+    ),
+    hidden.length > 0 && html("p", { class: "faint" }, `Not drawn: ${hidden.join("; ")}.`),
+    cutShort && html("p", { class: "faint" }, "The pattern repeats through the blank part."),
+  );
+}
+
+/** One panel for each place along the outer mesh dimensions; the longer of the last two runs across. */
+function meshPicture(tensor, axes, choose) {
+  const { names, shape } = data.mesh;
+  const inner = names.filter((name) => name !== data.mesh.pipeline).slice(-2);
+  const [across, down] = [...inner].sort((a, b) => sizeOf(b) - sizeOf(a));
+  const outer = names.filter((name) => !inner.includes(name));
+  const count = Math.min(product(shape), MOST_RANKS);
+  const columns = Math.min(sizeOf(across) ?? 1, 32);
+  const wraps = Math.ceil((sizeOf(across) ?? 1) / columns);
+  const cell = count <= 32 ? 28 : columns > 16 ? 9 : 12;
+  const panels = new Map();
+  for (const rank of range(count)) {
+    const at = coordinatesOf(rank);
+    const title = outer.map((name) => `${name}=${at[name]}`).join(", ");
+    if (!panels.has(title)) panels.set(title, html("div", { class: "ranks", style: `--cell:${cell}px;justify-content:start` }));
+    const [x, y] = [at[across] ?? 0, at[down] ?? 0];
+    const place = `grid-column:${(x % columns) + 1};grid-row:${y * wraps + Math.floor(x / columns) + 1}`;
+    const style = `${place};background:${holds(tensor, at) ? shardColour(axes, at) : "#eceef2"}`;
+    const select = () => choose(rank);
+    const attributes = { class: "rank", "data-rank": rank, "aria-label": `rank ${rank}`, style, onclick: select, onmouseenter: select };
+    panels.get(title).append(html("button", attributes, cell > 20 && String(rank)));
+  }
+  const directions = [across && `${across} across`, down && `${down} down`].filter(Boolean).join(", ");
+  return html(
+    "div",
+    {},
+    html("p", { class: "faint" }, `${count < product(shape) ? `The first ${count} ranks` : "Ranks"}${directions && `: ${directions}`}`),
+    html("div", { class: "panels" }, [...panels].map(([title, grid]) => html("div", {}, span("faint", title), grid))),
+  );
+}
+
+function holding(tensor, cuts, rank) {
+  const at = coordinatesOf(rank);
+  const who = `Rank ${rank} (${data.mesh.names.map((name) => `${name}=${at[name]}`).join(", ")})`;
+  if (!holds(tensor, at)) return [`${who} holds none of it.`];
+  const parts = cuts.map((cut) => cut.parts[indexAlong(cut.axes, at)]);
+  const slices = parts.map(({ runs, more }, dim) => {
+    const listed = runs.slice(0, 3).map((run) => run.join(":")).join(" + ") || "0:0";
+    return cuts[dim].axes.length ? listed + (runs.length + more > 3 ? " + …" : "") : ":";
+  });
+  const partial = tensor.partial.length ? `, as one part to be combined over ${tensor.partial.join(" and ")}` : "";
+  return [`${who} holds `, html("code", {}, `[${slices.join(", ")}]`), `, of shape [${parts.map((part) => part.length).join(", ")}]${partial}.`];
+}
+
+const sourceLine = ([short, full, code]) => html("span", { title: full }, short, " ", html("code", {}, code));
+
+function pick(index, view = Object.keys(data.tensors[index].views)[0]) {
+  const tensor = data.tensors[index];
+  const cuts = tensor.views[view].cuts.map((cut) => data.cuts[cut]);
+  const axes = data.mesh.names.filter((name) => cuts.some((cut) => cut.axes.includes(name)));
+  const [picture, held] = [html("div"), html("p", { id: "holding" })];
+  const mesh = meshPicture(tensor, axes, choose);
+  function choose(rank) {
+    picture.replaceChildren(tensorPicture(tensor, cuts, axes, coordinatesOf(rank)));
+    held.replaceChildren(...holding(tensor, cuts, rank));
+    for (const cell of mesh.querySelectorAll(".rank")) cell.classList.toggle("held", Number(cell.dataset.rank) === rank);
+  }
+  const views = Object.keys(tensor.views);
+  const tabs = views.map((name) => html("button", { "aria-pressed": name === view, onclick: () => pick(index, name) }, name));
+  const facts = [...Object.entries(tensor.why), ["source", tensor.line[0] && sourceLine(tensor.line)], ["same in", tensor.alike]];
+  byId("tensor").replaceChildren(
+    html("h2", {}, tensor.name, !tensor.name.startsWith(tensor.module) && html("small", {}, `in ${tensor.module}`)),
+    html("p", { class: "tabs" }, html("code", {}, `${tensor.views[view].type} `, chip({ ...tensor, ...tensor.views[view] })), " ", views.length > 1 && tabs),
+    html("div", { class: "pictures" }, picture, mesh),
+    held,
+    html("dl", { id: "why" }, facts.filter(([, text]) => text).flatMap(([name, text]) => [html("dt", {}, name), html("dd", {}, text)])),
+  );
+  choose(range(product(data.mesh.shape)).find((rank) => holds(tensor, coordinatesOf(rank))));
+  for (const row of document.querySelectorAll(".row")) row.classList.toggle("chosen", row.dataset.tensor === String(index));
+}
+
+// Timeline, memory and tables
+
+function duration(seconds) {
+  const [scale, unit] = seconds >= 1 || !seconds ? [1, "s"] : seconds >= 1e-3 ? [1e3, "ms"] : [1e6, "µs"];
+  return `${Number((seconds * scale).toPrecision(3))} ${unit}`;
+}
+const actionColour = (kind, shade = 0) => `hsl(${ACTION_COLOURS[kind][0]} ${ACTION_COLOURS[kind][1]}% ${56 - 22 * shade}%)`;
+
+function drawTimeline() {
+  const { spans, ranks, seconds, kinds } = data.timeline;
+  const [left, lane, gap] = [48, ranks > 8 ? 14 : 22, 3];
+  const width = Math.max(byId("timeline").clientWidth - left - 2, 200) * 2 ** byId("zoom").value;
+  const stages = range(ranks).map((rank) => [...new Set(spans.filter((each) => each[0] === rank).map((each) => each[2]))]);
+  const hatch = svg("pattern", { id: "idle", width: 5, height: 5, patternUnits: "userSpaceOnUse", patternTransform: "rotate(45)" },
+    svg("rect", { width: 2, height: 5, fill: "#cfd4dd" }));
+  const lanes = range(ranks).flatMap((rank) => [
+    svg("text", { x: 0, y: rank * (lane + gap) + lane / 2 + 4 }, `${data.mesh.pipeline}=${rank}`),
+    svg("rect", { x: left, y: rank * (lane + gap), width, height: lane, fill: "url(#idle)" }),
+  ]);
+  const boxes = spans.flatMap(([rank, kind, stage, microbatch, start, end]) => {
+    const [x, y, length] = [left + start * width, rank * (lane + gap), (end - start) * width];
+    const colour = actionColour(kind, stages[rank].indexOf(stage) / stages[rank].length);
+    const title = svg("title", {}, `${kinds[kind]} of stage ${stage}, micro-batch ${microbatch}: ${duration((end - start) * seconds)}`);
+    return [
+      svg("rect", { class: "action", x, y, width: length > 3 ? length - 0.7 : length, height: lane, fill: colour }, title),
+      length > 3 + 7 * String(microbatch).length && svg("text", { class: "number", x: x + length / 2, y: y + lane / 2 + 4 }, String(microbatch)),
+    ];
+  });
+  const count = Math.max(Math.round(width / 160), 1);
+  const ticks = range(count + 1).map((tick) => {
+    const anchor = tick === 0 ? "start" : tick === count ? "end" : "middle";
+    return svg("text", { x: left + (tick * width) / count, y: ranks * (lane + gap) + 12, "text-anchor": anchor }, duration((tick * seconds) / count));
+  });
+  byId("timeline").replaceChildren(svg("svg", { width: left + width, height: ranks * (lane + gap) + 16 }, hatch, lanes, boxes, ticks));
+  const used = Object.keys(kinds).filter((kind) => spans.some((each) => each[1] === kind));
+  byId("timeline-legend").replaceChildren(
+    ...used.map((kind) => key(actionColour(kind), kinds[kind])),
+    html("span", {}, span("swatch idle"), "bubble"),
+    span("faint", `Numbers are micro-batches${stages[0].length > 1 ? "; a rank's later stages are darker" : ""}.`),
+  );
+}
+
+function drawMemory() {
+  const { kinds, limit, rows } = data.memory;
+  const peak = Math.max(...rows.map((row) => row.total[0]));
+  // A limit far above the peak would leave nothing to see.
+  const scale = limit[0] > 4 * peak ? peak : Math.max(peak, limit[0]);
+  byId("memory-limit").append(`${limit[0] <= scale ? "the red line is" : "far below"} the limit of ${limit[1]}`);
+  byId("memory-legend").append(...kinds.map((kind, index) => key(PALETTE[index], kind)));
+  for (const row of rows) {
+    const parts = row.parts.map(([size, text], index) =>
+      html("span", { title: `${kinds[index]}: ${text}`, style: `width:${(100 * size) / scale}%;background:${PALETTE[index]}` }, size > scale / 18 && text),
+    );
+    const line = limit[0] <= scale && html("span", { class: "limit", style: `left:${(100 * limit[0]) / scale}%` });
+    const name = html("span", { title: row.ranks }, row.name, " ", row.ranks.length < 24 && span("faint", row.ranks));
+    byId("memory").append(name, html("div", { class: "stack" }, parts, line), span("figure", row.total[1]));
+  }
+}
+
+/** Headings that begin with ">" are of figures, which align right. */
+function table(headings, rows) {
+  if (!rows.length) return html("p", { class: "faint" }, "None.");
+  const kind = (column) => ({ class: headings[column].startsWith(">") ? "figure" : "" });
+  const head = html("tr", {}, headings.map((text, column) => html("th", kind(column), text.replace(">", ""))));
+  return html("table", {}, head, rows.map((row) => html("tr", {}, row.map((cell, column) => html("td", kind(column), cell)))));
+}
+
+document.title = `${data.title} · autopar`;
+for (const id of ["title", "subtitle", "note"]) byId(id).append(data[id]);
+for (const [name, figure] of Object.entries(data.figures)) {
+  byId("figures").append(html("div", {}, html("dt", {}, name), html("dd", {}, figure)));
+}
+byId("legend").append(...[...layoutColours].map(([kind, colour]) => key(colour, kind)));
+byId("tree").append(moduleNode(data.tree));
+const interest = (tensor) => (tensor.weight ? product(tensor.shape) : 0);
+if (data.tensors.length) pick(data.tensors.reduce((best, each, index) => (interest(each) > interest(data.tensors[best]) ? index : best), 0));
+drawTimeline();
+byId("zoom").oninput = window.onresize = drawTimeline;
+drawMemory();
+byId("collectives").append(
+  table(
+    ["kind", "over", "phase", "module", "stages", ">bytes a call", ">calls", ">in all", "source"],
+    data.collectives.map(({ cells, figures, line }) => [...cells, ...figures, sourceLine(line)]),
+  ),
+);
+byId("runners-up").append(table(["plan", ">step time", ">peak memory", "fits"], data.runnersUp));
