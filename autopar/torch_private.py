@@ -142,7 +142,7 @@ def lean_tracing() -> Iterator[None]:
     """Within make_fx: notes no torch function on the nodes, and traces through `torch.compile`d code."""
     with (
         torch.fx.experimental.proxy_tensor._temp_remove_metadata_torch_function_mode(),
-        torch._dynamo.config.patch(error_on_nested_fx_trace=False),
+        torch.compiler.set_stance("force_eager"),
     ):
         yield
 
@@ -163,8 +163,11 @@ def calls_redirected(module: torch.nn.Module, target: Callable[..., Any]) -> Ite
     """Sends calls of `module` to `target`, but for those that `target` itself makes."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        with mock.patch.dict(vars(module), _compiled_call_impl=None):
+        del module._compiled_call_impl
+        try:
             return target(*args, **kwargs)
+        finally:
+            module._compiled_call_impl = call
 
     module._compiled_call_impl = call
     try:

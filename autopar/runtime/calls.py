@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from autopar.capture.request import TARGET, Key, Request
-from autopar.capture.state import fingerprint
 from autopar.capture.trees import Template, flatten
+from autopar.capture.watch import Watch
 from autopar.completion import batch_dims
 from autopar.errors import Error, ExecutionError
 from autopar.ir.mesh import FakeMesh
@@ -30,8 +30,8 @@ __all__ = ["Arguments", "Bound", "Call", "Dispatcher", "Mode"]
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _REMEMBERED = 64
 _FEED_GLOBAL = (
-    'With inputs="global" every rank passes the same whole batch: seed the loaders alike. If each data rank loads its own '
-    'rows, as with a DistributedSampler, compile with Strategy(inputs="local").'
+    'With inputs="global" every rank passes the same whole batch: seed the loaders alike. If each data rank loads its '
+    'own rows, as with a DistributedSampler, compile with Strategy(inputs="local").'
 )
 _FEED_LOCAL = "Ranks of one data rank must pass the same rows: give the sampler model.data_rank and model.data_size."
 
@@ -72,6 +72,7 @@ class Dispatcher:
         self._defaults = {p.name: p.default for p in parameters if p.kind in _POSITIONAL}
         self._names = [f"{name}_" if name == TARGET else name for name in self._defaults]
         self._modules = [*module.modules(), *(loss_fn.modules() if isinstance(loss_fn, torch.nn.Module) else ())]
+        self._watch = Watch(module)
         self._families: dict[Hashable, Family] = {}
         self._varied: dict[Hashable, list[Deal]] = {}
         self._numbers: dict[str, Any] = {}  # each numeric argument's value at the latest compile
@@ -120,7 +121,7 @@ class Dispatcher:
             types := tuple([(name, x.dtype, x.ndim, x.requires_grad) for name, x in tensors.items()]),
             weights.signature(),
             torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
-            fingerprint(self._modules),
+            self._watch.fingerprint(),
         )
         family = self._families.get(key) or Family(self._varied.setdefault(types, []), self.data_rank)
         draws = what not in ("prepare", "backward")
@@ -222,7 +223,10 @@ class Dispatcher:
         try:
             try:
                 executable = family.compile(
-                    compiler, request, dealt, lambda b: b.executable.for_rank(rank).sized(b.grid)
+                    compiler,
+                    replace(request, watch=self._watch),
+                    dealt,
+                    lambda b: b.executable.for_rank(rank).sized(b.grid),
                 )
             except Exception as error:
                 if self.real:
@@ -244,13 +248,13 @@ class Dispatcher:
         """A way to open later, in the backward pass, under the autocast and training flags that hold now."""
         device = self.compiler.weights.device.type
         autocast = torch.autocast(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
-        training, state = [module.training for module in self._modules], fingerprint(self._modules)
+        training, state = [module.training for module in self._modules], self._watch.fingerprint()
 
         def reopen(mode: Mode, cotangents: Sequence[Tensor]) -> Call:
             current = [module.training for module in self._modules]
             try:
                 self._set_training(training)
-                if fingerprint(self._modules) != state:
+                if self._watch.fingerprint() != state:
                     raise ExecutionError(
                         "A module's attribute changed between a forward and its backward. Set it after."
                     )
@@ -285,8 +289,8 @@ def _check_whole_inputs(tensors: Mapping[str, Tensor], dealt: Deal, exchange: Ex
     for name, each in zip(tensors, sums):
         if name not in dealt.dims and len(set(each)) > 1:
             raise ExecutionError(
-                f"{name!r} has no rows, so it belongs to the whole batch, but its values differ between the ranks. Pass "
-                "the same on all (add up a count over model.data_group), or give its rows' dimension in batch_dims."
+                f"{name!r} has no rows, so it belongs to the whole batch, but its values differ between the ranks. "
+                "Pass the same on all (sum a count over model.data_group), or give its rows' dimension in batch_dims."
             )
 
 
@@ -297,7 +301,7 @@ def _check_compiled(outcomes: Sequence[tuple[str | None, int | None, str | None]
     for rank, (_, program, plan) in enumerate(outcomes):
         if (program, plan) != outcomes[0][1:]:
             raise ExecutionError(
-                f"Ranks 0 and {rank} made different {'programs' if plan == outcomes[0][2] else 'plans'} of one call. The "
-                "model's attributes, constants and frozen parameters, autocast, the arguments that are no tensors and "
-                "the options of compile must be the same on all ranks."
+                f"Ranks 0 and {rank} made different {'programs' if plan == outcomes[0][2] else 'plans'} of one call. "
+                "The model's attributes, constants and frozen parameters, autocast, the arguments that are no tensors "
+                "and the options of compile must be the same on all ranks."
             )

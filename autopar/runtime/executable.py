@@ -35,6 +35,7 @@ class Executable:
         self.graph, self.backend = captured.graph, BACKENDS[backend]
         self.grid = self.context.grid
         self.random = bool(self.graph.sources[Source.SEED][""].users)
+        self.written_inputs = {key: value for key, value in self.graph.outputs.items() if key[0] == "input"}
         self.ragged: Ragged | None = None  # if data ranks may run it at lengths of their own
         self._programs: dict[Place, Program] = {}
         self._ranks: dict[int, RankProgram] = {}

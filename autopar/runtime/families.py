@@ -29,7 +29,7 @@ class Bound(NamedTuple):
 
 
 def generalise(deals: Sequence[Deal], rows: Mapping[str, int], fixed: set[tuple[str, int]]) -> Symbolic:
-    """Symbols for the last deal. Sizes that were always equal share one; 0 and 1 broadcast, so they stay as they are."""
+    """Symbols for the last deal. Sizes that were always equal share one; 0 and 1 broadcast, so they get none."""
     numbers: dict[Hashable, int] = {}
     symbolic = {}
     for name, shape in deals[-1].longest.items():
@@ -41,7 +41,7 @@ def generalise(deals: Sequence[Deal], rows: Mapping[str, int], fixed: set[tuple[
 
 
 class Family:
-    """`varied` is shared with the other families that take these inputs: the deals of those whose sizes have changed."""
+    """`varied` is shared by the families that take these inputs: the deals of those whose sizes have changed."""
 
     def __init__(self, varied: list[Deal], data_rank: int) -> None:
         self.varied, self.data_rank = varied, data_rank
@@ -144,7 +144,7 @@ class Family:
 def _unlike(deal: Deal) -> PlanError:
     name, dim = deal.ragged[0]
     return PlanError(
-        f"Dimension {dim} of {name!r} has the lengths {[each[name][dim] for each in deal.shapes]} on the data ranks, and "
-        "no one program holds for them all: a length is under 2, or the model's Python code depends on the lengths or "
+        f"Dimension {dim} of {name!r} has the lengths {[each[name][dim] for each in deal.shapes]} on the data ranks, "
+        "and no one program holds for all: a length is under 2, or the model's Python code depends on the lengths or "
         "on the number of rows (len(x) fixes it; x.shape[0] does not). Pad all ranks' rows to one length."
     )

@@ -49,7 +49,7 @@ def _replaced(argument: Any, mapping: Mapping[Any, Any]) -> Any:
 
 
 class Ragged:
-    """Making one checks the instructions, and raises a `PlanError` if `lengths` may not differ. `apply` changes them."""
+    """Making one checks the instructions, and raises a `PlanError` if `lengths` may not differ. `apply` edits them."""
 
     def __init__(self, lowered: Lowered, rows: Any, lengths: frozenset[Any]) -> None:
         self.lowered, self.rows, self.lengths = lowered, rows, lengths
@@ -83,10 +83,9 @@ class Ragged:
         return not self.lengths.isdisjoint(_symbols(argument))
 
     def _refuse(self, instruction: Instruction, why: str) -> PlanError:
-        op = instruction.op
+        place = f"{op.name} in {op.where}" if (op := instruction.op) else "the model"
         return PlanError(
-            f"The data ranks padded their rows to different lengths, but {f'{op.name} in {op.where}' if op else 'the model'} "
-            f"{why}. Pad all ranks' rows to one length."
+            f"The data ranks' rows have different lengths, but {place} {why}. Pad all ranks' rows to one length."
         )
 
     def _check(self, instruction: Instruction) -> None:
@@ -162,12 +161,12 @@ class Ragged:
         source, chain = gather.operands[0], [gather]
         factors = factors_of(source.dims)
         whole = all(p < 0 or not self._is_ragged(factors[p][1]) for p in source.layout)
+        if gather.target != "all_gather" or any(self._is_ragged(factor.widths) for _, factor in factors):
+            raise self._refuse(gather, "combines all ranks' rows position by position")
         for instruction in chain:
             if instruction.target not in ("all_gather", "all_reduce", "give") or not whole:
                 raise self._refuse(instruction, "needs other ranks' rows together with its own")
             chain += [user for result in instruction.results for user in self._users.get(result, ())]
-        if gather.target != "all_gather" or any(self._is_ragged(factor.widths) for _, factor in factors):
-            raise self._refuse(gather, "combines all ranks' rows position by position")
         if any(each.target == "give" and each.args[0] not in ("output", "input", "input_gradient") for each in chain):
             raise self._refuse(gather, "needs other ranks' rows together with its own")
         self._padded += chain

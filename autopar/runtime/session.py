@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from autopar.capture.refusals import check_unshared
 from autopar.capture.request import Key
 from autopar.ir.graph import Source
 from autopar.ir.storage import locate
@@ -49,6 +50,9 @@ class Session:
         if call.deal.rows is not None:
             self._fit_rows(call, sources)
         sources |= {("buffer", name): weights.get(name) for name in weights.buffer_names}
+        for (kind, name), value in executable.written_inputs.items():
+            tensors = {(Source(source), each): x for (source, each), x in sources.items()}
+            check_unshared((Source(kind), name), tensors, value.producer.where if value.producer else "The model")
         sources |= {("constant", name): tensor.detach() for name, tensor in executable.graph.constants.items()}
         if executable.random:
             seed = call.exchange.seed() if call.exchange else call.seed

@@ -14,8 +14,8 @@ HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 def _no_gradient(*_: Any) -> NoReturn:
     raise ExecutionError(
-        "This parameter was replaced by autopar.compile and gets no gradient, so an optimizer that holds it would train "
-        "nothing. Make the optimizer after compile, from the compiled model's parameters()."
+        "This parameter was replaced by autopar.compile and gets no gradient, so an optimizer that holds it would "
+        "train nothing. Make the optimizer after compile, from the compiled model's parameters()."
     )
 
 

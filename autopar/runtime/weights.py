@@ -83,7 +83,7 @@ class Weights:
         return [member for table in self._holders for member in table.values()]
 
     def _replay_attributes(self) -> None:
-        """Gives values to the deferred tensors that modules hold as plain attributes, which a trace takes as they are."""
+        """Gives values to the deferred tensors that are plain attributes: a trace takes those as they are."""
         holding = [
             (vars(module), name)
             for module in self.module.modules()
@@ -169,6 +169,9 @@ class Weights:
 
     def lacking(self) -> list[str]:
         """The tensors that have no value and no way to get one."""
+        for name in self.absent.keys() & self.buffer_names:
+            if not self.get(name).is_meta:  # the user has assigned it
+                del self.absent[name]
         return [name for name, tensor in self.absent.items() if name not in self._filled and not is_deferred(tensor)]
 
     def make_room(self, state: Mapping[str, Any]) -> None:
@@ -187,8 +190,8 @@ class Weights:
             return
         if lacking := self.lacking():
             raise ExecutionError(
-                f"{lacking[0]!r} is on the meta device and has no value ({len(lacking)} such tensors in all). Build the "
-                "model under autopar.deferred_init(), or give it its values with autopar.load()."
+                f"{lacking[0]!r} is on the meta device and has no value ({len(lacking)} such tensors in all). Build "
+                "the model under autopar.deferred_init(), or give it its values with autopar.load()."
             )
         with lasting():
             wanted = {name: tensor for name, tensor in self.absent.items() if name not in self._filled}
