@@ -17,6 +17,7 @@ from autopar.schedules.zero_bubble import memory_limits
 
 # An unfused update's ops, and how many times in all they read or write a tensor of the parameter's size.
 _SGD, _ADAMW = (2, 3), (12, 20)
+_PACKING_OPS = 4
 _BUCKETS_IN_FLIGHT = 3  # one being filled, one being reduced, and the latter's staging copy
 _GROUPS_IN_FLIGHT = 3  # one in use, one being gathered, and the latter's staging copy
 
@@ -120,12 +121,15 @@ class Accounts:
         return held.stored, gradients, state, copies
 
     def exposed(self, held: Holdings, work: Work) -> float:
-        """The seconds of gathers and reductions that do not hide. `work` is one micro-batch on all the rank's stages."""
+        """The seconds of gathers and reductions that do not hide. `work` is one micro-batch on the rank's stages."""
         overlap, backward = self.prices.cluster.overlap, work.input_gradient + work.weight_gradient
         hidden = min(overlap * held.reduce_seconds, backward)
         cover = self.microbatches * work.seconds - hidden if self.layerwise else work.forward
         hidden += min(overlap * held.gather_seconds, cover)
-        return held.gather_seconds + held.reduce_seconds - hidden
+        cluster, passes = self.prices.cluster, 1 + (2 * self.microbatches if self.layerwise else 1)
+        # Where the host is the device, it also pays for packing and unpacking each tensor.
+        packing = passes * _PACKING_OPS * held.tensors if self.zero and cluster.device_type == "cpu" else 0
+        return held.gather_seconds + held.reduce_seconds - hidden + packing * cluster.op_overhead_seconds
 
     def update(self, held: Holdings) -> float:
         if not held.tensors:

@@ -116,7 +116,7 @@ def explain_plan(plan: "Plan") -> str:
     ]
     if plan.fallbacks:
         lines.append(f"Replicated for want of a rule: {', '.join(plan.fallbacks)}")
-    lines.append("Runners-up, by the search's estimate:" if plan.runners_up else "Runners-up: none")
+    lines.append("Runners-up:" if plan.runners_up else "Runners-up: none")
     lines += [
         f"  {each.description}: {format_seconds(each.step_seconds)}, {format_bytes(each.peak_bytes)}"
         + ("" if each.fits else " (does not fit)")

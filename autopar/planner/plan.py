@@ -157,6 +157,7 @@ def make_plan(
     model: ModelIdentity,
     strategy: Strategy,
     lowered: Lowered,
+    cost: Cost | None = None,
     runners_up: Sequence[RunnerUp] = (),
     notes: Notes | None = None,
 ) -> Plan:
@@ -173,7 +174,7 @@ def make_plan(
         mesh=Mesh(context.mesh.dim_names, context.mesh.shape, context.mesh.process_ids),
         strategy=strategy,
         cluster=problem.cluster,
-        cost=estimate(problem, strategy, lowered, moved),
+        cost=cost or estimate(problem, strategy, lowered, moved),
         runners_up=list(runners_up),
         fallbacks=sorted({op.name for op, rule in zip(graph.ops, context.rules) if rule is None}),
         stages=_stages(context, problem.pins.aliases),

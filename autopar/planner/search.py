@@ -1,41 +1,245 @@
-"""Decides what the user left open."""
+"""From a problem to its plan.
 
+    venues      mesh shapes, and which free dimensions cut the batch          survey.py
+    layouts     a few for each venue, from tables over the folded graph       layouts.py
+    candidates  micro-batches, schedule, ZeRO, cuts and recomputation         arrangement.py
+    finalists   the best are simulated, and the very best lowered and priced  here
+
+Nothing depends on a clock or on the order of a set, so every process finds the same plan.
+"""
+
+import heapq
 import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import NamedTuple
 
-from autopar import schedules
 from autopar.completion import complete_layouts
 from autopar.completion.microbatches import complete_microbatches
 from autopar.completion.pins import pin_stages
-from autopar.completion.stages import balanced, complete_stages
+from autopar.completion.stages import complete_stages
 from autopar.completion.storage import complete_storage
+from autopar.errors import PlanError
 from autopar.ir.context import DistributedContext
-from autopar.ir.mesh import PIPELINE
-from autopar.planner.problem import Problem, stage_ranks
+from autopar.ir.graph import Op
+from autopar.passes.chain import lower
+from autopar.passes.collectives import transfers
+from autopar.passes.lowered import Lowered
+from autopar.planner.arrangement import Candidate
+from autopar.planner.cost import Cost
+from autopar.planner.cuts import neighbours
+from autopar.planner.estimate import estimate
+from autopar.planner.explain import describe_memory, describe_strategy, format_bytes
+from autopar.planner.layouts import Layouts
+from autopar.planner.plan import ModelIdentity, Plan, RunnerUp, make_plan
+from autopar.planner.problem import Problem, settings, table
+from autopar.planner.progress import progress
+from autopar.planner.searchers import SEARCHERS
 from autopar.planner.strategy import Strategy
-from autopar.schedules import Schedule
+from autopar.planner.survey import Survey
+from autopar.planner.unsearched import complete
+
+_SLACK = 1.25  # a candidate whose bound is this far above the best is not looked at
+_CLOSE = 1.15  # nor is one lowered whose estimate is
+_PLAYED, _PLAYED_ACTIONS = 24, 60_000  # at most so many tables are simulated, with about so many actions in all
+_POLISHED = 3
+_LOWERED, _LOWERED_OPS = 12, 1500  # likewise for lowering
+_ATTEMPTS = 4
+_RUNNERS_UP = 5
+_TIE = 1 - 1e-9
+
+Timer = Callable[[str], AbstractContextManager[None]]
 
 
-def search(problem: Problem) -> tuple[DistributedContext, Strategy]:
-    """The completed context, and the strategy with every field decided."""
-    mesh = problem.mesh.reshaped(dp=problem.mesh.size()) if problem.mesh.unshaped else problem.mesh
-    context, given, ranks = problem.context(mesh), problem.strategy, mesh.size(PIPELINE)
-    complete_layouts(context)
-    schedule = given.schedule or ("vpp" if (given.chunks or 1) > 1 else "1f1b")
-    if isinstance(schedule, Schedule):
-        count, chunks = given.microbatches or schedule.microbatches, -(-schedule.stages // schedule.ranks)
-    else:
-        factors = (factor for value in context.graph.inputs.values() for _, factor in context.factoring.factors(value))
-        rows = max((context.graph.hint(factor.units) for factor in factors if factor.batch), default=1)
-        rows //= math.prod(context.axes[axis].size for axis in context.state.batch_axes)
-        count = given.microbatches or (max(1, min(rows, 4 * ranks)) if ranks > 1 else 1)
-        chunks = given.chunks or schedules.default_chunks(schedule)
-    demanded = given.demands_microbatches
-    complete_microbatches(context, count, strict=demanded and problem.strict)
-    zero = given.zero if given.zero is not None else 3 if "dp_shard" in mesh.dim_names else 0
-    decided = {"schedule": schedule, "chunks": chunks, "zero": zero, "recompute": given.recompute or False}
-    strategy = given.model_copy(update=decided | {"microbatches": count if demanded else context.state.microbatches})
-    stages = stage_ranks(strategy, mesh)
-    pin_stages(context, problem.pins.stages, stages)
-    complete_stages(context, stages, balanced(context, len(stages), split_points=given.split_points))
-    complete_storage(context, zero)
-    return context, strategy
+class Priced(NamedTuple):
+    strategy: Strategy
+    lowered: Lowered
+    cost: Cost
+
+
+def search(problem: Problem, model: ModelIdentity, timed: Timer = lambda phase: nullcontext()) -> tuple[Plan, Lowered]:
+    """The plan and its programs. `timed` brackets the phase "passes"."""
+    if problem.strategy.search == "none":
+        priced = _price(problem, *complete(problem), timed)
+        _check_fits(problem, priced)
+        return make_plan(problem, model, *priced), priced.lowered
+    with progress() as show:
+        state = _Search(problem, show, timed)
+        winner, priced, ranked = state.run()
+    _check_fits(problem, priced)
+    notes = state.layouts[winner.arranger.venue].notes(winner.arranger)
+    return make_plan(problem, model, *priced, _runners_up(ranked), notes), priced.lowered
+
+
+class _Search:
+    def __init__(self, problem: Problem, show: Callable[[str], None], timed: Timer) -> None:
+        self.problem, self.show, self.timed, self.survey = problem, show, timed, Survey(problem)
+        self.searcher = SEARCHERS[problem.strategy.search](problem.strategy)
+        self.venues, self.layouts = self.survey.venues(), dict[object, Layouts]()
+        self.best = math.inf
+
+    def run(self) -> tuple[Candidate, Priced, list[Candidate]]:
+        """The summaries can be off. If no finalist's real programs fit, the search runs again with less room."""
+        limit = room = float(self.problem.memory_limit)
+        tried: dict[object, tuple[Candidate, Priced]] = {}
+        for attempt in range(_ATTEMPTS):
+            ranked = self.finalists(list(self.candidates(room)), room)
+            count = max(1, min(_LOWERED, _LOWERED_OPS // len(self.problem.graph.ops or [0])))
+            for candidate in ranked[:count]:
+                key = (candidate.arranger, candidate.setting, candidate.cut, candidate.recomputed)
+                close = candidate.fits == ranked[0].fits and candidate.rank[1] <= _CLOSE * ranked[0].rank[1]
+                if close and key not in tried:
+                    self.show(f"lowering ({candidate.arranger.venue})")
+                    context = self.complete(candidate)
+                    tried[key] = candidate, _price(self.problem, context, candidate.strategy, self.timed)
+            winner, priced = _first_best(list(tried.values()), limit)
+            if priced.cost.peak_bytes <= limit or not ranked[0].fits:
+                break
+            first = ranked[0]
+            needed = tried[first.arranger, first.setting, first.cut, first.recomputed][1].cost.peak_bytes
+            room = 0.0 if attempt == _ATTEMPTS - 2 else first.peak * min(limit / needed, 0.99)
+        # The others' figures, for comparison: real where they were lowered, or else corrected as the winner's were.
+        time, space = priced.cost.step_seconds / (winner.seconds or 1), priced.cost.peak_bytes / (winner.peak or 1)
+        figures = [(each, real.cost.step_seconds, float(real.cost.peak_bytes)) for each, real in tried.values()]
+        figures += [(each, each.seconds * time, each.peak * space) for each in ranked[: 100 * _RUNNERS_UP]]
+        others = (replace(each, seconds=seconds, peak=peak, fits=peak <= limit) for each, seconds, peak in figures)
+        return winner, priced, [winner, *others]
+
+    def candidates(self, room: float) -> Iterator[Candidate]:
+        self.best = math.inf
+        for index, venue in enumerate(self.venues):
+            self.show(f"planning mesh {index + 1} of {len(self.venues)} ({venue})")
+            if self.survey.least_seconds(venue) > self.cutoff():
+                continue
+            if venue not in self.layouts:
+                self.layouts[venue] = Layouts(self.survey, venue, self.searcher)
+            found: list[Candidate] = []
+            for kind in ("usual", "small"):
+                for arranger in getattr(self.layouts[venue], kind):
+                    for candidate in self.searcher.arrangements(arranger, room, self.cutoff):
+                        found.append(candidate)
+                        self.best = min(self.best, candidate.seconds if candidate.fits else math.inf)
+                quickest = min(found, key=lambda each: each.seconds, default=None)
+                if quickest is None or quickest.seconds > self.best or (quickest.fits and not quickest.recomputed):
+                    break
+            yield from found
+
+    def cutoff(self) -> float:
+        return _SLACK * self.best
+
+    def finalists(self, candidates: list[Candidate], room: float) -> list[Candidate]:
+        """All candidates in order, with the first simulated, and the very first with their boundaries tuned."""
+        if not candidates:
+            raise self.survey.refusal()
+        self.show("simulating schedules")
+        ranked, played, actions = sorted(candidates, key=lambda each: each.rank), list[Candidate](), 0
+        for candidate in ranked[:_PLAYED]:
+            if actions > _PLAYED_ACTIONS and len(played) >= _POLISHED and any(each.fits for each in played):
+                break
+            played.append(candidate.arranger.evaluate(candidate.setting, candidate.cut, room, play=True))
+            actions += _actions(candidate)
+        played.sort(key=lambda each: each.rank)
+        played[:_POLISHED] = [_polish(candidate, room) for candidate in played[:_POLISHED]]
+        played.sort(key=lambda each: each.rank)
+        return played + ranked[len(played) :]
+
+    def complete(self, candidate: Candidate) -> DistributedContext:
+        arranger, setting = candidate.arranger, candidate.setting
+        context, venue = self.survey.context(arranger.mesh), arranger.venue
+        fixed: list[dict] = [{} for _ in context.axes[:-1]]
+        for site, state in arranger.layout.items():
+            for axis, option in zip(venue.model_axes, state):
+                fixed[axis][site] = option.choice if isinstance(site, Op) else option.gives[0][0]
+        complete_layouts(context, fixed, venue.batch_axes)
+        complete_microbatches(context, setting.microbatches)
+        ranks, runs, cut = arranger.stage_ranks(setting), arranger.staging(setting).runs, candidate.cut
+        pin_stages(context, self.problem.pins.stages, ranks)
+        wanted = {op: stage for stage in range(len(ranks)) for run in runs[cut[stage] : cut[stage + 1]] for op in run}
+        complete_stages(context, ranks, wanted)
+        complete_storage(context, setting.zero)
+        return context
+
+
+def _actions(candidate: Candidate) -> int:
+    return 3 * candidate.setting.microbatches * (len(candidate.cut) - 1)
+
+
+def _polish(candidate: Candidate, room: float) -> Candidate:
+    """Shifts boundaries while that helps: the cut knew neither the schedule nor which stages share a rank."""
+    arranger, setting, budget = candidate.arranger, candidate.setting, _PLAYED_ACTIONS // _POLISHED
+    while (count := budget // (_actions(candidate) + 100)) > 0:
+        cuts = list(neighbours(candidate.cut, arranger.staging(setting).limits))
+        if len(cuts) > count:
+            cuts = heapq.nsmallest(count // 2 + 1, cuts, key=lambda cut: arranger.evaluate(setting, cut, room).rank)
+        budget -= len(cuts) * (_actions(candidate) + 100)
+        shifted = (arranger.evaluate(setting, cut, room, play=True) for cut in cuts)
+        best = min(shifted, key=lambda each: each.rank, default=candidate)
+        if best.rank >= (candidate.rank[0], candidate.rank[1] * _TIE):
+            break
+        candidate = best
+    return candidate
+
+
+def _price(problem: Problem, context: DistributedContext, strategy: Strategy, timed: Timer) -> Priced:
+    with timed("passes"):
+        splits = table(strategy, context.mesh, context.state.microbatches)
+        lowered = lower(context, settings(strategy, splits))
+    return Priced(strategy, lowered, estimate(problem, strategy, lowered, list(transfers(lowered))))
+
+
+def _first_best(tried: list[tuple[Candidate, Priced]], limit: float) -> tuple[Candidate, Priced]:
+    def rank(pair: tuple[Candidate, Priced]) -> tuple[bool, float]:
+        cost = pair[1].cost
+        return (True, cost.peak_bytes) if cost.peak_bytes > limit else (False, cost.step_seconds)
+
+    return min(tried, key=rank)
+
+
+def _describe(candidate: Candidate) -> str:
+    arranger = candidate.arranger
+    fields = describe_strategy(candidate.strategy, arranger.ranks > 1)
+    return f"{arranger.venue}: {fields}" + (f", layout with {arranger.name}" if arranger.name else "")
+
+
+def _runners_up(candidates: list[Candidate]) -> list[RunnerUp]:
+    """The next best after the first, of which at most two share a venue if there are others."""
+    others = {_describe(each): each for each in reversed(candidates)}
+    del others[_describe(candidates[0])]
+    order, seen = sorted(others.items(), key=lambda pair: pair[1].rank), list[object]()
+    turns = []
+    for _, each in order:
+        turns.append(seen.count(each.arranger.venue) // 2)
+        seen.append(each.arranger.venue)
+    chosen = sorted(sorted(range(len(order)), key=turns.__getitem__)[:_RUNNERS_UP])
+    return [
+        RunnerUp(description=text, step_seconds=each.seconds, peak_bytes=round(each.peak), fits=each.fits)
+        for text, each in map(order.__getitem__, chosen)
+    ]
+
+
+def _check_fits(problem: Problem, priced: Priced) -> None:
+    cost, given, mesh = priced.cost, problem.strategy, priced.lowered.context.mesh
+    if cost.peak_bytes <= problem.memory_limit or not problem.bounded:
+        return
+    worst = max(cost.memory, key=lambda memory: memory.total)
+    state = worst.parameters + worst.gradients + worst.optimizer
+    fixed = [name for name in ("microbatches", "zero", "recompute") if getattr(given, name) is not None]
+    devices = math.ceil(mesh.size() * cost.peak_bytes / problem.memory_limit)
+    remedies = {
+        'search="exact"': given.search == "none",
+        f"leaving {' and '.join(fixed)} to the planner": fixed,
+        f"more devices ({devices} or more)": True,
+        "a bare device count, so that the planner shapes the mesh": not problem.mesh.unshaped and mesh.size() > 1,
+        'an optimizer with less state, such as optimizer="sgd"': worst.optimizer > 0.1 * worst.total,
+        "training fewer parameters": worst.gradients + worst.optimizer > 0.3 * worst.total,
+        "a smaller batch or shorter sequences": state < 0.7 * worst.total,
+        "param_dtype=torch.bfloat16": state < 0.7 * worst.total and given.param_dtype is None,
+        "a higher memory_limit": given.memory_limit is not None,
+    }
+    raise PlanError(
+        f"No plan fits the memory limit of {format_bytes(problem.memory_limit)} a device. The least memory found is "
+        f"{format_bytes(cost.peak_bytes)} ({cost.peak_bytes} bytes), on the mesh ({mesh}) with "
+        f"{describe_strategy(priced.strategy, len(cost.memory) > 1)}: {describe_memory(worst)}. "
+        f"What would help: {'; '.join(remedy for remedy, applies in remedies.items() if applies)}."
+    )

@@ -57,6 +57,10 @@ class Strategy(BaseModel):
     recompute: Annotated[bool | tuple[str, ...] | None, BeforeValidator(_globs)] = None
 
     search: Annotated[Literal["exact", "mcmc", "none"], _Word] = "exact"
+    search_seed: int = 0  # of "mcmc", which leaves the global generators alone
+    search_budget: int | None = Field(
+        None, ge=1
+    )  # the steps of each of its chains; by default, in step with their size
     param_dtype: Dtype | None = None
     master_dtype: Dtype | None = None
     reduce_dtype: Dtype | None = None
@@ -79,7 +83,12 @@ class Strategy(BaseModel):
 
     @property
     def demands_microbatches(self) -> bool:
-        return self.microbatches is not None or isinstance(self.schedule, Schedule)
+        return self.demanded_microbatches > 0
+
+    @property
+    def demanded_microbatches(self) -> int:
+        """The count that the user has fixed, in this field or by a table; 0 if it is open."""
+        return self.microbatches or (self.schedule.microbatches if isinstance(self.schedule, Schedule) else 0)
 
     @property
     def stored_dtype(self) -> torch.dtype | None:

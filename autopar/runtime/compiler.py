@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch.distributed as dist
 from torch import nn
 
-from autopar.capture import Captured, capture
+from autopar.capture import Captured, capture, without_collection
 from autopar.capture.request import LOSS, Request
 from autopar.completion import Pins
 from autopar.errors import CaptureError
@@ -17,7 +17,7 @@ from autopar.ir.mesh import FakeMesh, Mesh, ProcessMesh
 from autopar.passes.chain import lower
 from autopar.passes.lowered import Lowered
 from autopar.planner.cluster import Cluster
-from autopar.planner.plan import ModelIdentity, Plan, make_plan
+from autopar.planner.plan import ModelIdentity, Plan
 from autopar.planner.problem import Problem, repeat, settings, table
 from autopar.planner.search import search
 from autopar.planner.strategy import Strategy
@@ -48,6 +48,7 @@ class Compiler:
             check_model(plan, ModelIdentity.of(module, weights.aliases))
             check_decisions(plan)
 
+    @without_collection()
     def compile(self, request: Request) -> Executable:
         self.seconds = {}
         with self._timed("capture"):
@@ -73,22 +74,20 @@ class Compiler:
         return Executable(captured, lowered, schedule, strategy.backend)
 
     def _plan(self, request: Request, captured: Captured, trains: bool) -> Lowered | None:
-        """Makes the plan, for training even if this call does not train. Returns its programs if they are the call's."""
+        """Makes the plan, for training even if this call does not train. Returns its programs if they serve it."""
         planned, problem = captured, self._problem(captured.graph, trains)
         if problem.trainable and not captured.differentiated:
             training = replace(request, differentiate=(LOSS,) if request.loss else None, grad_enabled=True)
             # A model that has no gradient can still be evaluated.
             with self._timed("capture"), suppress(CaptureError):
                 planned = capture(self.module, training)
-        problem, own = replace(problem, graph=planned.graph), planned is captured and request.loss
+        model = ModelIdentity.of(self.module, self.weights.aliases)
         with self._timed("plan"):
-            context, strategy = search(problem)
-        with self._timed("passes"):
-            schedule = table(strategy, context.mesh, context.state.microbatches)
-            lowered = lower(context, settings(strategy, schedule), self.after_pass if own else None)
-        with self._timed("plan"):
-            self.plan = make_plan(problem, ModelIdentity.of(self.module, self.weights.aliases), strategy, lowered)
-        return lowered if own else None
+            self.plan, lowered = search(replace(problem, graph=planned.graph), model, self._timed)
+        self.seconds["plan"] -= self.seconds["passes"]
+        if planned is not captured or not request.loss:
+            return None
+        return lower(lowered.context, lowered.settings, self.after_pass) if self.after_pass else lowered
 
     def _problem(self, graph: Graph, trains: bool) -> Problem:
         stored = {name: self.weights.dtype_of(name).itemsize for name in graph.parameters}

@@ -1,0 +1,124 @@
+"""The few layouts of one venue that are worth arranging, each the minimum of one objective over its space."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from autopar.ir.graph import Op, Value
+from autopar.ir.layout import REPLICATED, Role
+from autopar.ir.mesh import PIPELINE
+from autopar.planner.arrangement import Arranger
+from autopar.planner.explain import Notes, format_seconds
+from autopar.planner.outline import Outline, Site
+from autopar.planner.prices import Prices
+from autopar.planner.searchers import Searcher
+from autopar.planner.sizes import Sizes
+from autopar.planner.space import BREACH, CALLS, MEMORY, SECONDS, SENT, Hub, Space, State
+from autopar.planner.survey import Survey, Venue
+
+_JOINT = 2  # axes that are solved together, beside those of the batch; any further ones follow, two at a time
+_DOMINANT = 1e3  # the weight of a term that comes before all others
+_MORE_TRAFFIC = 1.02  # what `tp` may send for a faster layout, over the least that it could
+_WORTH_IT = 0.98  # and the share of the time that such a layout may take
+
+Layout = dict[Site | Hub, State]
+
+
+class Layouts:
+    def __init__(self, survey: Survey, venue: Venue, searcher: Searcher) -> None:
+        self.survey, self.venue, self.searcher, context = survey, venue, searcher, venue.context
+        self.prices, axes = Prices(survey.problem.cluster, context.mesh), venue.model_axes
+        # Blocks that are pinned differently are of different classes.
+        repinned = context is not survey.base and any(context.pins)
+        self.outline = Outline(context, survey.problem.trainable) if repinned else survey.outline
+        self.tensor = any(context.axes[axis].role is Role.TENSOR for axis in axes)
+        ranks = context.mesh.size(PIPELINE)
+        counts = survey.microbatch_counts(venue) if ranks > 1 else [survey.problem.strategy.demanded_microbatches or 1]
+        self.microbatches = max((count for count in counts if count <= 4 * ranks), default=counts[0])
+        self.space = self._space(axes[:_JOINT], None) if axes else None
+
+    def _space(self, axes: Sequence[int], settled: Layout | None) -> Space:
+        context, rows = self.venue.context, self.venue.data_ranks * self.microbatches
+        sizes = Sizes(self.outline, self.prices, [context.axes[axis].size for axis in axes], rows)
+        return Space(self.outline, context, sizes, axes, self.microbatches, settled)
+
+    def _solve(self, weights: dict[int, float]) -> tuple[Layout, np.ndarray]:
+        """The layout, and its totals of SECONDS, SENT and so on."""
+        space, axes = self.space, self.venue.model_axes
+        assert space is not None
+        vector = np.array([weights.get(channel, 0.0) for channel in range(BREACH + 1)])
+        tables = [*space.tables.singles, *space.tables.pairs.values()]
+        vector[BREACH] = _DOMINANT * sum(float((t.reshape(len(vector), -1).max(1) * vector).sum()) for t in tables) or 1
+        while True:
+            states = self.searcher.layout(space.weighed(vector.tolist()))
+            if len(space.axes) == len(axes):
+                return space.chosen(states), np.zeros(len(vector)) + space.tables.cost(states)
+            space = self._space(axes[: len(space.axes) + _JOINT], space.chosen(states))
+
+    def _arranger(self, layout: Layout, name: str) -> Arranger:
+        like, known = self.outline.like, self.survey.outline.like
+        sites = {site: layout.get(like[site], ()) for site in known}
+        return Arranger(self.survey, self.venue, self.prices, sites, name)
+
+    @cached_property
+    def _fastest(self) -> tuple[Layout, np.ndarray]:
+        return self._solve({SECONDS: 1.0})
+
+    @cached_property
+    def usual(self) -> list[Arranger]:
+        """The fastest layout. But `tp` is a request for tensor parallelism, so it sends next to no more than it must."""
+        if self.space is None:
+            return [self._arranger({}, "")]
+        fastest, totals = self._fastest
+        if not self.tensor or not totals[CALLS]:
+            return [self._arranger(fastest, "")]
+        # A call counts as a quarter of a usual one's bytes, so that none is added to save a few.
+        seconds, call = 1e-3 * totals[SENT] / totals[SECONDS], totals[SENT] / totals[CALLS] / 4
+        frugal, least = self._solve({SENT: 1.0, CALLS: call, SECONDS: seconds})
+        if totals[SENT] > _MORE_TRAFFIC * least[SENT]:
+            fastest, totals = self._solve({SENT: 1.0, SECONDS: 1e2 * seconds})
+        if totals[SENT] > _MORE_TRAFFIC * least[SENT] or totals[SECONDS] > _WORTH_IT * least[SECONDS]:
+            return [self._arranger(frugal, "")]
+        return [self._arranger(fastest, ""), self._arranger(frugal, "fewest transfers")]
+
+    @cached_property
+    def small(self) -> list[Arranger]:
+        """For when memory is short: layouts that give up a share of the time for a like share of it, or any time."""
+        found, known = [], [arranger.layout for arranger in self.usual]
+        totals = self._fastest[1] if self.space else None
+        for name, weight in {"less memory": 1.0, "least memory": 30.0}.items() if totals is not None else ():
+            assert totals is not None
+            layout, _ = self._solve({SECONDS: 1.0, MEMORY: weight * totals[SECONDS] / (totals[MEMORY] or 1)})
+            if (arranger := self._arranger(layout, name)).layout not in known:
+                known.append(arranger.layout)
+                found.append(arranger)
+        return found
+
+    def notes(self, arranger: Arranger) -> Notes:
+        """For each parameter, what its costliest op takes with its backward, and would take if it were not cut."""
+        axes, outline, notes = self.venue.model_axes, self.outline, dict[tuple[int, Value], str]()
+        sizes = Sizes(outline, self.prices, [axis.size for axis in arranger.axes], self.venue.data_ranks)
+        users: dict[str, Op] = {}
+        for op in outline.ops if axes else ():
+            for name in (outline.context.weights[v] for v in op.operands if v in outline.context.weights):
+                if op.results[0] not in outline.context.weights:
+                    users[name] = max(users.get(name, op), op, key=lambda each: outline.flops[each.index])
+        known: dict[tuple[Site, int], tuple[float, float]] = {}
+        for name, op in users.items():
+            value, cuts = outline.graph.parameters[name], tuple(option.choice for option in arranger.layout[op])
+            for column, axis in enumerate(axes):
+                if (key := (outline.like[op], column)) not in known:
+                    whole = (*cuts[:column], outline.context.factoring.choices[op.index][0], *cuts[column + 1 :])
+                    known[key] = sizes.with_backward(op, cuts), sizes.with_backward(op, whole)
+                now, uncut = map(format_seconds, known[key])
+                text = f"{op.name} in {op.where} computes for {now} a step"
+                text += (
+                    f", against {uncut} uncut"
+                    if cuts[column].slot
+                    else ", and cutting it would not repay its transfers"
+                )
+                cut = arranger.layout[value][column].gives[0][0] != REPLICATED
+                tensor = arranger.axes[column].role is Role.TENSOR and cut and value.ndim > 1
+                notes[axis, value] = text + ("; 'tp' cuts every matrix, the way that sends least" if tensor else "")
+        return notes

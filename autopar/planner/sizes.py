@@ -1,0 +1,74 @@
+"""One rank's bytes and seconds for ops that are not lowered yet."""
+
+import math
+from collections.abc import Sequence
+
+from autopar.ir.factoring import Choice
+from autopar.ir.graph import Op, Value
+from autopar.ir.layout import REPLICATED
+from autopar.planner.outline import Outline
+from autopar.planner.prices import Prices, touched
+
+Cuts = tuple[Choice, ...]  # one an axis
+
+
+class Sizes:
+    """`axes` are the sizes of the axes that the search decides; all that cut the batch together make `rows` parts."""
+
+    def __init__(self, outline: Outline, prices: Prices, axes: Sequence[int], rows: int) -> None:
+        self.outline, self.prices, self.axes, self.rows = outline, prices, tuple(axes), rows
+        self.graph, self.factoring = outline.graph, outline.context.factoring
+        self._bytes: dict[tuple[object, ...], float] = {}
+
+    def units(self, value: Value) -> list[int]:
+        return [self.graph.hint(factor.units) for _, factor in self.factoring.factors(value)]
+
+    def share(self, value: Value, layout: Sequence[int], by_rows: bool = True) -> float:
+        share = 1.0
+        for index, (_, factor) in enumerate(self.factoring.factors(value)):
+            parts = self.rows if factor.batch and by_rows else 1
+            parts *= math.prod(size for size, placement in zip(self.axes, layout) if placement == index)
+            if parts > 1 and (units := self.graph.hint(factor.units)):
+                share *= -(-units // parts) / units
+        return share
+
+    def nbytes(self, value: Value, layout: tuple[int, ...] = (), by_rows: bool = True) -> float:
+        key = (value, layout, by_rows)
+        if (found := self._bytes.get(key)) is None:
+            found = self._bytes[key] = self.graph.nbytes(value) * self.share(value, layout, by_rows)
+        return found
+
+    def mirror(self, op: Op, cuts: Cuts, other: Op) -> Cuts:
+        """How a backward op or a helper runs when `op` runs as `cuts`."""
+        factoring, choices = self.factoring, self.factoring.choices[other.index]
+        families = [factoring.family(op, cut) for cut in cuts]
+        return tuple(
+            [next((choice for choice in choices if factoring.family(other, choice) == f), choices[0]) for f in families]
+        )
+
+    def seconds(self, op: Op, cuts: Cuts) -> float:
+        if op in self.outline.views:
+            return 0.0
+        by_rows = any(choice.batch for choice in self.factoring.choices[op.index])
+        tensors, given = (*op.operands, *op.results), len(op.operands)
+        layouts = layouts_of(op, cuts)
+        sizes = [self.nbytes(value, layout, by_rows) for value, layout in zip(tensors, layouts)]
+        operations = self.outline.flops[op.index]
+        if operations:
+            rows = next((value for value in tensors if by_rows and self.factoring.has_batch(value)), None)
+            base = self.share(rows, ()) if rows else 1.0
+            slots = [cut.slot for cut in cuts]
+            for slot in dict.fromkeys(slot for slot in slots if slot):
+                layout = [slot[1] if other == slot else REPLICATED for other in slots]
+                base *= self.share(tensors[slot[0]], layout, by_rows) / self.share(tensors[slot[0]], (), by_rows)
+            operations *= base
+        return self.prices.op(op, operations, touched(op, sizes[:given], sizes[given:]), sum(sizes[given:]))
+
+    def with_backward(self, op: Op, cuts: Cuts) -> float:
+        others = (*self.outline.helpers[op], *self.outline.backward[op])
+        return self.seconds(op, cuts) + sum(self.seconds(other, self.mirror(op, cuts, other)) for other in others)
+
+
+def layouts_of(op: Op, cuts: Cuts) -> list[tuple[int, ...]]:
+    """Of the operands as the op needs them, and then of its results."""
+    return list(zip(*[cut.needs + cut.gives for cut in cuts])) or [()] * (len(op.operands) + len(op.results))
