@@ -1,16 +1,24 @@
 """Functions that are traced in a form of our own, because torch's would hide what may be cut."""
 
+import inspect
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from autopar.capture.losses import cross_entropy, ctc_loss
+from autopar.capture.statistics import batch_norm_forward
 from autopar.rules.attention import attention, attention_backward
+from autopar.rules.pointwise import checked
+from autopar.torch_private import BatchNorm
 
 Tensor = torch.Tensor
+_native_attention = F.scaled_dot_product_attention
 
 
 class _Attention(torch.autograd.Function):
@@ -49,59 +57,86 @@ def _attention(
         and (query.shape[0], query.shape[3]) == (key.shape[0], key.shape[3])
         and (query.shape[1] % key.shape[1] == 0 if enable_gqa else query.shape[1] == key.shape[1])
         and dropout_p == 0
+        and query.numel() != 0 != key.numel()
         and (attn_mask is None or not (attn_mask.requires_grad or is_causal))
         and not (query.is_cuda and (query.dtype == torch.float64 or query.shape[3] % 8))
     )
     if not fused:
         with sdpa_kernel(SDPBackend.MATH):
             options = {"scale": scale, "enable_gqa": enable_gqa}
-            return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)  # type: ignore[arg-type]
+            return _native_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)  # type: ignore[arg-type]
     if attn_mask is not None:
         attn_mask = _autocast(attn_mask)[(None,) * (4 - attn_mask.ndim)]
     return _Attention.apply(_autocast(query), _autocast(key), _autocast(value), attn_mask, bool(is_causal), scale)
 
 
-def _cross_entropy(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None = None,
-    size_average: bool | None = None,
-    ignore_index: int = -100,
-    reduce: bool | None = None,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-) -> Tensor:
-    """In plain reductions, so that the classes may be cut, and the count of labels depends on the labels alone."""
-    dim = min(1, input.ndim - 1)
-    by_class = not target.is_floating_point() and target.shape == input.shape[:dim] + input.shape[dim + 1 :]
-    if not by_class or size_average is not None or reduce is not None or reduction not in ("mean", "sum", "none"):
-        return F.cross_entropy(input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing)
-    x = input.to(torch.promote_types(input.dtype, torch.float32))
-    counted = target != ignore_index
-    target = torch.where(counted, target, 0).long()
-    highest = x.detach().amax(dim, keepdim=True)
-    normaliser = (x - highest).exp().sum(dim).log() + highest.squeeze(dim)
-    losses = normaliser - x.gather(dim, target.unsqueeze(dim)).squeeze(dim)
-    weights = counted.to(x.dtype)
-    if weight is not None:
-        weights = weights * weight[target]
-        losses = losses * weights
-    if label_smoothing:
-        every = normaliser.unsqueeze(dim) - x
-        every = every if weight is None else every * weight.reshape(-1, *[1] * (x.ndim - dim - 1))
-        losses = (1 - label_smoothing) * losses + label_smoothing * every.mean(dim)
-    losses = torch.where(counted, losses, 0.0)
-    if reduction != "none":
-        losses = losses.sum() / weights.sum() if reduction == "mean" else losses.sum()
-    return losses if torch.is_autocast_enabled(x.device.type) else losses.to(input.dtype)
+def _multi_head_attention(*args: Any, **kwargs: Any) -> Any:
+    """A function's own calls are hidden from the mode that caught it, so the one that matters is redirected."""
+    with mock.patch.object(F, "scaled_dot_product_attention", _attention):
+        return F.multi_head_attention_forward(*args, **kwargs)
+
+
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """Traced, torch's form gives a row of zeros for a class that is out of range, where eager mode raises."""
+    if num_classes >= 0:
+        tensor = checked(tensor, (tensor >= 0) & (tensor < num_classes), "A class given to one_hot is out of range.")
+    return F.one_hot(tensor, num_classes)
+
+
+def _embedding_bag(*args: Any, **kwargs: Any) -> Tensor:
+    """A look-up and a sum, so that the table may be cut either way, and bags of one size by the batch."""
+    bound = inspect.signature(F.embedding_bag).bind(*args, **kwargs)
+    bound.apply_defaults()
+    indices, table, offsets, max_norm, _, by_frequency, mode, sparse, weights, closed, padding = (
+        bound.arguments.values()
+    )
+    usual = indices.ndim == (2 if offsets is None else 1) and mode in (("sum", "mean") if weights is None else ("sum",))
+    if not usual or max_norm is not None or by_frequency or sparse:
+        return F.embedding_bag(*args, **kwargs)
+    rows = F.embedding(indices, table, padding)
+    counted = torch.ones_like(indices, dtype=torch.bool) if padding is None else indices != padding % table.shape[0]
+    rows = rows if weights is None else rows * weights.unsqueeze(-1)
+    rows = rows if padding is None else torch.where(counted.unsqueeze(-1), rows, 0)
+    if offsets is None:
+        sums, counts = rows.sum(1), counted.sum(1)
+    else:
+        positions, count = torch.arange(indices.shape[0], device=indices.device), offsets.shape[0]
+        bags, kept = torch.searchsorted(offsets.long(), positions, right=True) - 1, count - closed
+        sums = rows.new_zeros(count, table.shape[1]).index_add(0, bags, rows)[:kept]
+        counts = bags.new_zeros(count).index_add(0, bags, counted.long())[:kept]
+    return sums if mode == "sum" else sums / counts.clamp(min=1).unsqueeze(-1)
+
+
+def _lstm(*args: Any, **kwargs: Any) -> Any:
+    """Step by step, as on other devices: oneDNN's fused layer keeps a workspace that has no dimensions to cut."""
+    with mock.patch.object(torch.backends.mkldnn, "enabled", False):
+        return torch.lstm(*args, **kwargs)
 
 
 OVERRIDES: dict[Callable[..., Any], Callable[..., Any]] = {
-    F.scaled_dot_product_attention: _attention,
-    F.cross_entropy: _cross_entropy,
+    _native_attention: _attention,
+    torch.ops.aten.scaled_dot_product_attention: _attention,
+    torch.ops.aten.scaled_dot_product_attention.default: _attention,
+    F.multi_head_attention_forward: _multi_head_attention,
+    F.cross_entropy: cross_entropy,
+    F.ctc_loss: ctc_loss,
+    F.one_hot: _one_hot,
+    F.embedding_bag: _embedding_bag,
+    torch.lstm: _lstm,
 }
 
 
 class Overrides(TorchFunctionMode):
+    def __enter__(self) -> Any:
+        # Every batch norm sees the whole batch here, so one that would synchronise is traced as a plain one.
+        self._patches = ExitStack()
+        for kind in (BatchNorm, torch.nn.SyncBatchNorm):
+            self._patches.enter_context(mock.patch.object(kind, "forward", batch_norm_forward))
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        self._patches.close()
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return OVERRIDES.get(function, function)(*args, **(kwargs or {}))

@@ -2,14 +2,19 @@
 
 from autopar.rules import attention as attention
 from autopar.rules import contractions as contractions
+from autopar.rules import convolutions as convolutions
 from autopar.rules import factories as factories
+from autopar.rules import images as images
 from autopar.rules import indexing as indexing
+from autopar.rules import linalg as linalg
+from autopar.rules import losses as losses
 from autopar.rules import normalisations as normalisations
 from autopar.rules import pointwise as pointwise
 from autopar.rules import random as random
 from autopar.rules import reductions as reductions
 from autopar.rules import sections as sections
 from autopar.rules import views as views
-from autopar.rules.registry import register_rule, rules_of
+from autopar.rules.custom import register_rule
+from autopar.rules.registry import rules_of
 
 __all__ = ["register_rule", "rules_of"]

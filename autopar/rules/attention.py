@@ -154,4 +154,7 @@ def _attention(op: Op) -> Rule:
     else:
         labels = f"{query}, {query}, {key}, {key}, {query}, b (h g) q{mask} -> {query}, {key}, {key}"
     whole, sizes = "q" if arguments["causal"] else "", {"h": arguments["key"].shape[1]}
-    return describe(op, labels, whole=whole, sizes=sizes, local=local)
+    # Two products forward and five backward, of which a causal kernel skips half.
+    products = (2 if forward else 5) * (1 if arguments["causal"] else 2)
+    flops = products * arguments["query"].numel * arguments["key"].shape[2]
+    return describe(op, labels, whole=whole, sizes=sizes, local=local, flops=flops)

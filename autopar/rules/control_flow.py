@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 from autopar.rules.operators import define
-from autopar.rules.registry import register_rule
+from autopar.rules.registry import rule
+from autopar.rules.rule import describe
 
 _LOOP = "int loop, bool reverse, SymInt trips"
 
@@ -28,7 +29,7 @@ def _mark(head: str, labels: str, shape: Any = lambda x, *_: x.shape, **options:
         return x.new_empty(shape(x, *rest))
 
     op = define(f"{head}, {_LOOP}) -> Tensor", _unrunnable, fake)
-    register_rule(op, labels, **options)
+    rule(op)(lambda call: describe(call, labels, **options))
     return op
 
 

@@ -12,7 +12,7 @@ import torch
 from autopar.ir.graph import Op, Value
 from autopar.ir.program import Call, Local
 from autopar.rules.registry import rule
-from autopar.rules.rule import Rule, Site, broadcast, describe, numbered
+from autopar.rules.rule import Rule, Site, broadcast, describe, numbered, uncut
 
 aten = torch.ops.aten
 
@@ -81,10 +81,10 @@ def _unequal(index: Value, dim: int, *others: Value) -> list[int]:
 
 
 @rule(aten.gather.default)
-def _gather(op: Op) -> Rule | None:
+def _gather(op: Op) -> Rule:
     (x, index), dim = op.operands, op.args[1]
     if x.ndim != index.ndim or not x.ndim:
-        return None
+        return uncut(op)
 
     def local(site: Site) -> Call:
         part = site.operands[0]
@@ -98,10 +98,10 @@ def _gather(op: Op) -> Rule | None:
 
 
 @rule(aten.scatter_add.default)
-def _scatter_add(op: Op) -> Rule | None:
+def _scatter_add(op: Op) -> Rule:
     (x, index, source), dim = op.operands, op.args[1]
     if x.ndim != index.ndim or not x.ndim or source.shape != index.shape:
-        return None
+        return _scatter(op)
 
     def local(site: Site) -> Call:
         part, *rest = site.operands
@@ -112,6 +112,57 @@ def _scatter_add(op: Op) -> Rule | None:
     whole = [*_unequal(index, dim, x), *([] if x.dtype.is_floating_point else ["range", dim % x.ndim])]
     labels = [_beside(x, index, dim, "range"), numbered(index), numbered(index), _beside(x, index, dim, "range")]
     return describe(op, labels, whole=whole, contiguous=["range"], addends=[0], linear=[[0, 2]], local=local)
+
+
+@rule(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce, aten.scatter_reduce)
+def _scatter(op: Op) -> Rule:
+    values, dim = (*op.operands, *op.results), op.args[1]
+    if any(value.ndim != values[0].ndim for value in values) or not values[0].ndim:
+        return uncut(op)
+    unequal = [dim, *_unequal(op.operands[1], dim, *values)]
+    return describe(op, [numbered(value, unequal) for value in values])
+
+
+@rule(aten.index_select.default)
+def _index_select(op: Op) -> Rule:
+    (x, index), dim = op.operands, op.args[1]
+    if not x.ndim:
+        return uncut(op)
+    labels = [numbered(x, without=[dim]), [dim % x.ndim] * index.ndim, numbered(op.results[0])]
+    return describe(op, labels, linear=[[0]])
+
+
+@rule(aten.index_add.default, aten.index_copy.default, aten.index_reduce, aten.index_fill)
+def _index_write(op: Op) -> Rule:
+    (x, index, *source), dim = op.operands, op.args[1]
+    if not x.ndim:
+        return uncut(op)
+    table = numbered(x, without=[dim])
+    labels = [table, [dim % x.ndim] * index.ndim, *map(numbered, source), table]
+    if op.target is aten.index_add.default and x.dtype.is_floating_point:
+        return describe(op, labels, addends=[0], linear=[[0, 2]])
+    return describe(op, labels, reduction=None)
+
+
+@rule(aten.searchsorted.Tensor, aten.bucketize.Tensor, aten.isin.Tensor_Tensor, aten.take)
+def _search(op: Op) -> Rule:
+    """Each element of one operand is looked up in all of the others, or in its own row of them."""
+    sought = op.arguments.get("index") or op.arguments.get("elements") or op.arguments["self"]
+    position = 1 if op.target in (aten.searchsorted.Tensor, aten.take.default) else 0
+    by_row = op.target is aten.searchsorted.Tensor
+    labels = [
+        numbered(sought) if index == position else numbered(value, [-1] if by_row else range(value.ndim))
+        for index, value in enumerate(op.operands)
+    ]
+    return describe(op, [*labels, numbered(sought)], local=Site.packed)
+
+
+@rule(aten.histc, aten.put, aten.masked_scatter, aten.masked_scatter_backward, aten.repeat_interleave.Tensor)
+def _by_flat_position(op: Op) -> Rule:
+    # Counts over a range that is given add up. Without one, the range is that of the whole tensor.
+    if op.target is aten.histc.default and op.arguments["min"] != op.arguments["max"]:
+        return describe(op, "... -> _")
+    return uncut(op)
 
 
 def _counts_up(index: Value, length: Any) -> int | None:
@@ -131,7 +182,7 @@ def count_up(shape: list[int], like: torch.Tensor) -> torch.Tensor:
     return torch.arange(math.prod(shape), device=like.device).reshape(shape)
 
 
-@rule(aten.index.Tensor, aten.index_put.default, contextual=True)
+@rule(aten.index.Tensor, aten._unsafe_index, aten.index_put.default, aten._unsafe_index_put, contextual=True)
 def _index(op: Op) -> Rule | None:
     """Advanced indexing. A dimension indexed by `arange` is shared with the result, as in `x[arange(batch), last]`."""
     x, indices = op.operands[0], op.args[1]
@@ -156,7 +207,7 @@ def _index(op: Op) -> Rule | None:
 
         return site.call(indices=[index(dim, part) for dim, part in enumerate(site.arguments["indices"])])
 
-    if op.target is aten.index.Tensor:
+    if "values" not in op.arguments:
         return describe(op, [*labels, selection], linear=[[0]], local=local)
     values = op.operands[-1]
     if values.ndim > len(selection):

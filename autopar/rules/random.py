@@ -11,14 +11,14 @@ from autopar.ir.graph import Op
 from autopar.ir.program import Call
 from autopar.rules.operators import define
 from autopar.rules.registry import rule
-from autopar.rules.rule import Rule, describe
+from autopar.rules.rule import Rule, describe, uncut
 
 Tensor = torch.Tensor
 
 # The multipliers of SplitMix64 and of MurmurHash3's finaliser, as signed integers.
 _GOLDEN = 0x9E3779B97F4A7C15 - (1 << 64)
 _WIDE = (0xBF58476D1CE4E5B9 - (1 << 64), 0x94D049BB133111EB - (1 << 64))
-_NARROW = (0x85EBCA6B - (1 << 32), 0xC2B2AE35 - (1 << 32))
+_NARROW = 0xC2B2AE35 - (1 << 32)
 
 
 def _mix(x: Tensor) -> Tensor:
@@ -27,24 +27,34 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ ((x >> 31) & ((1 << 33) - 1))
 
 
-def hashed_bits(seed: Tensor, stream: int, indices: Sequence[Tensor]) -> Tensor:
-    """Uniform int32s. Rows and columns get strong keys of their own, so the full-size work is a few 32-bit passes."""
-    rows = _mix(seed + stream)
-    columns = _mix(rows + _GOLDEN)
+def hashed_bits(seed: Tensor, stream: int, indices: Sequence[Tensor], wide: bool = False) -> Tensor:
+    """Uniform int64s, or int32s whose high bits are as good.
+
+    Rows and columns get strong keys of their own, so for the latter the full-size work is a few 32-bit passes.
+    """
+    rows = _key(seed, stream)
+    columns = _mix(~rows)
     for index in indices[:-1]:
         rows = _mix(rows.unsqueeze(-1) + index * _GOLDEN)
     if indices:
         rows, columns = rows.unsqueeze(-1), _mix(columns + indices[-1] * _GOLDEN)
-    bits = (rows.to(torch.int32) ^ columns.to(torch.int32)).mul_(_NARROW[0])
-    return (
-        bits.bitwise_xor_((bits >> 15).bitwise_and_((1 << 17) - 1)).add_((rows >> 32).to(torch.int32)).mul_(_NARROW[1])
-    )
+    if wide:
+        return _mix(rows + columns)
+    bits = (rows.to(torch.int32) ^ columns.to(torch.int32)).mul_((columns >> 32).to(torch.int32) | 1)
+    bits.bitwise_xor_((bits >> 15).bitwise_and_((1 << 17) - 1))
+    return bits.add_((rows >> 32).to(torch.int32)).mul_(_NARROW)
+
+
+def _key(seed: Tensor, stream: int) -> Tensor:
+    return _mix(_mix(seed) + stream)
+
+
+def _fake_bits(seed: Tensor, stream: int, indices: Sequence[Tensor], wide: bool = False) -> Tensor:
+    return seed.new_empty([index.shape[0] for index in indices], dtype=torch.int64 if wide else torch.int32)
 
 
 random_bits = define(
-    "random_bits(Tensor seed, int stream, Tensor[] indices) -> Tensor",
-    hashed_bits,
-    lambda seed, stream, indices: seed.new_empty([index.shape[0] for index in indices], dtype=torch.int32),
+    "random_bits(Tensor seed, int stream, Tensor[] indices, bool wide=False) -> Tensor", hashed_bits, _fake_bits
 )
 
 
@@ -53,3 +63,18 @@ def _random_bits(op: Op) -> Rule:
     dims = range(op.results[0].ndim)
     labels = [[], *([dim] for dim in dims), dims]
     return describe(op, labels, local=lambda site: Call(hashed_bits, tuple(site.arguments.values())))
+
+
+def _sample(seed: Tensor, stream: int, name: str, parameters: Sequence[Tensor]) -> Tensor:
+    generator = torch.Generator(seed.device).manual_seed(int(_key(seed, stream)))
+    # The kernel draws in the order of memory, which must not depend on how the tensor was put together.
+    return getattr(torch.ops.aten, name).default(*(x.contiguous() for x in parameters), generator)
+
+
+# A sampler that rejects draws takes a varying number of them, so every rank runs all of it, from one seed.
+sample = define(
+    "sample(Tensor seed, int stream, str name, Tensor[] parameters) -> Tensor",
+    _sample,
+    lambda seed, stream, name, parameters: parameters[0].new_empty(parameters[0].shape),
+)
+rule(sample)(uncut)

@@ -8,8 +8,9 @@ import torch
 from autopar.ir.graph import Op
 from autopar.ir.layout import PARTIAL_MAX, PARTIAL_MIN
 from autopar.ir.program import Call
+from autopar.rules.operators import define
 from autopar.rules.registry import rule
-from autopar.rules.rule import Rule, Site, describe, numbered
+from autopar.rules.rule import Rule, Site, along, describe, numbered
 
 aten = torch.ops.aten
 
@@ -59,11 +60,55 @@ def _minimum(op: Op) -> Rule:
     return describe(op, reduction_labels(op), reduction=PARTIAL_MIN)
 
 
-@rule(aten.argmax, aten.argmin, aten.max.dim, aten.min.dim)
+def share_of_variance(x: torch.Tensor, mean: torch.Tensor, dims: list[int], divisor: float) -> torch.Tensor:
+    """The squared deviations from the whole tensor's `mean`, summed over this part and divided.
+
+    They are taken from the part's own mean, and then shifted: no difference of large squares loses the digits.
+    """
+    if dims == [0, *range(2, x.ndim)] and x.ndim > 1 and x.dtype == mean.dtype:
+        own, spread = torch.batch_norm_update_stats(x, None, None, 0.0)  # several times faster
+    else:
+        spread, own = torch.var_mean(x.to(mean.dtype), dims, correction=0)
+    return (spread + (own - mean).square()) * math.prod(x.shape[dim] for dim in dims) / divisor
+
+
+variance_about = define(
+    "variance_about(Tensor x, Tensor mean, int[] dim, Scalar divisor) -> Tensor",
+    share_of_variance,
+    lambda x, mean, *_: torch.empty_like(mean),
+)
+
+
+@rule(variance_about)
+def _variance(op: Op) -> Rule:
+    x, result = reduction_labels(op)
+    return describe(op, [x, result, result], local=lambda site: Call(share_of_variance, tuple(site.arguments.values())))
+
+
+@rule(aten.nansum, aten.count_nonzero)
+def _count(op: Op) -> Rule:
+    return describe(op, reduction_labels(op))
+
+
+_BY_ORDER = [
+    aten.argmax,
+    aten.argmin,
+    aten.max.dim,
+    aten.min.dim,
+    aten.kthvalue,
+    aten.median,
+    aten.nanmedian,
+    aten.mode,
+]
+_SPREADS = [aten.var.correction, aten.std.correction, aten.var_mean.correction, aten.std_mean.correction]
+
+
+@rule(*_BY_ORDER, aten.aminmax, aten.prod, aten.linalg_vector_norm, *_SPREADS)
 def _along_whole_dims(op: Op) -> Rule:
     return describe(op, reduction_labels(op), whole=reduced_dims(op))
 
 
-@rule(aten.cumsum.default)
+@rule(aten.cumsum.default, aten.cumprod, aten.cummax, aten.cummin, aten.logcumsumexp, aten.sort, aten.topk)
 def _scan(op: Op) -> Rule:
-    return describe(op, [numbered(value, without=[op.arguments["dim"]]) for value in (*op.operands, *op.results)])
+    linear = op.target is aten.cumsum.default and op.operands[0].dtype == op.results[0].dtype
+    return along(op, op.arguments["dim"], linear=[[0]] if linear else [])

@@ -5,26 +5,23 @@ from typing import Any
 
 import torch
 
+from autopar.errors import CaptureError
 from autopar.ir.graph import Op
-from autopar.rules.rule import Rule, describe
-from autopar.torch_private import OpOverload
+from autopar.rules.rule import Misfit, Rule, uncut
+from autopar.torch_private import OpOverload, schema_of
 
 RuleFunction = Callable[[Op], Rule | None]
 
-RULES: dict[Any, RuleFunction] = {}
+RULES: dict[Any, RuleFunction] = {}  # by overload, or by qualified name for an op that need not be defined yet
 TAGGED: dict[torch.Tag, RuleFunction] = {}
 CONTEXTUAL: set[Any] = set()  # ops whose rule looks at how their operands were made, so equal ops may differ
 
 
 def overloads(target: Any) -> list[Any]:
-    """The functional overloads of an op given as one overload, a packet, a custom op or its qualified name."""
-    if isinstance(target, str):
-        namespace, name = target.split("::")
-        target = getattr(getattr(torch.ops, namespace), name)
-    target = getattr(target, "_opoverload", target)
+    """The functional overloads of a packet; anything else stands for itself."""
     if not hasattr(target, "overloads"):
         return [target]
-    return [op for op in (getattr(target, name) for name in target.overloads()) if not op._schema.is_mutable]
+    return [op for op in (getattr(target, name) for name in target.overloads()) if not schema_of(op).is_mutable]
 
 
 def rule(*targets: Any, contextual: bool = False) -> Callable[[RuleFunction], RuleFunction]:
@@ -40,20 +37,35 @@ def rule(*targets: Any, contextual: bool = False) -> Callable[[RuleFunction], Ru
     return register
 
 
-def register_rule(target: Any, labels: str, **options: Any) -> None:
-    """Tells autopar how an op may be cut.
+def rule_function(op: Op) -> RuleFunction | None:
+    if op.target in RULES or not isinstance(op.target, OpOverload):
+        return RULES.get(op.target)
+    if op.target.name() in RULES:
+        return RULES[op.target.name()]
+    if not op.operands and op.target.namespace == "aten":
+        return uncut  # a constant: each rank makes it, and takes its part
+    return next((TAGGED[tag] for tag in op.target.tags if tag in TAGGED), None)
 
-    >>> register_rule(torch.ops.mine.scale_rows, "... n, n -> ... n")
 
-    `labels` names the dimensions of the tensor arguments, then of the results. A label that a result lacks is summed
-    over. `whole="n"` forbids cutting `n`; `linear=[[0]]` says that the op is linear in its first tensor.
-    """
-    rule(target)(lambda op: describe(op, labels, **options))
+def _refuse_if_random(op: Op) -> None:
+    """Torch's own random ops are gone by now. Any other would draw apart on each replica, and on recomputation."""
+    if torch.Tag.nondeterministic_seeded in getattr(op.target, "tags", ()) and op.arguments.get("dropout_p") != 0:
+        raise CaptureError(
+            f"{op.name} in {op.where} draws random numbers inside its kernel, so ranks that must agree would not. "
+            "Draw them with torch.rand, torch.randn or dropout, and pass them to the op."
+        )
 
 
-def rule_function(target: Any) -> RuleFunction | None:
-    tags = target.tags if isinstance(target, OpOverload) else ()
-    return RULES.get(target) or next((TAGGED[tag] for tag in tags if tag in TAGGED), None)
+def _rule_of(op: Op) -> Rule | None:
+    _refuse_if_random(op)
+    function = rule_function(op)
+    if function is None or not all(value.dtype for value in (*op.operands, *op.results)):
+        return None
+    try:
+        return function(op)
+    except Misfit:
+        # Two symbolic sizes may be equal without that being provable. The op then runs replicated, and is listed.
+        return None
 
 
 def rules_of(ops: list[Op]) -> list[Rule | None]:
@@ -62,6 +74,5 @@ def rules_of(ops: list[Op]) -> list[Rule | None]:
     keys = [op if op.target in CONTEXTUAL else op.signature for op in ops]
     for op, key in zip(ops, keys):
         if key not in known:
-            function = rule_function(op.target)
-            known[key] = function(op) if function and all(v.dtype for v in (*op.operands, *op.results)) else None
+            known[key] = _rule_of(op)
     return [known[key] for key in keys]

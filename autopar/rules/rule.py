@@ -7,19 +7,28 @@ is never cut. In the text, `...` stands for broadcast leading dimensions, `(a b)
 and `_` for a dimension that stays whole.
 """
 
+import math
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
+
 from autopar.errors import PlanError
-from autopar.ir.graph import Op, Value
+from autopar.ir.geometry import Coordinates, Grid
+from autopar.ir.graph import Op, Value, substitute
 from autopar.ir.layout import PARTIAL, Size
-from autopar.ir.program import Call, Local
-from autopar.ir.sizes import divide
+from autopar.ir.program import Call, Local, Query
+from autopar.ir.sizes import divide, plain
+from autopar.torch_private import schema_of
 
 Label = Hashable
 Labels = tuple[tuple[Label, ...], ...]  # per dimension of one tensor
+
+
+class Misfit(PlanError):
+    """A rule's labels do not match the shapes of an op's tensors."""
 
 
 class Site(NamedTuple):
@@ -32,12 +41,18 @@ class Site(NamedTuple):
 
     def call(self, **changes: Any) -> Call:
         """The op itself, with some arguments changed."""
-        arguments, schema = self.arguments | changes, self.op.target._schema.arguments
+        arguments, schema = self.arguments | changes, schema_of(self.op.target).arguments
         count = max(
             [len(self.op.args), *(i + 1 for i, a in enumerate(schema) if a.name in changes and not a.kwarg_only)]
         )
         named = [a.name for a in schema[count:] if a.name in self.op.kwargs or a.name in changes]
         return Call(self.op.target, tuple(arguments[a.name] for a in schema[:count]), {n: arguments[n] for n in named})
+
+    def packed(self, **changes: Any) -> Call:
+        """As `call`, for a kernel that takes only contiguous tensors: local ones need not have the traced strides."""
+        call = self.call(**changes)
+        args, kwargs = substitute((call.args, call.kwargs), Local, lambda x: Call(torch.Tensor.contiguous, (x,)))
+        return Call(call.target, args, kwargs)
 
 
 class Sections(NamedTuple):
@@ -58,7 +73,11 @@ class Rule:
     contiguous: frozenset[Label]  # labels that may be cut only so that each rank holds one range
     sections: Sections | None
     local: Callable[[Site], Call] | None  # what a rank runs, if not the op as it stands
-    contraction: bool  # its work is the product of its labels' sizes
+    flops: Size  # of the whole op; 0 where moving its tensors takes longer than its arithmetic
+
+    @property
+    def contraction(self) -> bool:
+        return self.flops != 0
 
 
 def describe(
@@ -67,22 +86,24 @@ def describe(
     *,
     whole: str | Iterable[Label] = (),
     sizes: Mapping[Label, Size] | None = None,
-    reduction: int = PARTIAL,
+    reduction: int | None = PARTIAL,
     linear: Iterable[Iterable[int]] = (),
     addends: Iterable[int] = (),
     contiguous: Iterable[Label] = (),
     sections: Sections | None = None,
     local: Callable[[Site], Call] | None = None,
     contraction: bool = False,
+    flops: Size = 0,
 ) -> Rule:
     """The rule of `op`. `labels` is text, or per tensor a list with a label, a list of them, or None a dimension.
 
-    A dimension of size 1 is broadcast, whatever its label.
+    A dimension of size 1 is broadcast, whatever its label. With no `reduction`, a label that some result lacks stays
+    whole. A `contraction` does a multiplication and an addition for each combination of its labels.
     """
     values = [*op.operands, *op.results]
     tensors = _parse(labels, op) if isinstance(labels, str) else labels
     if [len(dims) for dims in tensors] != [value.ndim for value in values]:
-        raise PlanError(f"The rule {labels!r} does not fit {op.name}, whose tensors are {[v.shape for v in values]}.")
+        raise Misfit(f"The rule {labels!r} does not fit {_shapes(op)}. Give each dimension one label, or use `...`.")
     known = dict(sizes or {})
     fixed = set(whole.split() if isinstance(whole, str) else whole)
     named = [
@@ -95,20 +116,30 @@ def describe(
         for label in dim:
             rest = rest and divide(rest, known.get(label, 1))
         if rest is None or len(unknown) > 1 or (not unknown and rest != 1):
-            raise PlanError(f"The rule {labels!r} for {op.name} gives {dim} sizes that differ or are not known.")
+            raise Misfit(
+                f"The rule {labels!r} does not fit {_shapes(op)}: the sizes of {' '.join(map(str, dim))!r} differ or "
+                "are not known. Write `_` for a dimension that shares nothing, and give sizes= for a product."
+            )
         known.update(dict.fromkeys(unknown, rest))
+    if reduction is None:
+        for dims, result in zip(named[len(op.operands) :], op.results):
+            fixed |= known.keys() - {label for dim in dims for label in dim} if result.numel != 0 else set()
     return Rule(
         tuple(tuple(tuple(label for label in dim if known[label] != 1) for dim in dims) for dims in named),
         known,
         frozenset(fixed),
-        reduction,
+        reduction or PARTIAL,
         tuple(map(tuple, linear)),
         tuple(addends),
         frozenset(contiguous),
         sections,
         local,
-        contraction,
+        plain(2 * math.prod(known.values()) if contraction else flops),
     )
+
+
+def _shapes(op: Op) -> str:
+    return f"{op.name} in {op.where}, from {[v.shape for v in op.operands]} to {[v.shape for v in op.results]}"
 
 
 def _dimension(label: Any, size: Size, key: tuple[int, int], whole: set[Label]) -> tuple[Label, ...]:
@@ -125,7 +156,7 @@ def _parse(text: str, op: Op) -> list[list[Any]]:
     terms = [*(operands.split(",") if op.operands else []), *results.split(",")]
     values = [*op.operands, *op.results]
     if len(terms) != len(values):
-        raise PlanError(f"The rule {text!r} names {len(terms)} tensors, but {op.name} has {len(values)}.")
+        raise Misfit(f"The rule {text!r} names {len(terms)} tensors, but there are {len(values)}: {_shapes(op)}.")
     tensors = []
     for term, value in zip(terms, values):
         tokens = re.findall(r"\([^)]*\)|[^\s()]+", term)
@@ -153,3 +184,36 @@ def numbered(value: Value, without: Iterable[int] = ()) -> list[Any]:
 def resized(argument: str) -> Callable[[Site], Call]:
     """The local form of an op that is told its result's shape."""
     return lambda site: site.call(**{argument: site.results[0].shape})
+
+
+def uncut(op: Op) -> Rule:
+    """The rule of an op in which every element of the result may depend on every element of the operands."""
+    return describe(op, [[None] * value.ndim for value in (*op.operands, *op.results)])
+
+
+def along(op: Op, dims: int | Iterable[int], **options: Any) -> Rule:
+    """The rule of an op that works along `dims` of tensors that agree in their other dimensions."""
+    dims = [dims] if isinstance(dims, int) else list(dims)
+    return describe(op, [numbered(value, dims) for value in (*op.operands, *op.results)], reduction=None, **options)
+
+
+def batched(op: Op, cores: int | Sequence[int], **options: Any) -> Rule:
+    """The rule of an op that works on each tensor's last `cores` dimensions, and broadcasts over the rest."""
+    values = [*op.operands, *op.results]
+    counts = [cores] * len(values) if isinstance(cores, int) else cores
+    labels = [[*range(core - v.ndim, 0), *[None] * min(core, v.ndim)] for v, core in zip(values, counts)]
+    return describe(op, labels, reduction=None, **options)
+
+
+def ratio(part: Local, dim: int, divisor: Local | Size = 1, other_dim: int = 0) -> Query:
+    """A dimension's local length, over a number or over the local length of another tensor's `other_dim`."""
+    below = (divisor.dims, divisor.layout, other_dim) if isinstance(divisor, Local) else divisor
+    return Query(_quotient, ((part.dims, part.layout, dim), below))
+
+
+def _quotient(grid: Grid, above: Any, below: Any, at: Coordinates) -> int:
+    first, second = (
+        grid.local_shape(size[0], size[1], at)[size[2]] if isinstance(size, tuple) else grid.evaluate(size)
+        for size in (above, below)
+    )
+    return first // max(second, 1)

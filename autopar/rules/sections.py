@@ -113,3 +113,9 @@ def _pad(op: Op) -> Rule:
     pad = op.args[1]
     labels = numbered(op.operands[0], without=[-1 - index // 2 for index, width in enumerate(pad) if width != 0])
     return describe(op, [labels, labels], linear=[[0]] if op.arguments["value"] == 0 else [])
+
+
+@rule(aten.select_scatter)
+def _select_scatter(op: Op) -> Rule:
+    labels = numbered(op.results[0], without=[op.arguments["dim"]])
+    return describe(op, [labels, [label for label in labels if label is not None], labels], linear=[[0, 1]])

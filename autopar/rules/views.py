@@ -9,9 +9,10 @@ import torch
 
 from autopar.ir.graph import Op
 from autopar.ir.layout import Size
+from autopar.ir.program import Call
 from autopar.ir.sizes import common, divide, plain
 from autopar.rules.registry import rule
-from autopar.rules.rule import Rule, broadcast, describe, numbered, resized
+from autopar.rules.rule import Rule, Site, along, batched, broadcast, describe, numbered, resized
 
 aten = torch.ops.aten
 
@@ -81,3 +82,76 @@ def _select_backward(op: Op) -> Rule:
     labels = numbered(op.results[0], without=[op.args[2]])
     kept = [label for label in labels if label is not None]
     return describe(op, [kept, labels], linear=[[0]], local=resized("input_sizes"))
+
+
+@rule(aten.flip)
+def _flip(op: Op) -> Rule:
+    return along(op, op.args[1], linear=[[0]])
+
+
+@rule(aten.roll)
+def _roll(op: Op) -> Rule:
+    return along(op, op.arguments["dims"] or range(op.operands[0].ndim), linear=[[0]])
+
+
+@rule(aten.rot90)
+def _rotate(op: Op) -> Rule:
+    return along(op, op.arguments["dims"], linear=[[0]])
+
+
+@rule(aten.tril, aten.triu)
+def _triangle(op: Op) -> Rule:
+    return batched(op, 2, linear=[[0]])
+
+
+@rule(aten.diagonal.default, aten.diagonal_backward, aten.diagonal_scatter, aten.diag_embed)
+def _diagonal(op: Op) -> Rule:
+    values, arguments = (*op.operands, *op.results), op.arguments
+    square = numbered(max(values, key=lambda value: value.ndim), without=[arguments["dim1"], arguments["dim2"]])
+    diagonal = [*(label for label in square if label is not None), None]
+    labels = [square if value.ndim == len(square) else diagonal for value in values]
+    local = resized("input_sizes") if "input_sizes" in arguments else None
+    return describe(op, labels, linear=[range(len(op.operands))], local=local)
+
+
+@rule(aten.unfold)
+def _unfold(op: Op) -> Rule:
+    labels = numbered(op.operands[0], without=[op.args[1]])
+    return describe(op, [labels, [*labels, None]], linear=[[0]])
+
+
+@rule(aten.unfold_backward)
+def _unfold_backward(op: Op) -> Rule:
+    labels = numbered(op.results[0], without=[op.args[2]])
+    windows = [*labels, None][: op.operands[0].ndim]
+    return describe(op, [windows, labels], linear=[[0]], local=resized("input_sizes"))
+
+
+def reinterpret(x: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    """The same bytes as another type, or as complex numbers. A copy has the alignment that a local tensor may lack."""
+    x = x.clone(memory_format=torch.contiguous_format)
+    return torch.view_as_complex(x) if dtype is None else x.view(dtype)
+
+
+@rule(aten.view.dtype, aten.view_as_complex)
+def _reinterpret(op: Op) -> Rule:
+    (x,), (result,), dtype = op.operands, op.results, op.arguments.get("dtype")
+    if x.dtype.itemsize == result.dtype.itemsize:
+        return batched(op, 0)
+
+    def local(site: Site) -> Call:
+        return Call(reinterpret, (site.operands[0], dtype))
+
+    return batched(op, [1, 1 if dtype else 0], local=local)
+
+
+@rule(aten.view_as_real)
+def _view_as_real(op: Op) -> Rule:
+    return batched(op, [0, 1])
+
+
+@rule(aten._conj, aten._neg_view)
+def _lazy_sign(op: Op) -> Rule:
+    """These set a flag on a view, which the copy that would have resolved it no longer does."""
+    eager = aten.conj_physical.default if op.target is aten._conj.default else aten.neg.default
+    return batched(op, 0, local=lambda site: Call(eager, (site.operands[0],)))

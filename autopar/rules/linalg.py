@@ -1,0 +1,67 @@
+"""Decompositions of matrices, distances and Fourier transforms: cut by their batch dimensions."""
+
+import torch
+
+from autopar.ir.graph import Op
+from autopar.rules.registry import rule
+from autopar.rules.rule import Rule, Site, along, batched, describe, uncut
+
+aten = torch.ops.aten
+
+# Per operand and result, how many dimensions follow the batch: 2 for a matrix, 1 for a vector, 0 for a number.
+_CORES = {
+    aten._linalg_det: "2 0 2 1",
+    aten._linalg_slogdet: "2 0 0 2 1",
+    aten._linalg_eigh: "2 1 2",
+    aten._linalg_svd: "2 2 1 2",
+    aten._linalg_solve_ex: "2 2 2 2 1 0",
+    aten.cholesky_inverse: "2 2",
+    aten.cholesky_solve: "2 2 2",
+    aten.linalg_cholesky_ex: "2 2 0",
+    aten.linalg_eig: "2 1 2",
+    aten.linalg_householder_product: "2 1 2",
+    aten.linalg_inv_ex: "2 2 0",
+    aten.linalg_lu: "2 2 2 2",
+    aten.linalg_lu_factor_ex: "2 2 1 0",
+    aten.linalg_lu_solve: "2 1 2 2",
+    aten.linalg_matrix_exp: "2 2",
+    aten.linalg_qr: "2 2 2",
+    aten.linalg_solve_triangular: "2 2 2",
+    aten.lu_unpack: "2 1 2 2 2",
+    aten.triangular_solve: "2 2 2 2",
+}
+
+
+@rule(*_CORES)
+def _by_matrix(op: Op) -> Rule:
+    cores = list(map(int, _CORES[op.target.overloadpacket].split()))
+    if op.target is aten._linalg_solve_ex.default and op.operands[1].ndim < op.operands[0].ndim:
+        # Torch tells a batch of vectors from a matrix by the sizes, which a cut would change.
+        if op.operands[1].shape != op.operands[0].shape[:-1]:
+            return uncut(op)
+        cores[1:3] = 1, 1
+    return batched(op, cores)
+
+
+@rule(aten.linalg_pinv.atol_rtol_tensor)
+def _pseudoinverse(op: Op) -> Rule:
+    return batched(op, [2, *[0] * (len(op.operands) - 1), 2])
+
+
+@rule(aten._fft_c2c, aten._fft_r2c, aten._fft_c2r)
+def _fourier(op: Op) -> Rule:
+    return along(op, op.arguments["dim"])
+
+
+@rule(aten._cdist_forward, aten._euclidean_dist)
+def _distances(op: Op) -> Rule:
+    return describe(op, "... m k, ... n k -> ... m n", whole="k", contraction=True)
+
+
+@rule(aten._cdist_backward)
+def _distances_backward(op: Op) -> Rule:
+    labels = "... m n, ... m k, ... n k, ... m n -> ... m k"
+    return describe(op, labels, whole="k", linear=[[0]], local=Site.packed, contraction=True)
+
+
+rule(aten._pdist_forward, aten._pdist_backward)(lambda op: batched(op, 2, local=Site.packed))
