@@ -25,6 +25,7 @@ from autopar.runtime.deferred import deferred_init
 from autopar.torch_private import tree_leaves, tree_map_only
 
 __all__ = ["Example", "example_inputs", "load_model", "toy_config"]
+_SIZES = {"batch": 8, "sequence": 128}
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,8 @@ class Example:
 
 def load_model(
     reference: str,
-    batch: int,
-    sequence: int,
+    batch: int | None = None,
+    sequence: int | None = None,
     *,
     meta: bool,
     dtype: torch.dtype | None = None,
@@ -50,22 +51,25 @@ def load_model(
 
     With `meta`, nothing is allocated. `overrides` are the function's keyword arguments, or fields of the config
     (dotted, for a config within it). A Hugging Face model has random weights, in float32 unless `dtype` is given.
+    A size left out is the function's own default, or else 8 rows of 128.
     """
+    given = {key: size for key, size in (("batch", batch), ("sequence", sequence)) if size is not None}
     if reference.startswith("hf:"):
+        batch, sequence = (_SIZES | given).values()
         return _from_config(reference.removeprefix("hf:"), batch, sequence, meta, dtype, overrides or {})
     file, _, name = reference.rpartition(":")
     if not file.endswith(".py") or not name:
         raise Error(f"{reference!r} does not name a model. Write file.py:function, or hf: and a Hub name or a folder.")
     function = _import_function(Path(file), name)
     signature = inspect.signature(function)
-    sizes = {key: size for key, size in (("batch", batch), ("sequence", sequence)) if key in signature.parameters}
-    arguments = sizes | dict(overrides or {})
+    required = [name for name, parameter in signature.parameters.items() if parameter.default is parameter.empty]
+    arguments = {key: size for key, size in _SIZES.items() if key in required} | given | dict(overrides or {})
     try:
         signature.bind(**arguments)
     except TypeError as error:
         raise Error(
             f"{reference} cannot be called with {arguments}: {error}. Give its other parameters defaults, "
-            "and override only parameters that it has."
+            "and give sizes and overrides only for parameters that it has."
         ) from None
     # Unlike the meta device, this lets a constructor read its tensors' values, and catches `device="cpu"`.
     with deferred_init() if meta else contextlib.nullcontext():

@@ -25,6 +25,7 @@ def tensor(batch, sequence, width=3):
     return model, torch.ones(batch, sequence, width)
 
 def positional(batch): return nn.Identity(), (torch.arange(batch),)
+def with_default(batch=3): return positional(batch)
 def keywords(): return nn.Identity(), {"input": 1}
 def both(): return nn.Identity(), (1,), {"flag": 2}
 def whole(): return Example(nn.Identity(), options={"loss_fn": max})
@@ -57,9 +58,12 @@ def test_a_function_gets_the_sizes_that_it_names(folder, meta):
 
 def test_each_form_of_result(folder):
     def load(name):
-        return load_model(f"script.py:{name}", 2, 5, meta=False, dtype=torch.float64)
+        return load_model(f"script.py:{name}", meta=False, dtype=torch.float64)
 
     assert load("positional").args[0].dtype == torch.int64
+    assert (len(load("positional").args[0]), len(load("with_default").args[0])) == (8, 3)
+    with pytest.raises(Error, match="unexpected keyword argument 'batch'"):
+        load_model("script.py:keywords", 2, meta=False)
     assert (load("keywords").args, load("keywords").kwargs) == ((), {"input": 1})
     assert (load("both").args, load("both").kwargs) == ((1,), {"flag": 2})
     assert load("whole").options == {"loss_fn": max}
@@ -101,7 +105,7 @@ def test_the_config_names_the_task(folder, architectures, expected):
 )
 def test_mistakes(folder, reference, overrides, message):
     with pytest.raises(Error, match=message):
-        load_model(reference, 2, 8, meta=True, overrides=overrides)
+        load_model(reference, meta=True, overrides=overrides)
 
 
 def test_without_transformers(monkeypatch):

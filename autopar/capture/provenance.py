@@ -5,12 +5,11 @@ differentiated, and which gradients it was given.
 """
 
 import itertools
-import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -19,10 +18,8 @@ import torch.utils.checkpoint
 from torch import fx, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from autopar.capture.tables import is_users
 from autopar.torch_private import next_sequence_number
-
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_AUTOPAR = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Tag(NamedTuple):
@@ -33,11 +30,6 @@ class Tag(NamedTuple):
     sequence: int | None  # of the autograd node that it made, or that it runs
 
 
-@cache
-def _is_users(filename: str) -> bool:
-    return not filename.startswith((_TORCH, _AUTOPAR, "<frozen", "<eval_with_key"))
-
-
 def users_line(frames: Iterable[tuple[Any, int]]) -> str:
     """The innermost line outside torch, of frames from the inside out up to the traced call; else torch.nn's."""
     in_torch = ""
@@ -45,7 +37,7 @@ def users_line(frames: Iterable[tuple[Any, int]]) -> str:
         code = frame.f_code
         if code is traced_call.__code__:
             break
-        if _is_users(code.co_filename):
+        if is_users(code.co_filename):
             return f"{code.co_filename}:{line}"
         if code.co_name == "forward":
             in_torch = in_torch or f"{code.co_filename}:{line}"
@@ -57,7 +49,7 @@ def traced_call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-def _stack() -> Iterator[tuple[Any, int]]:
+def stack() -> Iterator[tuple[Any, int]]:
     frame: Any = sys._getframe(2)
     while frame is not None:
         yield frame, frame.f_lineno
@@ -78,7 +70,7 @@ class Provenance:
         if self.backward:
             self.tags[node] = Tag("", "", True, 0, self._differentiating)
         else:
-            line, sequence = users_line(_stack()), next_sequence_number() - 1
+            line, sequence = users_line(stack()), next_sequence_number() - 1
             self.tags[node] = Tag(self.modules[-1], line, False, self._checkpoint, sequence)
 
     @contextmanager

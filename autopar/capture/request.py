@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from autopar.capture.trees import Template
+from autopar.capture.watch import Watch
 
 Key = tuple[str, str]  # an output of the graph: its kind and its name
 LOSS: Key = ("loss", "")
@@ -28,6 +29,12 @@ class Request:
     metrics: Mapping[str, Callable[[Any, Any], torch.Tensor]] = field(default_factory=dict)
     param_dtype: torch.dtype | None = None
     symbolic: Mapping[tuple[str, int], int] = field(default_factory=dict)  # (input, dimension): its symbol's number
+    watch: Watch | None = None  # is told what Python state the trace read
+
+    @property
+    def held(self) -> list[Any]:
+        """The user's objects, besides the model, that the trace is handed."""
+        return [self.loss_fn, *self.metrics.values(), self.template]
 
 
 TARGET = "target"

@@ -1,23 +1,33 @@
 """Traces forward, loss and backward together into functional ATen, on fake tensors, in one pass."""
 
+import logging
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx, nn
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, make_fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 
 from autopar.capture.annotations import TRACING
+from autopar.capture.constants import Constants, origins
 from autopar.capture.control_flow import control_flow
 from autopar.capture.decompositions import decompositions
-from autopar.capture.overrides import Overrides
-from autopar.capture.provenance import Provenance, traced_call, users_line
+from autopar.capture.functional import Functionalizer
+from autopar.capture.provenance import Provenance, stack, traced_call, users_line
 from autopar.capture.randomness import Randomness
+from autopar.capture.reads import Reads
+from autopar.capture.recorder import Recorder
+from autopar.capture.refusals import Guarded, check_traceable, check_unshared
+from autopar.capture.repetition import check_repeats, value_numbers
 from autopar.capture.request import LOSS, TARGET, Key, Request
 from autopar.capture.shapes import Shapes
-from autopar.capture.state import swapped
+from autopar.capture.state import Change, State, traced_values
+from autopar.capture.tables import is_data
 from autopar.capture.trees import Template, flatten, unflatten
 from autopar.errors import CaptureError, Error
 from autopar.ir.graph import Source, where
@@ -25,11 +35,10 @@ from autopar.torch_private import (
     DataDependentOutputException,
     FakeTensorMode,
     FunctionalTensor,
-    FunctionalTensorMode,
     compiling,
     enable_python_dispatcher,
+    lean_tracing,
     replay_views,
-    sync_functional,
 )
 
 Tensor = torch.Tensor
@@ -39,7 +48,7 @@ Tensor = torch.Tensor
 class Trace:
     """An fx graph, and what its nodes stand for."""
 
-    module: fx.GraphModule
+    module: Any  # holds the fx graph as `graph`, and its constants
     provenance: Provenance
     shapes: Shapes
     sources: dict[fx.Node, tuple[Source, str]]
@@ -48,6 +57,14 @@ class Trace:
     template: Template | None  # of the model's output
     differentiable: tuple[Key, ...]
     differentiated: tuple[Key, ...]
+    reads: Reads
+    values_read: list[Tensor]  # real tensors whose values Python saw
+    self_contained: bool  # it changed no Python state, and holds no tensor of the user's
+    changed_state: bool
+
+
+class _Finished(BaseException):
+    """Leaves make_fx before it generates code for the graph, which is never run."""
 
 
 class _Tracer:
@@ -62,6 +79,11 @@ class _Tracer:
             **{(Source.INPUT, name): tensor for name, tensor in request.inputs.items()},
             (Source.SEED, ""): torch.zeros((), dtype=torch.int64),
         }
+        for key, tensor in self.real.items():
+            check_traceable(*key, tensor)
+        self.state = State(model, request.held)
+        self.changes: list[Change] = []
+        self.stashes: list[Change] = []  # those that hold tensors that differ from call to call
         self.sources: dict[fx.Node, tuple[Source, str]] = {}
         self.template: Template | None = None
         self.differentiable: tuple[Key, ...] = ()
@@ -73,15 +95,28 @@ class _Tracer:
         try:
             with torch.inference_mode(False), self.mode, compiling(), replay_views(True), enable_python_dispatcher():
                 fakes = [self._fake(*key, tensor) for key, tensor in self.real.items()]
-                module = make_fx(lambda fakes: self._traced(fakes), table)(fakes)
-        except Error:
-            raise
+                # The refusal says what failed; torch would log a traceback of it first.
+                with (
+                    suppress(_Finished),
+                    mock.patch.object(logging.getLogger(FakeTensorMode.__module__), "disabled", True),
+                ):
+                    make_fx(lambda fakes: self._traced(fakes), table)(fakes)
         except Exception as error:
+            self.state.restore_generators()
+            if isinstance(error, Error):
+                raise
             raise self._refusal(error) from error
         finally:
             TRACING.reset(token)
+            self.state.restore()
+        changed = self.state.keep(self.changes, self.stashes)
+        module = self.tracer.root
+        module.graph = self.tracer.graph
         described = self.template, self.differentiable, self.differentiated
-        return Trace(module, self.provenance, self.shapes, self.sources, self.outputs, self.given, *described)
+        outside = self.functional.outside
+        read = [tensor for key, tensor in self.functional.constants.read.items() if key in outside]
+        python = self.state.reads, read, not self.changes and not outside, changed
+        return Trace(module, self.provenance, self.shapes, self.sources, self.outputs, self.given, *described, *python)
 
     def _fake(self, source: Source, name: str, tensor: Tensor) -> Tensor:
         dtype, request = tensor.dtype, self.request
@@ -90,36 +125,79 @@ class _Tracer:
         shape = self.shapes.of(name) if source is Source.INPUT else tensor.shape
         return torch.empty(shape, dtype=dtype, device=request.device)
 
-    def _traced(self, fakes: list[Tensor]) -> list[Tensor]:
-        self.tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
+    def _traced(self, fakes: list[Tensor]) -> None:
+        recorder = Recorder(get_proxy_mode())
+        self.tracer = recorder.tracer
+        self.functional = Functionalizer(recorder, Constants(self.tracer.root, self.sources))
         self.sources.update({self._node(fake): key for key, fake in zip(self.real, fakes)})
         self.randomness.seed = fakes[-1]
-        with FunctionalTensorMode(), self.provenance.watching(self.tracer.graph), control_flow():
-            tensors = {key: self._functional(key, fake) for key, fake in zip(self.real, fakes)}
-            state = {id(self.real[key]): tensor for key, tensor in tensors.items() if key[0] is not Source.INPUT}
-            with swapped(self.model, state):
-                with torch.set_grad_enabled(self.request.grad_enabled), Overrides():
-                    outputs = self._forward({name: tensors[Source.INPUT, name] for name in self.request.inputs})
-                self.outputs = {key: self._node(tensor) for key, tensor in outputs.items()}
-                self.outputs |= self._mutations(tensors)
-                self.outputs |= self._backward(outputs, tensors)
+        with lean_tracing(), self.functional, self.provenance.watching(self.tracer.graph), control_flow():
+            tensors = {key: FunctionalTensor.to_functional(fake) for key, fake in zip(self.real, fakes)}
+            self.outputs = self._step(tensors)
             self.given = {
                 sequence: [self._node(gradient) for gradient in gradients]
                 for sequence, gradients in self.provenance.gradients.items()
             }
-        return []
+            self.state.check_outside_torch()
+            self.changes = self.state.changes()
+            if self.changes:
+                self._check_repeats()
+        raise _Finished
 
-    def _functional(self, key: tuple[Source, str], fake: Tensor) -> Tensor:
-        tensor = FunctionalTensor.to_functional(fake).requires_grad_(self.real[key].requires_grad)
-        tensor._is_param = key[0] is Source.PARAMETER
-        return tensor
+    def _step(self, tensors: dict[tuple[Source, str], Tensor]) -> dict[Key, fx.Node]:
+        for key, tensor in tensors.items():
+            real = self.real[key]
+            tensor.requires_grad_(real.requires_grad)._is_param = key[0] is Source.PARAMETER  # type: ignore[attr-defined]
+            vars(tensor).update({n: x for n, x in vars(real).items() if is_data(x) and n not in vars(tensor)})
+        self.state.lend({id(self.real[key]): x for key, x in tensors.items() if key[0] is not Source.INPUT})
+        self.provenance.backward = False
+        with self.state.reads.recording(self.provenance.modules):
+            with torch.set_grad_enabled(self.request.grad_enabled), Guarded(self._place):
+                outputs = self._forward({name: tensors[Source.INPUT, name] for name in self.request.inputs})
+            nodes = {key: self._node(tensor) for key, tensor in outputs.items()}
+            nodes |= self._mutations(tensors)
+            gradients = self._backward(outputs, tensors)
+            for key, node in self._mutations(tensors).items():
+                if nodes.get(key) is not node:
+                    raise CaptureError(
+                        f"The backward pass writes to the {key[0]} {key[1]!r}, in a hook or an autograd.Function of "
+                        f"{self._made_at(node)}, and a compiled program would not. Work from .grad after the step."
+                    )
+            return nodes | gradients
 
-    def _node(self, tensor: Any) -> fx.Node:
-        if isinstance(tensor, FunctionalTensor):
-            sync_functional(tensor)
-            tensor = tensor.from_functional()
-        slot = get_proxy_slot(tensor, self.tracer, None)
-        return slot.proxy.node if slot else self._node(tensor.clone())
+    def _check_repeats(self) -> None:
+        graph, sources, kept = self.tracer.graph, dict(self.sources), len(self.tracer.graph.nodes)
+        keys = {
+            key
+            for key in sources.values()
+            if key[0] not in (Source.PARAMETER, Source.BUFFER)
+            or self.real[key].requires_grad
+            or (key[0].value, key[1]) in self.outputs
+        }
+
+        def again() -> dict[Key, fx.Node]:
+            tensors = {key: self._fake(*key, tensor) for key, tensor in self.real.items()}
+            self.sources.update({self._node(tensor): key for key, tensor in tensors.items()})
+            self.randomness.seed = tensors[Source.SEED, ""].from_functional()  # type: ignore[attr-defined]
+            return self._step(tensors)
+
+        numbers = partial(value_numbers, self.tracer.root, graph, self.sources)
+        check_repeats(self.state, self.outputs, again, {n for n in sources if sources[n] in keys}, self._nodes, numbers)
+        self.changes = self.state.changes()
+        varying = {node for node, key in self.sources.items() if key in keys}
+        self.stashes = [c for c in self.changes if not varying.isdisjoint(origins(self._nodes(c.value)))]
+        for node in list(graph.nodes)[: kept - 1 : -1]:
+            graph.erase_node(node)
+        self.sources = sources
+
+    def _place(self) -> str:
+        return where(self.provenance.modules[-1], users_line(stack()))
+
+    def _node(self, tensor: Tensor) -> fx.Node:
+        return self.functional.node(tensor) or self._node(tensor.clone())
+
+    def _nodes(self, value: Any) -> list[fx.Node]:
+        return [self._node(x) for x in traced_values(value) if isinstance(x, Tensor)]
 
     def _forward(self, inputs: dict[str, Tensor]) -> dict[Key, Tensor]:
         request = self.request
@@ -145,15 +223,28 @@ class _Tracer:
         changed = {}
         for (source, name), tensor in tensors.items():
             now = self.model.get_buffer(name) if source is Source.BUFFER else tensor
+            if now is None:
+                raise CaptureError(f"The forward sets the buffer {name!r} to None. Do that outside forward.")
             node = self._node(now)
             if self.sources.get(node) == (source, name):
                 continue
             if source is Source.PARAMETER or now.shape != tensor.shape or now.dtype != tensor.dtype:
-                tag = self.provenance.tags[node]
                 what = "writes to the parameter" if source is Source.PARAMETER else "changes the shape or type of"
-                raise CaptureError(f"{where(tag.module, tag.line)} {what} {name!r}. Do that outside forward.")
+                raise CaptureError(f"{self._made_at(node)} {what} {name!r}. Do that outside forward.")
+            check_unshared((source, name), self.real, self._made_at(node))
             changed[source.value, name] = node
+        for real, tensor, first in self.functional.outside.values():
+            if self._node(tensor) is not first:
+                raise CaptureError(
+                    f"{self._made_at(self._node(tensor))} writes to {self.state.names.get(id(real)) or 'a tensor'!r}, "
+                    "which is not one of the model's buffers, so a compiled program would not. Use register_buffer()."
+                )
         return changed
+
+    def _made_at(self, node: fx.Node) -> str:
+        """The user's line nearest to a node; a write through a view is replayed after the model has returned."""
+        tags = (self.provenance.tags.get(each) for each in sorted(origins([node]), reverse=True))
+        return next((where(tag.module, tag.line) for tag in tags if tag and tag.line), "The model")
 
     def _backward(self, outputs: dict[Key, Tensor], tensors: dict[tuple[Source, str], Tensor]) -> dict[Key, fx.Node]:
         self.differentiable = tuple(key for key, tensor in outputs.items() if tensor.requires_grad)

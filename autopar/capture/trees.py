@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from autopar.capture.refusals import check_traceable
 from autopar.errors import CaptureError
+from autopar.ir.graph import Source
 
 _MAX_DEPTH = 32
 _SCALARS = (type(None), bool, int, float, str)
@@ -61,6 +63,8 @@ def flatten(tree: Any, *, output: bool = False) -> tuple[dict[str, torch.Tensor]
     def visit(node: Any, path: str, depth: int) -> Template:
         kind = type(node)
         if isinstance(node, torch.Tensor):
+            if not output and (kind is not torch.Tensor or node.layout is not torch.strided or node.is_nested):
+                check_traceable(Source.INPUT, path, node)
             while path in tensors:
                 path += "'"
             tensors[path] = node

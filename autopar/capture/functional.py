@@ -1,0 +1,108 @@
+"""Functionalization: torch's mode, with a short cut for ops that write nothing, and with tensors from outside."""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from autopar.capture.constants import READS, Constants
+from autopar.capture.recorder import Recorder
+from autopar.torch_private import (
+    FunctionalTensor,
+    FunctionalTensorMode,
+    from_functional,
+    functionalized_view,
+    has_kernel,
+    schema_of,
+    share_storage,
+    sync_functional,
+    to_functional,
+)
+
+aten = torch.ops.aten
+_PURE, _VIEW = "pure", "view"
+
+
+@cache
+def _short_cut(op: Any) -> str | None:
+    if op.namespace != "aten" or op in FunctionalTensor.metadata_fns or op is aten.lift_fresh.default:
+        return None
+    schema = schema_of(op)
+    if schema.is_mutable or not schema.returns or not all("Tensor" in str(each.type) for each in schema.returns):
+        return None
+    if has_kernel(op, "CompositeImplicitAutograd") or torch.Tag.nondeterministic_seeded in op.tags:
+        return None
+    if op.is_view or op is aten._unsafe_view.default:
+        return _VIEW if len(schema.returns) == 1 and op is not aten.as_strided.default else None
+    return None if has_kernel(op, "Functionalize") and op is not aten._to_copy.default else _PURE
+
+
+def _unwrapped(argument: Any) -> Any:
+    if type(argument) is FunctionalTensor:
+        sync_functional(argument.elem)
+        return from_functional(argument.elem)
+    return [_unwrapped(item) for item in argument] if type(argument) is list else argument
+
+
+class Functionalizer(FunctionalTensorMode):
+    def __init__(self, recorder: Recorder, constants: Constants) -> None:
+        super().__init__()
+        self.recorder, self.constants = recorder, constants
+        # By id, each real tensor that the model used though it is no parameter, buffer or input; with what stands
+        # for it, and the node that it began as.
+        self.outside: dict[int, tuple[Tensor, Tensor, fx.Node]] = {}
+
+    def __torch_dispatch__(self, op: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, watcher = kwargs or {}, sys.gettrace()
+        if op is not aten.lift_fresh.default and op not in FunctionalTensor.metadata_fns:
+            args = tuple([self._lifted(argument) for argument in args])
+            kwargs = {name: self._lifted(argument) for name, argument in kwargs.items()}
+        if op.namespace != "aten":
+            return super().__torch_dispatch__(op, classes, args, kwargs)
+        # No code of the user's runs below an ATen op, and Python is much slower while it is watched.
+        sys.settrace(None)
+        try:
+            result = self.constants.evaluate(op, args, self.node) if op in READS else self._short(op, args, kwargs)
+            if result is None:
+                result = super().__torch_dispatch__(op, classes, args, kwargs)
+            if op is aten.rand.default:
+                self.constants.uniform.add(self.node(result))
+            return result
+        finally:
+            sys.settrace(watcher)
+
+    def _short(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        kind = _short_cut(op)
+        if kind is _VIEW and type(args[0]) is FunctionalTensor and not any(isinstance(x, Tensor) for x in args[1:]):
+            result = self._wrapped(functionalized_view(op, [args[0].elem, *args[1:]], kwargs), lambda x: x)
+            for each in result if isinstance(result, list) else [result] if op.is_view else ():
+                share_storage(each, args[0])
+            return result
+        if kind is _PURE:
+            result = self.recorder.repeat(op, _unwrapped(list(args)), {k: _unwrapped(x) for k, x in kwargs.items()})
+            return None if result is None else self._wrapped(result, to_functional)
+        return None
+
+    def _wrapped(self, result: Any, convert: Callable[[Tensor], Tensor]) -> Any:
+        if isinstance(result, Tensor):
+            return FunctionalTensor(convert(result), self)
+        return type(result)(self._wrapped(item, convert) for item in result)
+
+    def _lifted(self, argument: Any) -> Any:
+        """A real tensor as a functional one, so that a write to it is seen like any other."""
+        if type(argument) is list:
+            return [self._lifted(item) for item in argument]
+        if type(argument) is FunctionalTensor or not isinstance(argument, Tensor) or hasattr(argument, "fake_mode"):
+            return argument
+        if id(argument) not in self.outside:
+            tensor = FunctionalTensor(to_functional(aten.alias.default(argument).requires_grad_(False)), self)
+            self.outside[id(argument)] = argument, tensor, self.node(tensor)
+        return self.outside[id(argument)][1]
+
+    def node(self, tensor: Tensor) -> Any:
+        """The node that a tensor now stands for, or None."""
+        slot = self.recorder.tracer.tensor_tracker.get(_unwrapped(tensor))
+        return slot and slot.proxy.node

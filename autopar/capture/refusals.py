@@ -1,0 +1,90 @@
+"""Uses of tensors that a trace would lose without a sign."""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autopar.capture.overrides import Overrides
+from autopar.capture.tables import is_users, is_users_module
+from autopar.errors import CaptureError
+from autopar.ir.graph import Source
+from autopar.torch_private import FunctionalTensor
+
+_SET_DATA, _GET_GRADIENT = Tensor.data.__set__, Tensor.grad.__get__  # type: ignore[attr-defined,union-attr]
+_SPECIAL = frozenset({_SET_DATA, _GET_GRADIENT, Tensor.backward, torch.autograd.backward})
+
+
+def check_traceable(source: Source, name: str, tensor: Tensor) -> None:
+    what = f"The {source.value} {name!r}"
+    if nn.parameter.is_lazy(tensor):
+        raise CaptureError(f"{what} has no shape yet. Call the model once before compile(), so that it gets one.")
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise CaptureError(f"{what} is sparse, nested or quantized, and cannot be cut. Make it a dense tensor.")
+    own = [vars(cls) for cls in type(tensor).__mro__ if is_users_module(cls.__module__)]
+    if any(name.startswith("__torch_") or (hasattr(Tensor, name) and name not in _HARMLESS) for c in own for name in c):
+        raise CaptureError(
+            f"{what} is a {type(tensor).__name__}, a tensor subclass that redefines operations, and a trace would not "
+            "see that. Use a plain tensor, and do what the subclass does in forward or in a parametrization."
+        )
+
+
+_HARMLESS = frozenset(
+    f"__{name}__"
+    for name in ["module", "doc", "new", "init", "dict", "weakref", "annotations", "repr", "str", "deepcopy", "reduce_ex", "firstlineno", "static_attributes"]
+)
+
+
+def check_unshared(written: tuple[Source, str], tensors: Mapping[tuple[Source, str], Tensor], place: str) -> None:
+    """A trace takes its tensors for separate ones, so it cannot show a write to one in another."""
+    for key, other in tensors.items():
+        if key != written and key[0] is not Source.PARAMETER and _overlap(tensors[written], other):
+            raise CaptureError(
+                f"{place} writes to the {written[0].value} {written[1]!r}, which shares its memory with the "
+                f"{key[0].value} {key[1]!r}. Clone one of them, or do not write in place."
+            )
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    if not all(type(x) is Tensor and x.numel() and not x.is_meta for x in (first, second)):
+        return False
+    spans = [
+        (x.data_ptr(), x.data_ptr() + x.itemsize * (1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride()))))
+        for x in (first, second)
+    ]
+    return first.device == second.device and max(start for start, _ in spans) < min(stop for _, stop in spans)
+
+
+class Guarded(Overrides):
+    """`place` says where the traced code now is."""
+
+    def __init__(self, place: Callable[[], str], *args: Any) -> None:
+        super().__init__(*args)
+        self.place = place
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _SPECIAL:
+            if function == _SET_DATA:
+                return self._set_data(*args)
+            if function != _GET_GRADIENT:
+                raise CaptureError(
+                    f"{self.place()} calls backward(), whose gradients a program would drop. "
+                    "Add that term to the loss, or use torch.autograd.grad."
+                )
+            if is_users(sys._getframe(1).f_code.co_filename) and args[0].requires_grad:
+                raise CaptureError(
+                    f"{self.place()} reads a tensor's .grad, which a program does not have. Read it outside forward "
+                    "and pass it in, or use torch.autograd.grad."
+                )
+        return super().__torch_function__(function, types, args, kwargs)
+
+    def _set_data(self, tensor: Any, value: Tensor) -> None:
+        if type(tensor) is not FunctionalTensor or (tensor.shape, tensor.dtype) != (value.shape, value.dtype):
+            raise CaptureError(
+                f"{self.place()} sets .data to another shape or type, or on a tensor that is not the model's. "
+                "Assign a new tensor, or do that outside forward."
+            )
+        # Earlier views keep the old values, as in eager mode.
+        tensor.elem = torch.empty_like(tensor).copy_(value.detach()).elem  # type: ignore[attr-defined]

@@ -1,0 +1,169 @@
+"""Python state as tables: the dicts, lists, sets, attributes and closure cells that can be reached from a value."""
+
+import argparse
+import collections
+import contextlib
+import enum
+import functools
+import importlib
+import os
+import sys
+import sysconfig
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+class _Missing:
+    def __repr__(self) -> str:
+        return "nothing"
+
+
+MISSING: Any = _Missing()
+SCALARS = frozenset({bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, range, _Missing})
+REGISTERED = ("_parameters", "_buffers", "_modules")
+CACHED_FUNCTION = type(functools.lru_cache(len))
+_MACHINERY = ("torch", "numpy", "autopar", "sympy", "mpmath")
+_FOLDERS = tuple(os.path.dirname(importlib.import_module(name).__file__ or "") + os.sep for name in _MACHINERY)
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_RECORDS = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList, collections.ChainMap)
+
+
+@functools.cache
+def is_users(filename: str) -> bool:
+    """Whether code is the user's or a model library's, and not Python's, torch's, numpy's or ours."""
+    if filename.startswith(_STANDARD) and "-packages" not in filename:
+        return False
+    return not filename.startswith((*_FOLDERS, "<frozen", "<eval_with_key"))
+
+
+@functools.cache
+def is_users_module(name: str | None) -> bool:
+    package = (name or "builtins").partition(".")[0]
+    return package not in _MACHINERY and package not in sys.stdlib_module_names
+
+
+def is_data(value: Any) -> bool:
+    """Whether `value` is made of scalars alone, so that its `repr` says all there is."""
+    if type(value) in (list, tuple, torch.Size):
+        return all(map(is_data, value))
+    if type(value) is dict:
+        return all(map(is_data, value.items()))
+    return type(value) in SCALARS or isinstance(value, enum.Enum | np.generic)
+
+
+class Slots:
+    """The attributes of an object that has no `__dict__` for them."""
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+        members = (name for cls in type(owner).__mro__ for name in vars(cls))
+        self.names = [
+            name for name in members if isinstance(getattr(type(owner), name, None), types.MemberDescriptorType)
+        ]
+
+
+def contents(table: Any) -> dict[Any, Any]:
+    if isinstance(table, dict):
+        return dict(dict.items(table))
+    if isinstance(table, type):
+        return dict(vars(table))
+    if isinstance(table, Slots):
+        return {name: getattr(table.owner, name, MISSING) for name in table.names}
+    if isinstance(table, types.CellType):
+        with contextlib.suppress(ValueError):
+            return {"": table.cell_contents}
+        return {}
+    return dict.fromkeys(table) if isinstance(table, set) else dict(enumerate(table))
+
+
+def put(table: Any, entries: dict[Any, Any]) -> None:
+    """Sets entries of a table, and removes those given as MISSING."""
+    if isinstance(table, list | set | collections.deque):
+        merged = {key: value for key, value in (contents(table) | entries).items() if value is not MISSING}
+        table.clear()
+        table.update(merged) if isinstance(table, set) else table.extend(merged[key] for key in sorted(merged))
+        return
+    for key, value in entries.items():
+        if isinstance(table, dict):
+            base = collections.OrderedDict if isinstance(table, collections.OrderedDict) else dict
+            base.pop(table, key, None) if value is MISSING else base.__setitem__(table, key, value)  # type: ignore[arg-type]
+        else:
+            owner, name = (table.owner, key) if isinstance(table, Slots) else (table, key or "cell_contents")
+            base = type if isinstance(table, type) else object
+            base.__delattr__(owner, name) if value is MISSING else base.__setattr__(owner, name, value)
+
+
+def has_state(value: Any) -> bool:
+    """Whether an object's attributes are the user's business: not those of a logger, a file or a process group."""
+    home = type(value).__module__ or ""
+    if isinstance(value, _RECORDS) or is_users_module(home):
+        return True
+    return home.startswith(("torch.nn", "torch.distributions", "torch.optim", "torch.amp"))
+
+
+class Found(NamedTuple):
+    value: Any
+    name: str  # of the attribute or variable that led to it
+    named: bool = False  # it is a table of attributes, which code reads by name
+
+
+def _parts(value: Any, name: str) -> Iterator[Found]:
+    """What `value` holds directly, unless as a table."""
+    held: Iterable[Any] = ()
+    if isinstance(value, tuple | frozenset):
+        held = value
+    elif isinstance(value, types.FunctionType):
+        yield from map(Found, value.__closure__ or (), value.__code__.co_freevars)
+        yield Found(vars(value), name, True)
+        held = value.__defaults__, value.__kwdefaults__
+    elif isinstance(value, types.MethodType | types.BuiltinMethodType):
+        held = value.__self__, getattr(value, "__func__", None)
+    elif isinstance(value, functools.partial):
+        held = value.func, value.args, value.keywords
+    elif isinstance(value, CACHED_FUNCTION):
+        held = [value.__wrapped__]
+    elif isinstance(value, type):
+        held = value.__bases__
+    elif not isinstance(value, Tensor | nn.Module | types.ModuleType) and has_state(value):
+        held = [type(value)]
+        if hasattr(value, "__dict__"):
+            yield Found(vars(value), name, True)
+        if hasattr(type(value), "__slots__") and (slots := Slots(value)).names:
+            yield Found(slots, name, True)
+    yield from (Found(item, name) for item in held)
+
+
+def walk(
+    root: Any, seen: dict[int, Any], name: str = "", follow: Callable[[Any], bool] = lambda name: True
+) -> Iterator[Found]:
+    """Everything that `root` reaches and that is not yet `seen`. `follow` picks among the names of attributes.
+
+    It does not enter modules, torch's or Python's: what code reads of those is recorded as it runs.
+    """
+    pending = [Found(root, name)]
+    while pending:
+        value, name, named = pending.pop()
+        if type(value) in SCALARS or id(value) in seen:
+            continue
+        if isinstance(value, type):
+            if not is_users_module(value.__module__):
+                continue
+            named = True
+        seen[id(value)] = value
+        pending += _parts(value, name)
+        if is_table(value):
+            for key, item in contents(value).items():
+                # A class's functions are reached by running them.
+                machinery = isinstance(value, type) and (isinstance(item, types.FunctionType) or key.startswith("__"))
+                if type(item) not in SCALARS and not machinery and (not named or follow(key)):
+                    pending.append(Found(item, str(key) if named else name))
+        yield Found(value, name, named)
+
+
+def is_table(value: Any) -> bool:
+    return isinstance(value, dict | list | set | collections.deque | types.CellType | Slots | type)
