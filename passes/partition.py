@@ -4,6 +4,7 @@ Every operand is fetched in the layout that the op needs, which inserts the resh
 partitioned like any other, except that its gathers and reductions are values that leave the loop.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from autopar.passes.lowered import Lowered
 from autopar.passes.nest import nest
 from autopar.passes.versions import Versions
 
+from autopar.errors import ExecutionError
 from autopar.ir.context import FLOATING
 from autopar.ir.graph import Op, Source, Value, substitute
 from autopar.ir.layout import PARTIAL, REDUCTIONS, REPLICATED, Factor, Layout, Role, placed
@@ -19,6 +21,27 @@ from autopar.rules.control_flow import MARKS, carried
 from autopar.rules.rule import Site
 
 COLLECT, FINISH = Place(Section.COLLECT, EVERYWHERE), Place(Section.FINISH, EVERYWHERE)
+
+
+def shape_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.tensor(tensor.shape, device=tensor.device)
+
+
+def expect_shape(tensor: torch.Tensor, shape: Sequence[int], where: str) -> torch.Tensor:
+    if tensor.shape != tuple(shape):
+        raise ExecutionError(
+            f"In {where}, the data gave a tensor of shape {tuple(tensor.shape)}, where {shape} is needed."
+        )
+    return tensor
+
+
+def raise_if(failed: torch.Tensor, message: str) -> None:
+    if failed.any():
+        raise ExecutionError(message)
+
+
+def _sized_by_data(op: Op) -> bool:
+    return torch.Tag.dynamic_output_shape in getattr(op.target, "tags", ())
 
 
 def partition(lowered: Lowered) -> None:
@@ -88,10 +111,20 @@ class _Partitioner:
         else:
             call = Call(op.target, *substitute((op.args, op.kwargs), Value, lambda _: next(given)))
         self.emit(call, results, place, op, slots=op.slots, rule=rule)
+        if rule is None and op.slots is None and _sized_by_data(op) and not self.graph.data_sized(op.results[0]):
+            # The trace took this size to be that of another tensor, as an op further on demands.
+            self.guard(guard)
+            unchecked, results = results[0], [self.versions.new(op.results[0])]
+            self.emit(Call(expect_shape, (unchecked, unchecked.shape, op.where)), results, place, op)
+        self.guard(guard)
+        for result in results:
+            self.versions.offer(result, place)
+            if result.dtype or place.stage != EVERYWHERE or op in self.state.late:
+                self.made[result.value] = result
+
+    def guard(self, guard: Local | None) -> None:
         if guard:
             self.guards[self.lowered.instructions[-1]] = guard
-        for result in results:
-            self.made[result.value] = self.versions.offer(result, place)
 
     def close(self, op: Op, place: Place) -> None:
         """A carried value ends each trip laid out as it began."""
@@ -129,6 +162,9 @@ class _Partitioner:
         producer = value.producer
         if value.source and (place.section in LOOP or value.source is not Source.PARAMETER):
             return self.read(value, place, op)
+        if place.stage == EVERYWHERE and producer and value.dtype is None:
+            self.lower(producer, place)  # only tensors travel, so a number is read again
+            return self.versions.at_hand(value, place)[-1]
         if place.stage == EVERYWHERE:
             return self.leave(self.in_loop(value), place, op)
         assert producer is not None
@@ -198,8 +234,18 @@ class _Partitioner:
         whole = Local(local.value, local.dims, placed(local.layout, self.time, REPLICATED), local.dtype)
         if each:
             whole.dims = ((Factor(self.state.microbatches),),)
-        split = split_of(local, self.time) if time >= 0 else None
-        return self.emit(Call("collect", (key, owner, whole.shape, local.dtype, split)), [whole], place, op)[0]
+        split, shape = split_of(local, self.time) if time >= 0 else None, whole.shape
+        if self.graph.data_sized(local.value):
+            # The other pipeline ranks must be told its size first.
+            sizes = self.derived(shape_tensor, local, (local.value.ndim,), torch.int64, made, op)
+            shape = self.derived(torch.Tensor.tolist, self.leave(sizes, place, op), (), None, place, op)  # type: ignore[assignment]
+        return self.emit(Call("collect", (key, owner, shape, local.dtype, split)), [whole], place, op)[0]
+
+    def derived(
+        self, function: Any, local: Local, shape: tuple[int, ...], dtype: Any, place: Place, op: Op | None
+    ) -> Local:
+        result = Local(Value(function.__name__, shape, dtype), tuple((Factor(n),) for n in shape), self.whole, dtype)
+        return self.emit(Call(function, (local,)), [result], place, op)[0]
 
     def give(self, kind: str, name: str, value: Value, place: Place) -> None:
         local: Any = self.made.get(value)
@@ -208,17 +254,19 @@ class _Partitioner:
             kind, local = "losses", self.versions.reshard(local, self.whole, place, value.producer)
         else:
             local = self.fetch(value, self.whole, place, value.producer)
-        self.emit(Call("give", (kind, name, local)), [], place, value.producer)
+        call = Call(raise_if, (local, name)) if kind == "check" else Call("give", (kind, name, local))
+        self.emit(call, [], place, value.producer)
 
     def partial_axes(self, name: str, terms: list[Value]) -> tuple[int, ...]:
-        """Where a term is partial, or ZeRO cuts, the sum waits for the bucket's one reduction."""
+        """Where a term is partial, the sum waits for the bucket's one reduction; elsewhere it arrives as stored."""
         layout, stored = self.context.layout(self.graph.parameters[name]), self.state.storage[name].layout
-        return tuple(
-            axis
-            for axis in range(self.time)
-            if layout[axis] == REPLICATED
-            and (stored[axis] >= 0 or any(self.context.layout(t)[axis] == PARTIAL for t in terms))
-        )
+        partial: list[int] = []
+        for axis, placements in enumerate(self.state.placements[:-1]):
+            # A finer cut of a factor cannot be made before a coarser one.
+            waits = stored[axis] >= 0 and any(stored[other] == stored[axis] for other in partial)
+            if layout[axis] == REPLICATED and (waits or any(placements[term.index] == PARTIAL for term in terms)):
+                partial.append(axis)
+        return tuple(partial)
 
     def accumulate(self, name: str, term: Value, place: Place) -> None:
         parameter, op = self.graph.parameters[name], term.producer
@@ -228,7 +276,7 @@ class _Partitioner:
             *self.lowered.partial[name],
             *([self.time] if place != FINISH and self.state.microbatches > 1 else []),
         }
-        layout = tuple(PARTIAL if axis in partial else p for axis, p in enumerate(self.context.layout(parameter)))
+        layout = tuple(PARTIAL if axis in partial else p for axis, p in enumerate(self.state.storage[name].layout))
         local = self.fetch_like(term, parameter, layout, place, op)
         if place == FINISH:
             place = Place(Section.FINISH, self.state.storage[name].holders[0])

@@ -20,6 +20,8 @@ from autopar.rules.control_flow import MARKS, carried, carry, total
 
 aten = torch.ops.aten
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_ASSERTIONS = (aten._assert_async.default, aten._assert_async.msg)
+_VIEWS = (aten.view.default, aten._unsafe_view.default)
 _SEED_STEP = 0x2545F4914F6CDD1D  # added to the seed on each trip of a loop, times an odd number a loop
 _SEED_SLOT = 1 << 30  # after all that the user's loop carries
 
@@ -46,6 +48,7 @@ class _Converter:
         self.places: dict[int | None, tuple[str, str]] = {}
         self.place = ("", "")
         self.scopes = scopes_of(trace.module.graph)
+        self.checks: dict[tuple[str, str], Value] = {}
         self._seeds: dict[int, Value] = {}  # by loop
 
     def convert(self, node: fx.Node) -> Any:
@@ -58,7 +61,7 @@ class _Converter:
             return _number(example)
         if node.target is operator.getitem:
             return self.converted[node.args[0]][node.args[1]]  # type: ignore[index]
-        if node.op != "call_function" or example is None:
+        if node.op != "call_function" or (example is None and node.target not in _ASSERTIONS):
             return None
         tag = self.trace.provenance.tags[node]
         if tag.backward:
@@ -80,6 +83,8 @@ class _Converter:
                     "Take it inside the body, or write the loop in Python."
                 )
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), look_up)
+        if node.target in _ASSERTIONS:
+            return self._check(*args)
         result = self._call(node, _thaw(args), {key: _thaw(value) for key, value in kwargs.items()}, example)
         first = result[0] if isinstance(result, list) and result else result
         if not tag.backward and isinstance(first, Value) and first.producer:
@@ -99,8 +104,8 @@ class _Converter:
         context = self.builder.context
         for depth, loop in reversed(list(enumerate(made, 1))):
             if isinstance(loop, Loop) and loop not in scope:
-                marking = {"backward": True, "guard": None, "loops": _numbers(made[:depth])}
-                self.builder.context = context | marking
+                place = {"module": value.producer.module, "line": value.producer.line} if value.producer else {}
+                self.builder.context = place | {"backward": True, "loops": _numbers(made[:depth])}
                 value = self.builder.call(total, value, value, loop.number, True, _thaw(loop.trips))
         for depth, loop in enumerate(scope if value.source is Source.SEED else (), 1):
             if isinstance(loop, Loop):
@@ -116,6 +121,12 @@ class _Converter:
         call(carried, seed, call(aten.add.Tensor, seed, seed, step), seed, *marks)
         return seed
 
+    def _check(self, holds: Value, message: str = "an assertion") -> None:
+        """An assertion becomes an output that says whether it failed, so that every rank can raise."""
+        if not self.builder.context.get("loops"):
+            failed = self.builder.call(aten.logical_not.default, Value("failed", holds.shape, torch.bool), holds)
+            self.checks["check", f"Check {len(self.checks) + 1} failed in {where(*self.place)}: {message}"] = failed
+
     def _call(self, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any], example: Any) -> Any:
         if isinstance(example, (tuple, list)):
             slots = tuple(slot for slot, item in enumerate(example) if isinstance(item, (torch.Tensor, *_SYMBOLIC)))
@@ -127,7 +138,8 @@ class _Converter:
             isinstance(size, int) or size.free_symbols <= self.trace.shapes.hints.keys() for size in result.shape
         )
         rewritten = known and node.target in REWRITES and REWRITES[node.target](self.builder, result, *args, **kwargs)
-        return rewritten or self.builder.add(node.target, args, kwargs, [result])[0]
+        target = aten.reshape.default if node.target in _VIEWS else node.target  # strides need not be the traced ones
+        return rewritten or self.builder.add(target, args, kwargs, [result])[0]
 
     def _source(self, source: Source, name: str, example: torch.Tensor) -> Value:
         value = self.sources[source].setdefault(name, _value(name or source.value, example))
@@ -221,7 +233,7 @@ def convert(trace: Trace, device: torch.device) -> Graph:
                 "Return the new value from it, and assign that outside."
             )
     found = {key: converter.seen_from((), node) for key, node in trace.outputs.items()}
-    outputs = {key: value for key, value in found.items() if key[0] != "gradient"}
+    outputs = {key: value for key, value in found.items() if key[0] != "gradient"} | converter.checks
     gradients = {name: _terms(value) for (kind, name), value in found.items() if kind == "gradient"}
     sources = [value for named in converter.sources.values() for value in named.values()]
     wanted = [*outputs.values(), *(term for terms in gradients.values() for term in terms)]

@@ -24,6 +24,7 @@ from autopar.ir.graph import Graph, Op, Value
 from autopar.ir.layout import Role
 from autopar.ir.mesh import Mesh
 from autopar.rules import rules_of
+from autopar.rules.rule import Rule
 
 
 @dataclass(frozen=True)
@@ -62,13 +63,23 @@ def make_context(
     shapes = {name: value.shape for name, value in graph.inputs.items()}
     batch = {graph.inputs[name]: dim for name, dim in batch_dims(shapes, pins.batch_dims).items()}
     settled = {value: earlier.parameters[name].dims for name, value in graph.parameters.items()} if earlier else {}
-    rules = rules_of(graph.ops)
+    rules = _rules(graph)
     context = DistributedContext(
         graph, mesh, rules, factorize(graph, rules, batch, settled, local_inputs), local_inputs
     )
     pin_shardings(context, pins.shardings, pins.aliases, strict=earlier is None)
     find_early(context)
     return context
+
+
+def _rules(graph: Graph) -> list[Rule | None]:
+    """An op on a size that depends on data has none: no rank could know its share beforehand."""
+    unknown = {value for value in graph.values if graph.data_sized(value)}
+    if not unknown:
+        return rules_of(graph.ops)
+    known = [op for op in graph.ops if unknown.isdisjoint(op.operands) and unknown.isdisjoint(op.results)]
+    found = dict(zip(known, rules_of(known)))
+    return [found.get(op) for op in graph.ops]
 
 
 def complete_layouts(

@@ -67,7 +67,7 @@ def _locate(rule: Rule, dims: tuple[Dims, ...]) -> tuple[_Found, set[Any]]:
 
 
 def _fused_cuts(rule: Rule, found: _Found) -> list[dict[int, int]]:
-    """The cut of a fused factor, where each piece is one of its sections and begins with its units."""
+    """The cut of a fused factor, where each piece is some of its sections and begins with its units."""
     if rule.sections is None or not rule.sections.pieces or rule.sections.whole not in found:
         return []
     wholes = found[rule.sections.whole]
@@ -78,12 +78,19 @@ def _fused_cuts(rule: Rule, found: _Found) -> list[dict[int, int]]:
     for width in factor.widths:
         bounds.append(plain(bounds[-1] + factor.units * width))
     cut = {position: factors[only[0]] for position, factors in wholes.items()}
-    lead = (1, Factor(factor.units, batch=factor.batch))
     for start, stop, label in rule.sections.pieces:
-        if (start, stop) not in zip(bounds, bounds[1:]) or not found.get(label):
+        if start not in bounds or stop not in bounds or not found.get(label):
             return []
+        section = factor._replace(widths=factor.widths[bounds.index(start) : bounds.index(stop)])
         for position, factors in found[label].items():
-            if lead not in factors:
+            leads = [index for (outer, lead), index in factors.items() if outer == 1 and _begins(section, lead)]
+            if not leads:
                 return []
-            cut[position] = factors[lead]
+            cut[position] = leads[0]
     return [cut]
+
+
+def _begins(section: Factor, lead: Factor) -> bool:
+    """Whether dealing out `lead` deals out the section's units."""
+    inner = divide(plain(sum(section.widths)), plain(sum(lead.widths)))
+    return bool(inner) and section == lead._replace(widths=tuple(plain(width * inner) for width in lead.widths))

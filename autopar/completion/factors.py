@@ -5,7 +5,7 @@ them so. After that, cutting a tensor is picking one of its factors.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from autopar.completion.choices import choices_of
@@ -37,6 +37,10 @@ class _Atoms:
         atom = self.new(factor.size)
         self.frozen[atom] = factor
         return atom
+
+    def factor(self, leaf: int) -> Factor:
+        leaf = self.find(leaf)
+        return self.frozen.get(leaf) or Factor(self.sizes[leaf])
 
     def find(self, atom: int) -> int:
         parents = self.parents
@@ -107,7 +111,7 @@ def factorize(
     for gradient, value in graph.gradient_of.items():
         for pair in zip(dims[gradient.index], dims[value.index]):
             atoms.unify(pair[:1], pair[1:])
-    fused = _fuse(atoms, sliced)
+    fused = _fuse(atoms, sliced, graph.hint)
     stored = {leaf for value in graph.parameters.values() for atom in dims[value.index] for leaf in atoms.leaves(atom)}
     rows = {
         max(atoms.leaves(dims[value.index][dim]), key=lambda leaf: graph.hint(atoms.sizes[leaf]))
@@ -124,9 +128,7 @@ def factorize(
     def describe(atom: int) -> tuple[tuple[Factor, ...], list[int]]:
         if atom not in described:
             leaves = atoms.leaves(atom)
-            factors = (
-                atoms.frozen.get(leaf, Factor(atoms.sizes[leaf]))._replace(batch=leaf in rows) for leaf in leaves
-            )
+            factors = (atoms.factor(leaf)._replace(batch=leaf in rows) for leaf in leaves)
             described[atom] = tuple(factors), leaves
         return described[atom]
 
@@ -166,27 +168,33 @@ def _tie(atoms: _Atoms, dims: list[list[int]], values: tuple[Value, ...], operan
     return named
 
 
-def _fuse(atoms: _Atoms, sliced: list[tuple[int, list[tuple[Size, Size, int]]]]) -> list[tuple[int, int]]:
+def _fuse(
+    atoms: _Atoms, sliced: list[tuple[int, list[tuple[Size, Size, int]]]], hint: Callable[[Size], int]
+) -> list[tuple[int, int]]:
     """Makes a fused factor of each dimension that is tiled by pieces with one leading factor; lists it with that."""
     by_whole = defaultdict(list)
     for whole, pieces in sliced:
         if len(leaves := atoms.leaves(whole)) == 1:
             by_whole[leaves[0]] += pieces
-    fused = []
-    for whole, pieces in by_whole.items():
+    fused: dict[int, int] = {}
+    # Smaller ones first, since a piece may be fused itself.
+    for whole, pieces in sorted(by_whole.items(), key=lambda item: hint(atoms.sizes[item[0]])):
         stops = {start: stop for start, stop, _ in pieces}
         leads = [next(iter(atoms.leaves(atom)), -1) if atom >= 0 else -1 for *_, atom in pieces]
         if len(stops) < 2 or -1 in leads or any(stops[start] != stop for start, stop, _ in pieces):
             continue
-        units, position, widths = atoms.sizes[leads[0]], 0, list[Size]()
+        factors = {start: atoms.factor(lead) for (start, *_), lead in zip(pieces, leads)}
+        units, position, widths = atoms.factor(leads[0]).units, 0, list[Size]()
         while position in stops:
-            widths.append(divide(plain(stops[position] - position), units))
+            inner = divide(plain(stops[position] - position), factors[position].size)
+            widths += [plain(width * inner) for width in factors[position].widths]
             position = stops.pop(position)
-        if stops or position != atoms.sizes[whole] or any(atoms.sizes[lead] != units for lead in leads):
+        if stops or position != atoms.sizes[whole] or any(atoms.factor(lead).units != units for lead in leads):
             continue
-        factor = Factor(units, tuple(widths))
+        factor, leads = Factor(units, tuple(widths)), [fused.get(lead, lead) for lead in leads]
         if atoms.frozen.setdefault(atoms.find(whole), factor) == factor:
             for lead in leads:
-                atoms.unify([leads[0]], [lead])
-            fused.append((whole, leads[0]))
-    return fused
+                if atoms.sizes[lead] == atoms.sizes[leads[0]]:
+                    atoms.unify([leads[0]], [lead])
+            fused[atoms.find(whole)] = leads[0]
+    return list(fused.items())

@@ -76,8 +76,8 @@ def _complete(context: DistributedContext) -> Op | None:
         return None
     if looping := next((op for op in causes if op.loops), None):
         return causes[looping]
-    # A metric may see all rows after the loop; that costs memory only for what it reads.
-    essential = [value for (kind, _), value in graph.outputs.items() if kind != "metric"]
+    # A metric or a check may see all rows after the loop; that costs memory only for what it reads.
+    essential = [value for (kind, _), value in graph.outputs.items() if kind not in ("metric", "check")]
     needed = ancestors([*essential, *(term for terms in graph.gradients.values() for term in terms)])
     rows = (op for op in causes if op in needed and any(map(context.factoring.has_batch, (*op.operands, *op.results))))
     return next((causes[op] for op in rows), None)

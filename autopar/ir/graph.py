@@ -125,8 +125,10 @@ class Graph:
 
     def data_sized(self, value: Value) -> bool:
         """Whether the value is a number read from a tensor, or its shape depends on one."""
-        symbolic = (size for size in value.shape if not isinstance(size, int))
-        return value.dtype is None or any(size.free_symbols - self.hints.keys() for size in symbolic)
+        for size in value.shape:
+            if type(size) is not int and size.free_symbols - self.hints.keys():
+                return True
+        return value.dtype is None
 
 
 def where(module: str, line: str) -> str:

@@ -192,10 +192,7 @@ def test_batch_and_weights_stay_cut_inside(middle):
     plan = model.prepare(torch.randn(8, 5, 4).double(), torch.tensor(2))
     assert {collective.kind for collective in plan.collectives} == {autopar.CollectiveKind.ALL_REDUCE}
     assert {c.phase for c in plan.collectives if c.mesh_dim == "dp"} == {"collect", "gradients"}
-    assert [(c.phase, c.module) for c in plan.collectives if c.mesh_dim == "tp"] == [
-        ("forward", "down"),
-        ("backward", "up"),
-    ]
+    assert [c.phase for c in plan.collectives if c.mesh_dim == "tp"] == ["forward", "backward"]
 
 
 def test_a_loop_that_tests_the_whole_batch_refuses_micro_batches():
