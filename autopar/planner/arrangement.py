@@ -247,6 +247,15 @@ class Arranger:
         copies = weights.used if cutting else weights.cast
         gathers = 2 * setting.microbatches if self._accounts(setting).layerwise else 1
         shared = weights.shared and self.prices.collective("send", weights.shared / parts, PIPELINE)
+        reducing = calls(weights.gradients - weights.thin, "reduce_scatter", "all_reduce")
+        size = weights.thin_operands / max(weights.thin_gathers, 1)
+        for axis in self._batch if weights.thin else ():
+            size *= axis.size
+            reducing += (
+                setting.microbatches * weights.thin_gathers * self.prices.collective("all_gather", size, axis.name)
+            )
+        if not cutting or len(self._batch) > 1:
+            reducing += setting.microbatches * weights.thin_seconds * (self.venue.data_ranks - 1)
         return Holdings(
             stored=weights.stored / parts,
             trained=weights.trained / parts,
@@ -258,7 +267,7 @@ class Arranger:
             gradients=weights.gradients,
             bucket=run(weights.gradients),
             gather_seconds=gathers * calls(weights.used, "all_gather", ""),
-            reduce_seconds=calls(weights.gradients, "reduce_scatter", "all_reduce") + weights.reduce_seconds + shared,
+            reduce_seconds=reducing + weights.reduce_seconds + shared,
         )
 
 

@@ -77,6 +77,8 @@ class Cluster(BaseModel):
     attention_efficiency: float = Field(default=0.5, gt=0, allow_inf_nan=False)
     # Elements a second through exp, tanh and their kin, where that and not the bandwidth is the limit.
     transcendental_rate: Rate | None = None
+    # Float32 elements a second through a fused AdamW update. Default: as the memory allows.
+    update_rate: Rate | None = None
     op_overhead_seconds: Seconds
     within_host: Link
     between_hosts: Link

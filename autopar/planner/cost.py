@@ -15,8 +15,9 @@ from autopar.planner.strategy import Strategy
 from autopar.schedules import Costs
 from autopar.schedules.zero_bubble import memory_limits
 
-# An unfused update's ops, and how many times in all they read or write a tensor of the parameter's size.
-_SGD, _ADAMW = (2, 3), (12, 20)
+# How many times a fused update reads or writes a tensor of the parameter's size.
+_SGD_PASSES, _ADAMW_PASSES = 3, 7
+_UPDATE_OPS = 4  # a tensor: to hand it its gradient, to count its steps, and to take the gradient away
 _PACKING_OPS = 4
 _BUCKETS_IN_FLIGHT = 3  # one being filled, one being reduced, and the latter's staging copy
 _GROUPS_IN_FLIGHT = 3  # one in use, one being gathered, and the latter's staging copy
@@ -132,14 +133,11 @@ class Accounts:
         return held.gather_seconds + held.reduce_seconds - hidden + packing * cluster.op_overhead_seconds
 
     def update(self, held: Holdings) -> float:
-        if not held.tensors:
-            return 0.0
-        ops, passes = _SGD if self.optimizer in ("sgd", 0) else _ADAMW
-        # Successive ops on one tensor find it in the cache, if its gradient and state fit there with it.
-        size = 4 * held.trained / held.tensors
-        launches = ops * held.tensors if self.prices.cluster.device_type == "cpu" else ops
-        traffic = held.tensors * self.prices.traffic(size) * passes / 4
-        return launches * self.prices.cluster.op_overhead_seconds + traffic
+        """A fused optimizer's step."""
+        cluster, passes = self.prices.cluster, _SGD_PASSES if self.optimizer in ("sgd", 0) else _ADAMW_PASSES
+        bandwidth = cluster.update_rate * 4 * _ADAMW_PASSES if cluster.update_rate else cluster.memory_bandwidth
+        launches = _UPDATE_OPS * (held.tensors if cluster.device_type == "cpu" else bool(held.tensors))
+        return launches * cluster.op_overhead_seconds + passes * held.trained / bandwidth
 
     def costs(self, works: Sequence[Work], stage_ranks: Sequence[int], room: Sequence[float]) -> Costs:
         """The simulator's input, given each rank's `room` for activations. A sender pays what does not overlap."""

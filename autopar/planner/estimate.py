@@ -118,6 +118,9 @@ class _Meter:
         read, written = list(map(self.nbytes, instruction.operands)), list(map(self.nbytes, results))
         if named and target.startswith("accumulate"):
             written = [self.nbytes(self._parameter(instruction.args[0])) * (1 if self.sizes[-1] == 1 else 2)]
+            written = (
+                written if target != "accumulate_rows" or self.sizes[-1] == 1 else [written[0] // 2 // self.sizes[-1]]
+            )
             op = op if op is None or self.flops[op.index] or not op.operands else op.operands[0].producer
             op = op if target == "accumulate_product" else None
         elif not (results and results[0].value.producer is op) or named:

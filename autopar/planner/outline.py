@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 from autopar.completion.stages import block_of
 from autopar.ir.context import DistributedContext
+from autopar.ir.factoring import Choice
 from autopar.ir.graph import Op, Value
+from autopar.passes.gathered_gradients import pays
 from autopar.planner.prices import flops, is_view
 
 Site = Op | Value  # where a layout is decided: an op, or a parameter
@@ -35,8 +37,11 @@ class Outline:
         for op in self.ops:
             if not self.differentiable.isdisjoint(op.operands):
                 self.differentiable.update(v for v in op.results if v.dtype and v.dtype.is_floating_point)
+        self._shapes: dict[Value, tuple[int, tuple[tuple[int, bool], ...]]] = {}
+        self.mirrors: dict[Hashable, tuple[Choice, ...]] = {}  # what `Sizes.mirror` has found, for any mesh
         self.backward, self.helpers = self._backward(), self._helpers()
         self.deferrable, self.saved = self._deferrable(), self._saved()
+        self.thin = self._thin()
         self.like = self._fold()
         self.copies = Counter(self.like[site] for site in (*graph.parameters.values(), *self.ops))
         self.values = Counter(self.value_like(v) for v in (*graph.parameters.values(), *self._results()))
@@ -94,6 +99,23 @@ class Outline:
                 for value in op.operands:
                     serves[value] = term if serves.get(value, term) is term else None
         return found
+
+    def _thin(self) -> dict[Value, list[Op]]:
+        """The parameters whose gradients are made from gathered operands instead of being reduced, with those ops."""
+        found = {}
+        for name, terms in self.graph.gradients.items():
+            makers = [term.producer for term in terms]
+            makers = [op.operands[0].producer if op in self.views else op for op in makers]  # type: ignore[union-attr]
+            if all(op and pays(self.context, op) for op in makers):
+                found[self.graph.parameters[name]] = makers
+        return found  # type: ignore[return-value]
+
+    def shape(self, value: Value) -> tuple[int, tuple[tuple[int, bool], ...]]:
+        """Its bytes, and each factor's units with whether it is the batch."""
+        if value not in self._shapes:
+            factors = (factor for _, factor in self.context.factoring.factors(value))
+            self._shapes[value] = self.graph.nbytes(value), tuple((self.graph.hint(f.units), f.batch) for f in factors)
+        return self._shapes[value]
 
     def _saved(self) -> set[Value]:
         """The forward values that the backward pass reads, itself or through a view."""

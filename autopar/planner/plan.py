@@ -147,6 +147,8 @@ class Plan(Frozen):
                 tensors[name] = dict(tensor)
                 tensors[name]["process_mesh"] = meshes[tensors[name].pop("pipeline_rank")]
             collectives = plan_file.unpack_collectives(fields["collectives"], Collective)
+            if strangers := {row[1] for row in fields["collectives"]} - set(mesh.dim_names):
+                raise ValueError(f"a collective runs along {min(strangers)!r}, which its mesh lacks")
         except (LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"an entry is missing or of the wrong kind ({error!r})") from None
         return fields | {"mesh": mesh, "tensors": tensors, "collectives": collectives}

@@ -1,10 +1,9 @@
 """The seconds of one op or one collective, on one rank.
 
 op          overhead + operations / rate + bytes touched / bandwidth
-collective  latencies + bytes sent / link bandwidth + the copies that stage it
+collective  latencies + bytes sent / link bandwidth + the ops that launch it
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,7 +24,7 @@ _TRANSCENDENTAL = frozenset(
     for name in "exp log tanh sigmoid erf silu silu_backward gelu gelu_backward softplus _softmax _log_softmax".split()  # noqa: SIM905
 )
 _CAUSAL_BLOCK = 256  # a causal kernel skips whole blocks of keys only
-_STAGING_OPS = 8  # to cut, flatten, join and launch
+_LAUNCHING_OPS = 8  # to allocate, cut into blocks, launch and wait
 
 
 def aliased(target: Any) -> bool:
@@ -41,18 +40,10 @@ def is_view(op: Op) -> bool:
 
 def flops(graph: Graph, op: Op, rule: Rule | None) -> float:
     """The whole op's arithmetic in matrix products. Any other op is bound by the bytes that it moves."""
-    if op.target in _ATTENTION:
-        query, key = op.arguments["query"], op.arguments["key"]
-        keys = max(graph.hint(key.shape[2]), 1)
-        skipped = max(0.0, 1 - _CAUSAL_BLOCK / keys) / 2 if op.arguments["causal"] else 0.0
-        return (4 if op.target is attention else 10) * graph.hint(query.numel) * keys * (1 - skipped)
-    if op.target in (aten.convolution.default, aten.convolution_backward.default):
-        arguments, forward = op.arguments, op.target is aten.convolution.default
-        output = op.results[0] if forward else arguments["grad_output"]
-        places = graph.hint((arguments["input"] if arguments["transposed"] else output).numel)
-        products = 1 if forward else sum(arguments["output_mask"][:2])
-        return 2.0 * products * places * graph.hint(math.prod(arguments["weight"].shape[1:]))
-    return 2.0 * graph.hint(math.prod(rule.sizes.values())) if rule and rule.contraction else 0.0
+    total = float(graph.hint(rule.flops)) if rule else 0.0
+    if op.target in _ATTENTION and op.arguments["causal"]:
+        total *= 1 + min(1.0, _CAUSAL_BLOCK / max(graph.hint(op.arguments["key"].shape[2]), 1))
+    return total
 
 
 def touched(op: Op | None, operands: Sequence[float], results: Sequence[float]) -> float:
@@ -99,4 +90,4 @@ class Prices:
         if hosts > 1:
             # A host's members share the traffic that leaves it, each through its own port.
             seconds = max(seconds, cluster.collective_seconds(kind, size / (ranks // hosts), ranks, True))
-        return seconds + _STAGING_OPS * cluster.op_overhead_seconds + self.traffic(2 * size)
+        return seconds + _LAUNCHING_OPS * cluster.op_overhead_seconds

@@ -8,10 +8,12 @@ from autopar.completion import Pins, complete_layouts, make_context
 from autopar.completion.decisions import Decisions, recall
 from autopar.completion.microbatches import complete_microbatches
 from autopar.completion.pins import pin_stages
+from autopar.completion.sharing import share_transfers
 from autopar.completion.stages import complete_stages
 from autopar.errors import PlanError
 from autopar.ir.context import DistributedContext
-from autopar.ir.graph import Graph
+from autopar.ir.factoring import Choice
+from autopar.ir.graph import Graph, Op, Value
 from autopar.ir.mesh import PIPELINE, Mesh
 from autopar.ir.storage import Storage
 from autopar.passes.lowered import Settings
@@ -77,11 +79,22 @@ def settings(strategy: Strategy, schedule: Schedule) -> Settings:
     return Settings(strategy.zero or 0, recompute, schedule.splits_backward, strategy.gradient_dtype)
 
 
+def lay_out(
+    context: DistributedContext,
+    fixed: Sequence[Mapping[Op | Value, Choice | int]] | None = None,
+    batch_axes: Sequence[int] | None = None,
+) -> None:
+    complete_layouts(context, fixed, batch_axes)
+    for axis in range(len(context.axes) - 1):
+        if axis not in context.state.batch_axes:
+            share_transfers(context, axis)
+
+
 def repeat(problem: Problem, decisions: Decisions, microbatches: int, strict: bool) -> DistributedContext:
     """Completes a new trace as an earlier one was, with no search. The problem's strategy is the decided one."""
     context, ranks = problem.context(earlier=decisions), stage_ranks(problem.strategy, problem.mesh)
     fixed, stages = recall(context, decisions)
-    complete_layouts(context, fixed, decisions.batch_axes)
+    lay_out(context, fixed, decisions.batch_axes)
     complete_microbatches(context, microbatches, strict)
     pin_stages(context, problem.pins.stages, ranks)
     complete_stages(context, ranks, stages)

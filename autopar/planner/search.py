@@ -15,7 +15,6 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
-from autopar.completion import complete_layouts
 from autopar.completion.microbatches import complete_microbatches
 from autopar.completion.pins import pin_stages
 from autopar.completion.stages import complete_stages
@@ -33,7 +32,7 @@ from autopar.planner.estimate import estimate
 from autopar.planner.explain import describe_memory, describe_strategy, format_bytes
 from autopar.planner.layouts import Layouts
 from autopar.planner.plan import ModelIdentity, Plan, RunnerUp, make_plan
-from autopar.planner.problem import Problem, settings, table
+from autopar.planner.problem import Problem, lay_out, settings, table
 from autopar.planner.progress import progress
 from autopar.planner.searchers import SEARCHERS
 from autopar.planner.strategy import Strategy
@@ -41,10 +40,10 @@ from autopar.planner.survey import Survey
 from autopar.planner.unsearched import complete
 
 _SLACK = 1.25  # a candidate whose bound is this far above the best is not looked at
-_CLOSE = 1.15  # nor is one lowered whose estimate is
+_CLOSE = 1.3  # nor is one lowered whose estimate is
 _PLAYED, _PLAYED_ACTIONS = 24, 60_000  # at most so many tables are simulated, with about so many actions in all
 _POLISHED = 3
-_LOWERED, _LOWERED_OPS = 12, 1500  # likewise for lowering
+_LOWERED, _LOWERED_OPS = 12, 2500  # likewise for lowering
 _ATTEMPTS = 4
 _RUNNERS_UP = 5
 _TIE = 1 - 1e-9
@@ -86,7 +85,7 @@ class _Search:
         for attempt in range(_ATTEMPTS):
             ranked = self.finalists(list(self.candidates(room)), room)
             count = max(1, min(_LOWERED, _LOWERED_OPS // len(self.problem.graph.ops or [0])))
-            for candidate in ranked[:count]:
+            for candidate in _varied(ranked[:_PLAYED], count):
                 key = (candidate.arranger, candidate.setting, candidate.cut, candidate.recomputed)
                 close = candidate.fits == ranked[0].fits and candidate.rank[1] <= _CLOSE * ranked[0].rank[1]
                 if close and key not in tried:
@@ -151,7 +150,7 @@ class _Search:
         for site, state in arranger.layout.items():
             for axis, option in zip(venue.model_axes, state):
                 fixed[axis][site] = option.choice if isinstance(site, Op) else option.gives[0][0]
-        complete_layouts(context, fixed, venue.batch_axes)
+        lay_out(context, fixed, venue.batch_axes)
         complete_microbatches(context, setting.microbatches)
         ranks, runs, cut = arranger.stage_ranks(setting), arranger.staging(setting).runs, candidate.cut
         pin_stages(context, self.problem.pins.stages, ranks)
@@ -202,19 +201,21 @@ def _describe(candidate: Candidate) -> str:
     return f"{arranger.venue}: {fields}" + (f", layout with {arranger.name}" if arranger.name else "")
 
 
+def _varied(ranked: list[Candidate], count: int) -> list[Candidate]:
+    """The first `count`, of which at most two share a venue as long as there are others."""
+    venues = [each.arranger.venue for each in ranked]
+    turns = sorted(range(len(ranked)), key=lambda index: venues[:index].count(venues[index]) // 2)
+    return [ranked[index] for index in sorted(turns[:count])]
+
+
 def _runners_up(candidates: list[Candidate]) -> list[RunnerUp]:
-    """The next best after the first, of which at most two share a venue if there are others."""
+    """The best that differ from the first."""
     others = {_describe(each): each for each in reversed(candidates)}
     del others[_describe(candidates[0])]
-    order, seen = sorted(others.items(), key=lambda pair: pair[1].rank), list[object]()
-    turns = []
-    for _, each in order:
-        turns.append(seen.count(each.arranger.venue) // 2)
-        seen.append(each.arranger.venue)
-    chosen = sorted(sorted(range(len(order)), key=turns.__getitem__)[:_RUNNERS_UP])
+    chosen = _varied(sorted(others.values(), key=lambda each: each.rank), _RUNNERS_UP)
     return [
-        RunnerUp(description=text, step_seconds=each.seconds, peak_bytes=round(each.peak), fits=each.fits)
-        for text, each in map(order.__getitem__, chosen)
+        RunnerUp(description=_describe(each), step_seconds=each.seconds, peak_bytes=round(each.peak), fits=each.fits)
+        for each in chosen
     ]
 
 

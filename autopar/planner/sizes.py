@@ -1,6 +1,5 @@
 """One rank's bytes and seconds for ops that are not lowered yet."""
 
-import math
 from collections.abc import Sequence
 
 from autopar.ir.factoring import Choice
@@ -21,30 +20,34 @@ class Sizes:
         self._bytes: dict[tuple[object, ...], float] = {}
 
     def units(self, value: Value) -> list[int]:
-        return [self.graph.hint(factor.units) for _, factor in self.factoring.factors(value)]
+        return [units for units, _ in self.outline.shape(value)[1]]
 
     def share(self, value: Value, layout: Sequence[int], by_rows: bool = True) -> float:
         share = 1.0
-        for index, (_, factor) in enumerate(self.factoring.factors(value)):
-            parts = self.rows if factor.batch and by_rows else 1
-            parts *= math.prod(size for size, placement in zip(self.axes, layout) if placement == index)
-            if parts > 1 and (units := self.graph.hint(factor.units)):
+        for index, (units, batch) in enumerate(self.outline.shape(value)[1]):
+            parts = self.rows if batch and by_rows else 1
+            if index in layout:
+                for size, placement in zip(self.axes, layout):
+                    parts *= size if placement == index else 1
+            if parts > 1 and units:
                 share *= -(-units // parts) / units
         return share
 
     def nbytes(self, value: Value, layout: tuple[int, ...] = (), by_rows: bool = True) -> float:
         key = (value, layout, by_rows)
         if (found := self._bytes.get(key)) is None:
-            found = self._bytes[key] = self.graph.nbytes(value) * self.share(value, layout, by_rows)
+            found = self._bytes[key] = self.outline.shape(value)[0] * self.share(value, layout, by_rows)
         return found
 
     def mirror(self, op: Op, cuts: Cuts, other: Op) -> Cuts:
         """How a backward op or a helper runs when `op` runs as `cuts`."""
-        factoring, choices = self.factoring, self.factoring.choices[other.index]
-        families = [factoring.family(op, cut) for cut in cuts]
-        return tuple(
-            [next((choice for choice in choices if factoring.family(other, choice) == f), choices[0]) for f in families]
-        )
+        key = (op, other, *[cut.slot for cut in cuts])
+        if key not in self.outline.mirrors:
+            family, choices = self.factoring.family, self.factoring.choices[other.index]
+            self.outline.mirrors[key] = tuple(
+                next((each for each in choices if family(other, each) == family(op, cut)), choices[0]) for cut in cuts
+            )
+        return self.outline.mirrors[key]
 
     def seconds(self, op: Op, cuts: Cuts) -> float:
         if op in self.outline.views:

@@ -157,7 +157,7 @@ class Space:
         if trained:
             # Once a step: the gradient's reduction, and the update's passes over the weight and its state.
             once = np.diagonal(self._moves(value, flows[..., 1], flows[..., 0]), axis1=1, axis2=2).copy()
-            once[SECONDS] += _STATE_COPIES**2 * sizes / self.sizes.prices.cluster.memory_bandwidth
+            once[SECONDS] += 2 * _STATE_COPIES * sizes / self.sizes.prices.cluster.memory_bandwidth
             once[BREACH] = 0
             table += once / self.microbatches
         units = np.array([*self.sizes.units(value), 1])

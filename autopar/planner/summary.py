@@ -34,6 +34,10 @@ class Weights(NamedTuple):
     gradients: float
     shared: float  # the gradients that another stage adds to as well
     reduce_seconds: float  # along the axes that do not cut the batch
+    thin: float  # the gradients that are made from gathered operands; then for one micro-batch:
+    thin_gathers: float  # how many operands,
+    thin_operands: float  # their bytes on one rank,
+    thin_seconds: float  # and the time of the products on those alone
     largest: float
 
 
@@ -150,9 +154,22 @@ class Summary:
             seconds = sum(price("all_reduce", gradient, name) - price("all_reduce", 0, name) for name in axes)
             stored, shared = count * itemsize, gradient * (value in segment.borrowed)
             cast = used * (itemsize != value.dtype.itemsize)
-            rows.append(
-                [stored, stored * trained, count * trained, trained, used, cast, gradient, shared, seconds, stored]
-            )
+            makers, share = self.outline.thin.get(value, []), self.sizes.share(value, layout)
+            operands = [
+                self.sizes.nbytes(operand)
+                for op in makers
+                for operand in op.operands
+                if operand.dtype.is_floating_point
+            ]
+            products = sum(self.outline.flops[op.index] for op in makers) * share / self.sizes.rows
+            thin = [
+                gradient * bool(makers),
+                len(operands),
+                sum(operands),
+                products / problem.cluster.compute_rate(value.dtype),
+            ]
+            counts = [stored, stored * trained, count * trained, trained, used, cast, gradient, shared, seconds]
+            rows.append([*counts, *thin, stored])
         table = np.array(rows)
         return Weights(*table[:, :-1].sum(0), table[:, -1].max())
 

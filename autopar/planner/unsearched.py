@@ -3,14 +3,13 @@
 import math
 
 from autopar import schedules
-from autopar.completion import complete_layouts
 from autopar.completion.microbatches import complete_microbatches
 from autopar.completion.pins import pin_stages
 from autopar.completion.stages import balanced, complete_stages
 from autopar.completion.storage import complete_storage
 from autopar.ir.context import DistributedContext
 from autopar.ir.mesh import PIPELINE
-from autopar.planner.problem import Problem, stage_ranks
+from autopar.planner.problem import Problem, lay_out, stage_ranks
 from autopar.planner.strategy import Strategy
 from autopar.schedules import Schedule
 
@@ -19,7 +18,7 @@ def complete(problem: Problem) -> tuple[DistributedContext, Strategy]:
     """The completed context, and the strategy with every field decided."""
     mesh = problem.mesh.reshaped(dp=problem.mesh.size()) if problem.mesh.unshaped else problem.mesh
     context, given, ranks = problem.context(mesh), problem.strategy, mesh.size(PIPELINE)
-    complete_layouts(context)
+    lay_out(context)
     schedule = given.schedule or ("vpp" if (given.chunks or 1) > 1 else "1f1b")
     if isinstance(schedule, Schedule):
         count, chunks = given.microbatches or schedule.microbatches, -(-schedule.stages // schedule.ranks)
