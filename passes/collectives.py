@@ -77,7 +77,8 @@ def instruction_transfers(lowered: Lowered, instruction: Instruction) -> Iterato
         size = lowered.nbytes(instruction.results[0])
         yield Transfer(CollectiveKind.BROADCAST, PIPELINE, size, stage, phase, instruction.op)
     elif instruction.target == "send":
-        if state.stage_ranks[stage] != state.stage_ranks[stage + (1 if section is Section.FORWARD else -1)]:
+        receiver = state.stage_ranks[stage + (1 if section is Section.FORWARD else -1)]
+        if receiver != state.stage_ranks[stage]:
             for local in instruction.operands:
                 yield Transfer(
                     CollectiveKind.SEND, PIPELINE, lowered.nbytes(local), stage, phase, local.value.producer, calls

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+READY := .venv/.ready
+BENCH := $(BIN)/python -m benchmarks
+
+.PHONY: demo test lint bench
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python examples/demo.py
+
+test: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=2 --dist=loadfile
+
+# passes/ becomes autopar.passes only once installed, so types and imports are checked on an installed copy.
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build && $(BIN)/pip install --quiet --no-deps --target build/installed .
+	cd build/installed && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p autopar
+	cd build/installed && $(BIN)/lint-imports --no-cache --config ../../pyproject.toml
+
+bench: $(READY)
+	$(BENCH).steps
+	$(BENCH).steps --no-onednn
+	$(BENCH).steps --backend inductor
+	$(BENCH).schedules
+	$(BENCH).memory
+	$(BENCH).compile_time
+	$(BENCH).interfaces
+	$(BENCH).loading
+	$(BENCH).prediction
+	$(BENCH).plans
+	$(BENCH).survey
