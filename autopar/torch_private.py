@@ -188,3 +188,10 @@ def named_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
     """Every argument of a call by its name in the schema, defaults included."""
     defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
     return defaults | dict(zip(defaults, args)) | kwargs
+
+is_all_true = torch._is_all_true
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A count of the writes to a tensor and to its views."""
+    return tensor._version

@@ -1,7 +1,7 @@
 """Ops that are traced as simpler ones, which have rules. One that returns NotImplemented is traced as it is."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -10,7 +10,8 @@ from autopar.capture.losses import REDUCED_LOSSES
 from autopar.capture.statistics import STATISTICS
 from autopar.capture.strides import STRIDES
 from autopar.rules.attention import attention, attention_backward
-from autopar.torch_private import get_decompositions
+from autopar.rules.registry import overloads
+from autopar.torch_private import get_decompositions, tree_map_only
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -19,10 +20,25 @@ _FROM_TORCH = [
     # Decomposed, a loss's count depends on the labels alone.
     *(aten.nll_loss_forward, aten.nll_loss_backward, aten.nll_loss2d_forward, aten.nll_loss2d_backward),
     # Torch's kernels for these do the same, step by step.
-    *(aten.logsumexp, aten.trace, aten.addr, aten.dist, aten.renorm, aten.block_diag, aten.affine_grid_generator),
+    *(
+        aten.logsumexp,
+        aten.trace,
+        aten.addr,
+        aten.norm,
+        aten.dist,
+        aten.renorm,
+        aten.block_diag,
+        aten.affine_grid_generator,
+    ),
     *(aten.pixel_shuffle, aten.pixel_unshuffle, aten.channel_shuffle, aten.glu, aten.glu_backward),
     *(aten._unsafe_masked_index, aten._unsafe_masked_index_put_accumulate, aten.cudnn_batch_norm_backward),
 ]
+_VIEWS = "alias diagonal expand narrow permute split_with_sizes squeeze t transpose unbind unfold unsqueeze view"
+
+
+def _copied_view(view: Any, *args: Any, **kwargs: Any) -> Any:
+    x = args[0].clone(memory_format=torch.contiguous_format)
+    return tree_map_only(Tensor, torch.Tensor.contiguous, view(x, *args[1:], **kwargs))
 
 
 def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *rest: Any) -> Any:
@@ -75,6 +91,11 @@ def _native_attention(kernel: Any, count: int) -> Callable[..., Any]:
 def decompositions() -> dict[Any, Callable[..., Any]]:
     return {
         **get_decompositions(_FROM_TORCH),
+        **{
+            op: partial(_copied_view, getattr(aten, name))
+            for name in _VIEWS.split()
+            for op in overloads(getattr(aten, f"{name}_copy"))
+        },
         **REDUCED_LOSSES,
         **STATISTICS,
         **STRIDES,

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -124,3 +125,21 @@ def ctc_loss(
     if reduction == "none":
         return losses[0] if single else losses
     return (losses / counts.clamp(min=1)).mean() if reduction == "mean" else losses.sum()
+
+
+def gaussian_nll_loss(input: Tensor, target: Tensor, var: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """Torch's own, with its check for a negative variance moved from Python into the graph."""
+    if isinstance(var, Tensor):
+        var = _Checked.apply(var, var >= 0, "var has negative entry/entries")
+    with mock.patch.object(torch, "any", lambda _: False):
+        return F.gaussian_nll_loss(input, target, var, *args, **kwargs)
+
+
+class _Checked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensor:
+        return checked(*args)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return gradient, None, None

@@ -11,11 +11,12 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from autopar.capture.losses import cross_entropy, ctc_loss
+from autopar.capture.losses import cross_entropy, ctc_loss, gaussian_nll_loss
 from autopar.capture.statistics import batch_norm_forward
+from autopar.errors import CaptureError
 from autopar.rules.attention import attention, attention_backward
 from autopar.rules.pointwise import checked
-from autopar.torch_private import BatchNorm
+from autopar.torch_private import BatchNorm, is_all_true, version_of
 
 Tensor = torch.Tensor
 _native_attention = F.scaled_dot_product_attention
@@ -83,6 +84,12 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     return F.one_hot(tensor, num_classes)
 
 
+def _validate(valid: Tensor) -> bool:
+    """torch.distributions checks its arguments with this. The check is made when the program runs."""
+    torch.ops.aten._assert_async.msg(valid.all(), "A distribution's parameter or sample is outside its support.")
+    return True
+
+
 def _embedding_bag(*args: Any, **kwargs: Any) -> Tensor:
     """A look-up and a sum, so that the table may be cut either way, and bags of one size by the batch."""
     bound = inspect.signature(F.embedding_bag).bind(*args, **kwargs)
@@ -109,7 +116,7 @@ def _embedding_bag(*args: Any, **kwargs: Any) -> Tensor:
 
 def _lstm(*args: Any, **kwargs: Any) -> Any:
     """Step by step, as on other devices: oneDNN's fused layer keeps a workspace that has no dimensions to cut."""
-    with mock.patch.object(torch.backends.mkldnn, "enabled", False):
+    with torch.backends.mkldnn.flags(False, deterministic=None, allow_tf32=None, fp32_precision=None):
         return torch.lstm(*args, **kwargs)
 
 
@@ -120,6 +127,8 @@ OVERRIDES: dict[Callable[..., Any], Callable[..., Any]] = {
     F.multi_head_attention_forward: _multi_head_attention,
     F.cross_entropy: cross_entropy,
     F.ctc_loss: ctc_loss,
+    F.gaussian_nll_loss: gaussian_nll_loss,
+    is_all_true: _validate,
     F.one_hot: _one_hot,
     F.embedding_bag: _embedding_bag,
     torch.lstm: _lstm,
@@ -129,7 +138,7 @@ OVERRIDES: dict[Callable[..., Any], Callable[..., Any]] = {
 class Overrides(TorchFunctionMode):
     def __enter__(self) -> Any:
         # Every batch norm sees the whole batch here, so one that would synchronise is traced as a plain one.
-        self._patches = ExitStack()
+        self._patches, self._windows = ExitStack(), list[tuple[Tensor, int]]()
         for kind in (BatchNorm, torch.nn.SyncBatchNorm):
             self._patches.enter_context(mock.patch.object(kind, "forward", batch_norm_forward))
         return super().__enter__()
@@ -137,6 +146,27 @@ class Overrides(TorchFunctionMode):
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)
         self._patches.close()
+        if exception[0] is None and any(version_of(windows) != version for windows, version in self._windows):
+            raise CaptureError(
+                "The model writes in place to a tensor that unfold() has divided into windows with gaps, and a trace "
+                "would lose what lies in the gaps. Clone the windows, or write with slices."
+            )
+
+    def _unfold(self, x: Tensor, dimension: int, size: int, step: int) -> Tensor:
+        """Torch undoes a write through `unfold` with its gradient, which is zero wherever no window lies."""
+        windows = x.unfold(dimension, size, step)
+        if not x.ndim or (step < size and windows.shape[dimension % x.ndim] != 1):
+            return windows  # They overlap, and torch refuses the write.
+        dim = dimension % x.ndim
+        count = windows.shape[dim]
+        step = max(step, size)
+        if count * step > x.shape[dim]:
+            self._windows.append((windows, version_of(windows)))
+            return windows
+        return (
+            x.narrow(dim, 0, count * step).unflatten(dim, (count, step)).narrow(dim + 1, 0, size).movedim(dim + 1, -1)
+        )
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        function = self._unfold if function is Tensor.unfold else function
         return OVERRIDES.get(function, function)(*args, **(kwargs or {}))

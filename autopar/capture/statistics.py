@@ -136,12 +136,19 @@ def _without_training(*args: Any) -> Any:
     return _batch_norm(*tensors, False, momentum, epsilon)[:3]  # type: ignore[call-arg]
 
 
+def _with_reserve(x: Tensor, *args: Any) -> Any:
+    results = _batch_norm(x, *args[:4], True, *args[4:])  # type: ignore[call-arg]
+    return *results[:3], x.new_empty(0, dtype=torch.uint8), *results[3:]
+
+
 # Under the Python dispatcher every other form, cuDNN's too, becomes one of these.
 STATISTICS: dict[Any, Callable[..., Any]] = {
     aten._native_batch_norm_legit_functional.default: _batch_norm,
     aten._native_batch_norm_legit.no_stats: _without_running,
     aten._native_batch_norm_legit_no_training.default: _without_training,
     aten.native_batch_norm_backward.default: _batch_norm_backward,
+    aten._batch_norm_with_update_functional.default: _with_reserve,
+    aten.batch_norm_backward.default: lambda *args: _batch_norm_backward(*args[:-1]),
     aten.var.correction: partial(_spread, False, False),
     aten.std.correction: partial(_spread, True, False),
     aten.var_mean.correction: partial(_spread, False, True),

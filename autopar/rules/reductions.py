@@ -65,8 +65,9 @@ def share_of_variance(x: torch.Tensor, mean: torch.Tensor, dims: list[int], divi
 
     They are taken from the part's own mean, and then shifted: no difference of large squares loses the digits.
     """
-    if dims == [0, *range(2, x.ndim)] and x.ndim > 1 and x.dtype == mean.dtype:
-        own, spread = torch.batch_norm_update_stats(x, None, None, 0.0)  # several times faster
+    if dims == [0, *range(2, x.ndim)] and x.ndim > 1:
+        # Several times faster. The type of its running statistics, which are not used, sets that of its results.
+        own, spread = torch.batch_norm_update_stats(x, *mean.new_zeros(2, len(mean)), 0.0)  # type: ignore[call-arg]
     else:
         spread, own = torch.var_mean(x.to(mean.dtype), dims, correction=0)
     return (spread + (own - mean).square()) * math.prod(x.shape[dim] for dim in dims) / divisor

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 import autopar
 from autopar.capture import capture
@@ -107,7 +107,7 @@ def run_whole(graph, sources):
     }
     for op in graph.ops:
         args, kwargs = substitute((op.args, op.kwargs), Value, values.__getitem__)
-        result = op.target(*args, **kwargs)
+        result = tree_map_only(torch.Tensor, torch.resolve_conj, op.target(*args, **kwargs))
         values.update(zip(op.results, [result] if op.slots is None else [result[slot] for slot in op.slots]))
     return values
 
@@ -143,6 +143,7 @@ def check(function, args, kwargs=None, tally=None):
     values = run_whole(graph, sources)
     if not graph.sources[Source.SEED][""].users:
         compare_with_eager(module, list(inputs), sources, {key: values[value] for key, value in graph.outputs.items()})
+    assert not any(values[value].any() for (kind, _), value in graph.outputs.items() if kind == "check")
     return check_cuts(copy.copy(graph), sources, values, tally)
 
 

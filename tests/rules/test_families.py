@@ -1,5 +1,6 @@
 """Cases that torch's samples lack: each equals eager mode under every cut, and has no op without a rule."""
 
+import copy
 import itertools
 
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import autopar
+from autopar.capture.losses import cross_entropy
 from autopar.errors import CaptureError, Error
 from tests.reference import assert_trains_alike, prepared
 from tests.rules.cuts import Tally, check
@@ -59,7 +61,8 @@ def test_cross_entropy_at_its_edges():
     covered(F.cross_entropy, numbers(3, 5), torch.full((3,), -100))
     covered(F.cross_entropy, numbers(5), torch.tensor(3))
     covered(F.cross_entropy, numbers(3, 5), numbers(3, 5).detach().softmax(1), label_smoothing=0.1)
-    covered(F.cross_entropy, (numbers(3, 5, dtype=torch.float32) + 1e6).detach(), torch.tensor([2, 0, 4]))
+    large = numbers(3, 5, dtype=torch.float32) + 1e6, torch.tensor([2, 0, 4])
+    torch.testing.assert_close(cross_entropy(*large), F.cross_entropy(*large))
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean"])
@@ -112,7 +115,13 @@ class Sequences(nn.Module):
     def forward(self, x, padding):
         causal = nn.Transformer.generate_square_subsequent_mask(3, dtype=x.dtype)
         source, target = self.lstm(x)[0], self.gru(x)[0]
-        return self.transformer(source, target, tgt_mask=causal, src_key_padding_mask=padding).sin().mean()
+        return (
+            self.transformer(
+                source, target, tgt_mask=causal, src_key_padding_mask=padding, memory_key_padding_mask=padding
+            )
+            .sin()
+            .mean()
+        )
 
 
 def test_recurrent_layers_and_torchs_transformer():
@@ -136,11 +145,12 @@ def test_grouped_products():
 
 
 def write_to_views(x):
-    y = (x * 2).t()
+    base = x * 2
+    y = base.t()
     y[1:, ::2].mul_(3)
     y.diagonal().zero_()
-    y.unfold(0, 2, 2)[0].add_(1)
-    y.as_strided((2, 2), (6, 2), 1).neg_()
+    y.unfold(0, 2, 3)[0].add_(1)
+    base.as_strided((2, 2), (6, 2), 1).neg_()
     return y
 
 
@@ -164,6 +174,18 @@ def test_ops_that_see_strides(name):
 def test_reading_outside_a_tensor_is_refused():
     with pytest.raises(CaptureError, match="as_strided"):
         check(lambda x: x[:, ::2].as_strided((3,), (1,)), (numbers(4, 6),))
+
+
+def test_a_write_that_would_lose_elements_is_refused():
+    with pytest.raises(CaptureError, match="unfold"):
+        check(lambda x: (x * 2).unfold(1, 2, 4).add_(1), (numbers(4, 6),))
+
+
+def test_a_singular_matrix_raises():
+    model = autopar.compile(LookUp(lambda table, x: torch.linalg.inv(x) * table), autopar.FakeMesh(dp=2))
+    model.step(torch.eye(5).repeat(3, 1, 1))
+    with pytest.raises(Error, match="singular"):
+        model.step(torch.ones(3, 5, 5))
 
 
 def test_constants_are_no_fallbacks():
@@ -195,5 +217,37 @@ def test_an_index_out_of_range_raises(name):
     model = autopar.compile(LookUp(LOOK_UPS[name]), autopar.FakeMesh(tp=2), **options)
     model.step(torch.arange(5))
     for wrong in (5, -1):
-        with pytest.raises(Error, match="range|bounds"):
+        with pytest.raises(Error, match=r"range|bounds"):
             model.step(torch.tensor([0, 1, wrong, 3, 4]))
+
+
+class Assorted(nn.Module):
+    """The local forms and decompositions that are told sizes."""
+
+    def __init__(self):
+        super().__init__()
+        self.convolution, self.up = nn.Conv1d(4, 4, 3, padding=1, groups=2), nn.ConvTranspose1d(4, 4, 2, 2)
+        self.group, self.batch, self.bag = nn.GroupNorm(2, 4), nn.BatchNorm1d(4), nn.EmbeddingBag(5, 4)
+
+    def forward(self, x, labels):
+        y = self.up(self.batch(self.group(self.convolution(x)))) * self.bag(labels).unsqueeze(2)
+        y = F.max_pool1d(F.pad(y, (1, 1), mode="reflect"), 2) + y.var(2, keepdim=True) + y.norm(dim=(0, 2)).unsqueeze(1)
+        y = F.normalize(y.unfold(2, 2, 1).sum(3).repeat(1, 2, 1), dim=1)
+        lengths = torch.full_like(labels[:, 0], x.shape[2])
+        aligned = F.ctc_loss(y.permute(2, 0, 1).log_softmax(2), labels + 1, lengths, lengths // 3)
+        return F.smooth_l1_loss(y, y.detach().flip(2)) + aligned
+
+
+def test_sizes_that_change():
+    torch.manual_seed(0)
+    model = prepared(Assorted())
+    reference, pins = copy.deepcopy(model), {"convolution.weight": ("tp", None, None)}
+    options = {"shardings": pins, "strategy": autopar.Strategy(search="none")}
+    compiled = autopar.compile(model, autopar.FakeMesh(dp=2, tp=2), **options)
+    for rows, length in ((5, 6), (7, 9), (3, 11)):
+        args = numbers(rows, 4, length).detach(), torch.randint(5, (rows, 3))
+        reference(*args).backward()
+        compiled.step(*args)
+    assert compiled.plan.fallbacks == []
+    torch.testing.assert_close(*([each.grad for each in m.parameters()] for m in (compiled, reference)))
+    torch.testing.assert_close(*(list(m.buffers()) for m in (compiled, reference)))

@@ -40,10 +40,12 @@ DRAWS = {
     "alpha_dropout": lambda x: F.alpha_dropout(x, 0.3, training=True),
     "feature_alpha_dropout": lambda x: F.feature_alpha_dropout(x, 0.3, training=True),
     "rrelu": lambda x: F.rrelu(x - 0.7, training=True),
-    "gumbel_softmax": lambda x: F.gumbel_softmax(x),
+    "gumbel_softmax": lambda x: F.gumbel_softmax(x.unflatten(1, (-1, 4)))[..., 0],
     "poisson": lambda x: torch.poisson(20 * x),
     "binomial": lambda x: torch.binomial(torch.full_like(x, 30), x),
     "gamma": lambda x: distributions.Gamma(x + 1, 2.0, validate_args=False).rsample(),
+    "Normal": lambda x: distributions.Normal(x, x + 1).rsample(),
+    "Categorical": lambda x: distributions.Categorical(logits=x.unflatten(1, (-1, 4))).sample(),
     "dirichlet": lambda x: distributions.Dirichlet(x + 1, validate_args=False).rsample(),
 }
 
