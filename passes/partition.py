@@ -29,9 +29,7 @@ def shape_tensor(tensor: torch.Tensor) -> torch.Tensor:
 
 def expect_shape(tensor: torch.Tensor, shape: Sequence[int], where: str) -> torch.Tensor:
     if tensor.shape != tuple(shape):
-        raise ExecutionError(
-            f"In {where}, the data gave a tensor of shape {tuple(tensor.shape)}, where {shape} is needed."
-        )
+        raise ExecutionError(f"In {where}, the data gave the shape {tuple(tensor.shape)}, but {shape} is needed.")
     return tensor
 
 

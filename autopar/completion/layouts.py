@@ -3,8 +3,8 @@
 1. Cuts spread over the forward ops from the pins, forward and then backward, until nothing changes. An op is decided
    at most once and a neighbour is looked at again only when one is, so this ends, after work linear in the edges.
    Where neighbours disagree, the op takes the choice that moves the fewest bytes.
-2. One sweep settles the rest. A backward op cuts what its forward op cut; a partial sum stays partial while that is free.
-3. One sweep back cuts the replicated ops whose users all take the same slice.
+2. One sweep settles the rest. A backward op cuts what its forward op cut; a partial sum stays so while that is free.
+3. One sweep back cuts the replicated ops whose users all take the same slice, and lets views share a gather.
 """
 
 import heapq
@@ -20,6 +20,7 @@ from autopar.rules.operators import pin
 
 _SLICE = 1e-3  # a slice moves nothing, but what it drops was computed in vain
 _WEIGHT = 1e6  # a weight's layout is for computing in: everything else moves first
+_VIEWS = (torch.ops.aten.reshape.default, torch.ops.aten.permute.default)
 
 
 def reshard_cost(have: int, need: int, ranks: int) -> float:
@@ -143,8 +144,9 @@ class _Completer:
         while self.forward or self.backward:
             for heap in (self.forward, self.backward):
                 while heap:
-                    op = self.graph.ops[abs(heapq.heappop(heap))]
-                    if op not in self.decided:
+                    entry = heapq.heappop(heap)
+                    op = self.graph.ops[abs(entry)]
+                    if op not in self.decided and not (heap and heap[0] == entry):
                         self.follow_neighbours(op)
 
     def follow_neighbours(self, op: Op) -> None:
@@ -195,7 +197,7 @@ class _Completer:
         return choices[0], Reason("default")
 
     def stays_cheap(self, op: Op, choice: Choice) -> bool:
-        """Whether reducing after `op` costs no more than reducing before it. Gradient buckets reduce the batch anyway."""
+        """Whether reducing after `op` costs no more than before it. Gradient buckets reduce the batch anyway."""
         if self.cuts_batch:
             return True
         passed = [value for value, need in zip(op.operands, choice.needs) if need == PARTIAL and not _is_zero(value)]
@@ -220,7 +222,11 @@ class _Completer:
         whole = {*self.graph.outputs.values(), *(term for terms in self.graph.gradients.values() for term in terms)}
         for op in reversed(self.graph.ops):
             choices = self.context.factoring.choices[op.index]
-            if self.choices[op.index] is not choices[0] or len(op.results) != 1 or op in self.held:
+            if len(op.results) != 1 or op in self.held:
+                continue
+            if self.choices[op.index] is not choices[0]:
+                if op.target in _VIEWS and self.shares_a_gather(op):
+                    self.context.choose(self.axis, op, choices[0], Reason("consumer", op.results[0].users[0]))
                 continue
             wanted = self.wanted(op.results[0])
             if len(wanted) != 1 or min(wanted) < 0 or op.results[0] in whole or op in self.context.state.early:
@@ -228,6 +234,17 @@ class _Completer:
             choice = next((choice for choice in self.allowed(op) if choice.gives == tuple(wanted)), None)
             if choice and self.operand_cost(op, choice) <= self.operand_cost(op, choices[0]) + self.slices(op):
                 self.context.choose(self.axis, op, choice, Reason("consumer", wanted[choice.gives[0]]))
+
+    def shares_a_gather(self, view: Op) -> bool:
+        """Whether the view is only wanted whole, and so is something that it is a view of."""
+        if self.choices[view.index].slot is None or self.wanted(view.results[0]).keys() != {REPLICATED}:
+            return False
+        op: Op | None = view
+        while op and op.target in _VIEWS and op not in self.held:
+            if REPLICATED in self.wanted(op.operands[0]):
+                return True
+            op = op.operands[0].producer
+        return False
 
     def slices(self, op: Op) -> float:
         return _SLICE * sum(map(self.graph.nbytes, op.operands)) * 1.001

@@ -37,9 +37,9 @@ def _keeps_rows(context: DistributedContext, op: Op, choice: Choice) -> bool:
 
 
 def interaction(context: DistributedContext) -> Op | None:
-    """The op at which samples first interact, if they do."""
+    """The op at which samples first interact, or that every micro-batch would have to run on all rows."""
     context.backup()
-    found = _complete(context)
+    found = _complete(context) or _repeated(context)
     context.restore()
     return found
 
@@ -49,6 +49,8 @@ def complete_microbatches(context: DistributedContext, count: int, strict: bool 
     state = context.state
     has_rows = any(map(context.factoring.has_batch, context.graph.inputs.values()))
     found = _complete(context) if count > 1 and has_rows else None
+    if count > 1 and has_rows and not strict:
+        found = found or _repeated(context)
     if found and strict:
         why = "lets samples interact" if context.rules[found.index] else "has no rule that cuts the batch"
         raise PlanError(
@@ -81,6 +83,16 @@ def _complete(context: DistributedContext) -> Op | None:
     needed = ancestors([*essential, *(term for terms in graph.gradients.values() for term in terms)])
     rows = (op for op in causes if op in needed and any(map(context.factoring.has_batch, (*op.operands, *op.results))))
     return next((causes[op] for op in rows), None)
+
+
+def _repeated(context: DistributedContext) -> Op | None:
+    """An op that reads whole inputs is right in any micro-batch, but it and all after it are done again in each."""
+    state = context.state
+    for op, choice in zip(context.graph.ops, state.choices[-1]):
+        inside = not (choice.batch or op.backward or op in state.late or context.floats(op))
+        if inside and any(map(context.factoring.has_batch, op.operands)):
+            return op
+    return None
 
 
 def _in_loop(context: DistributedContext, op: Op) -> Choice | None:

@@ -115,4 +115,7 @@ def pin_stages(context: DistributedContext, stages: Mapping[str, int], stage_ran
             if not ranks:
                 raise PlanError(f"The mesh pinned in {op.where} is no pipeline stage. Use mesh.select(pp=...).")
             allowed = frozenset(stage for stage, rank in enumerate(stage_ranks) if rank == ranks[0])
-            context.stage_pins[op] = allowed, f"in {op.where}"
+            outer, text = context.stage_pins.get(op, (allowed, ""))
+            if not allowed & outer:
+                raise PlanError(f"The stage pins {text} and in {op.where} conflict. Keep one of them.")
+            context.stage_pins[op] = allowed & outer, f"in {op.where}"

@@ -5,7 +5,6 @@ evenly as the pins allow. A backward op goes where its forward op is. What depen
 a parameter, floats: each stage that needs it computes it.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -25,8 +24,7 @@ def block_of(module: str) -> str:
 
 def rough_work(context: DistributedContext, op: Op) -> float:
     graph, rule = context.graph, context.rules[op.index]
-    flops = 2 * graph.hint(math.prod(rule.sizes.values())) if rule and rule.contraction else 0
-    return flops + _FLOPS_A_BYTE * sum(map(graph.nbytes, op.results))
+    return (graph.hint(rule.flops) if rule else 0) + _FLOPS_A_BYTE * sum(map(graph.nbytes, op.results))
 
 
 def staged_ops(context: DistributedContext) -> list[Op]:

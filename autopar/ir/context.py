@@ -7,6 +7,7 @@ copies. `tensor_attr` and `op_attr` put them together.
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -107,6 +108,8 @@ class DistributedContext:
         """Returns to the last backup, or to the state before anything was completed."""
         if original:
             self._backups = [self._original.copy()]
+        if not self._backups:
+            raise PlanError("There is no backup to restore. Call backup() first, or restore(original=True).")
         self.state = self._backups.pop()
 
     @property
@@ -190,7 +193,7 @@ class DistributedContext:
         """The ranks from which `rank` gets activations, and those to which it sends them."""
         here, ranks = self.mesh.coordinates(rank).get(PIPELINE, 0), self.state.stage_ranks
         line = self.mesh.line(rank, PIPELINE) if len(self.meshes) > 1 else (rank,)
-        hops = sorted({hop for hop in zip(ranks, ranks[1:]) if hop[0] != hop[1]})
+        hops = sorted({hop for hop in pairwise(ranks) if hop[0] != hop[1]})
         return tuple(line[a] for a, b in hops if b == here), tuple(line[b] for a, b in hops if a == here)
 
     def tensor_attr(self, value: Value) -> TensorDistAttr:
@@ -226,8 +229,13 @@ class DistributedContext:
                 if placements[value.index] not in pin.allowed:
                     raise PlanError(f"The pin {pin.text} does not hold for {value.name!r} along {axis.name}.")
         for op, stage in zip(self.graph.ops, state.stages):
+            if stage == FLOATING and not (self.floats(op) or op in state.late):
+                raise PlanError(f"{op.name} in {op.where} has no stage.")
             for producer in (value.producer for value in op.dependencies if value.producer):
                 before = state.stages[producer.index]
                 against = before < stage if producer.backward else before > stage and not op.backward
                 if against and FLOATING not in (before, stage):
                     raise PlanError(f"{op.where} is on stage {stage}, but needs {producer.where} on stage {before}.")
+        for op, (allowed, text) in self.stage_pins.items():
+            if state.stages[op.index] not in (FLOATING, *allowed):
+                raise PlanError(f"The stage pin {text} does not hold for {op.name} in {op.where}.")

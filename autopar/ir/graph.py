@@ -140,12 +140,17 @@ def substitute(argument: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
     """`argument` with each `kind` inside its lists, tuples and dicts replaced."""
     if isinstance(argument, kind):
         return replace(argument)
-    if isinstance(argument, list):
-        return [substitute(item, kind, replace) for item in argument]
-    if type(argument) is tuple:
-        return tuple([substitute(item, kind, replace) for item in argument])
+    if type(argument) is tuple or isinstance(argument, list):
+        # Every pass comes through here for every argument, so the leaves are dealt with in place.
+        items = list(argument)
+        for index, item in enumerate(argument):
+            if isinstance(item, kind):
+                items[index] = replace(item)
+            elif isinstance(item, (tuple, list, dict)):
+                items[index] = substitute(item, kind, replace)
+        return tuple(items) if type(argument) is tuple else items
     if isinstance(argument, dict):
-        return {key: substitute(item, kind, replace) for key, item in argument.items()}
+        return {key: substitute(item, kind, replace) for key, item in argument.items()} if argument else {}
     return argument
 
 

@@ -1,5 +1,8 @@
 """`cond`, `while_loop` and `scan` equal the same control flow written in Python, and are cut inside."""
 
+import random
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +10,7 @@ from torch import nn
 from torch._higher_order_ops.scan import scan
 
 import autopar
+from autopar.ir.context import Reason
 from tests.ranks import run_ranks
 from tests.reference import assert_close, prepared
 
@@ -142,7 +146,7 @@ PINS = {"up.weight": ("tp", None), "down.weight": (None, "tp")}
 
 def compiled(middle, mesh, stages=None, **strategy):
     pins = PINS if "tp" in mesh.dim_names else None
-    strategy = autopar.Strategy(search="none", **strategy)
+    strategy = autopar.Strategy(**{"search": "none"} | strategy)
     return autopar.compile(prepared(Net(middle)), mesh, shardings=pins, stages=stages, strategy=strategy)
 
 
@@ -174,6 +178,22 @@ def test_equal_to_python(middle):
 def test_with_zero_recomputation_empty_shards_and_new_sizes(middle):
     assert_alike(middle, autopar.FakeMesh(dp=3), rows=(2, 7, 5), zero=3, recompute=True)
     assert_alike(middle, autopar.FakeMesh(pp=2, tp=2), schedule="zb-h1", microbatches=2, zero=3, recompute=True)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_layout_inside_a_body(seed):
+    chance = random.Random(seed)
+
+    def at_random(context, axis, fixed=None):
+        for value in context.graph.parameters.values():
+            context.state.placements[axis][value.index] = chance.randrange(-1, len(context.factoring.factors(value)))
+        for op, choices in zip(context.graph.ops, context.factoring.choices):
+            context.choose(axis, op, chance.choice(choices), Reason("planner"))
+
+    middle = [branch_in_loop, loop_in_branch, scan_in_loop][seed % 3]
+    with mock.patch("autopar.completion.complete_axis", at_random):
+        model = assert_alike(middle, autopar.FakeMesh(x=2, dp=2), rows=(3, 3), microbatches=1 + seed % 2)
+    assert len(model.plan.collectives) > 20
 
 
 def on_real_ranks():
