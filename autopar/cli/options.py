@@ -19,7 +19,9 @@ def _flag(panel: str, metavar: str, help: str, *names: str) -> Any:
 
 
 _model, _mesh, _strategy = (functools.partial(_flag, panel) for panel in ("Model", "Mesh and pins", "Strategy"))
-Text, Texts, Number = str | None, list[str] | None, int | None
+Text = str | None
+Texts = list[str] | None
+Number = int | None
 
 
 @dataclass(frozen=True)

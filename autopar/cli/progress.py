@@ -1,6 +1,7 @@
 """What a command shows while it works. Results go to standard output, and progress to standard error."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable, Generator, Iterator
 from typing import NamedTuple
@@ -27,10 +28,10 @@ def progress(logged: bool = False) -> Iterator[Callable[[Event], None]]:
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-    live = sys.stderr.isatty()
+    live = sys.stderr.isatty() and os.environ.get("AUTOPAR_PROGRESS") != "0"
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
     spinner = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty())
-    task = spinner.add_task("")
+    task = spinner.add_task("Starting")
 
     def show(event: Event) -> None:
         nonlocal logged
@@ -42,7 +43,12 @@ def progress(logged: bool = False) -> Iterator[Callable[[Event], None]]:
         elif logged:
             print(f"{event.text}...", file=sys.stderr, flush=True)
 
-    with spinner if live else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        if live:
+            stack.enter_context(spinner)
+            # The planner would write its own progress over the spinner's line.
+            os.environ["AUTOPAR_PROGRESS"] = "0"
+            stack.callback(os.environ.pop, "AUTOPAR_PROGRESS")
         yield show
 
 

@@ -29,7 +29,8 @@ const key = (colour, text) => html("span", {}, html("span", { class: "swatch", s
 
 const layoutColours = new Map([["replicated", "#d5d9e0"]]);
 for (const tensor of [...data.tensors].sort((a, b) => b.weight - a.weight)) {
-  if (!layoutColours.has(tensor.kind)) layoutColours.set(tensor.kind, PALETTE[(layoutColours.size - 1) % PALETTE.length]);
+  if (!layoutColours.has(tensor.kind))
+    layoutColours.set(tensor.kind, PALETTE[(layoutColours.size - 1) % PALETTE.length]);
 }
 const chip = (tensor) =>
   html("span", { class: "chip", style: `background:${layoutColours.get(tensor.kind)}` }, tensor.layout);
@@ -68,7 +69,12 @@ function moduleNode(node, parent) {
     const rows = node.rows.filter((row) => !row.source && row.phase === phase);
     const moves = rows.filter((row) => row.remarks).length;
     const text = `${phase}: ${rows.length} ${rows.length > 1 ? "ops" : "op"}${moves ? `, ${moves} with reshards` : ""}`;
-    return html("details", { class: "phase" }, html("summary", { class: "faint" }, text), ...rows.map((row) => rowButtons(row, node)));
+    return html(
+      "details",
+      { class: "phase" },
+      html("summary", { class: "faint" }, text),
+      ...rows.map((row) => rowButtons(row, node)),
+    );
   });
   const repeats = node.count / (parent?.count ?? 1);
   const summary = html(
@@ -80,7 +86,14 @@ function moduleNode(node, parent) {
     span("bar", shares(node)),
   );
   const sources = node.rows.filter((row) => row.source).flatMap((row) => rowButtons(row, node));
-  const details = html("details", { class: "module" }, summary, sources, node.children.map((child) => moduleNode(child, node)), phases);
+  const details = html(
+    "details",
+    { class: "module" },
+    summary,
+    sources,
+    node.children.map((child) => moduleNode(child, node)),
+    phases,
+  );
   details.open = !parent || (node.count === 1 && node.children.length > 0);
   return details;
 }
@@ -109,18 +122,24 @@ function shardColour(axes, at) {
 
 function tensorPicture(tensor, cuts, axes, chosen) {
   const dims = range(cuts.length);
-  const ranked = [...dims.filter((dim) => cuts[dim].axes.length), ...dims.filter((dim) => !cuts[dim].axes.length).reverse()];
+  const ranked = [
+    ...dims.filter((dim) => cuts[dim].axes.length),
+    ...dims.filter((dim) => !cuts[dim].axes.length).reverse(),
+  ];
   const shown = ranked.slice(0, 2).sort((a, b) => a - b);
   const [down, across] = shown.length === 2 ? shown : [undefined, shown[0]];
   const [width, height, margin] = [290, down === undefined ? 44 : 200, 20];
   const runs = (dim, at, length) =>
     dim === undefined
       ? [[0, length]]
-      : cuts[dim].parts[indexAlong(cuts[dim].axes, at)].runs.map((run) => run.map((end) => (end * length) / tensor.shape[dim]));
+      : cuts[dim].parts[indexAlong(cuts[dim].axes, at)].runs.map((run) =>
+          run.map((end) => (end * length) / tensor.shape[dim]),
+        );
   const drawn = shown.flatMap((dim) => cuts[dim].axes);
   const shards = range(product(drawn.map(sizeOf))).map((index) => {
     const at = { ...chosen };
-    for (const name of [...drawn].reverse()) [at[name], index] = [index % sizeOf(name), Math.floor(index / sizeOf(name))];
+    for (const name of [...drawn].reverse())
+      [at[name], index] = [index % sizeOf(name), Math.floor(index / sizeOf(name))];
     const boxes = runs(down, at, height).flatMap(([top, bottom]) =>
       runs(across, at, width).map(([left, right]) => `M${left} ${top}H${right}V${bottom}H${left}Z`),
     );
@@ -128,8 +147,13 @@ function tensorPicture(tensor, cuts, axes, chosen) {
     return svg("path", { class: held ? "shard held" : "shard", d: boxes.join(""), fill: shardColour(axes, at) });
   });
   const caption = (dim) =>
-    dim === undefined ? "" : `dim ${dim}: ${tensor.shape[dim]}, ${cuts[dim].axes.length ? `cut by ${cuts[dim].axes.join("+")}` : "whole"}`;
-  const hidden = ranked.slice(2).filter((dim) => cuts[dim].axes.length).map(caption);
+    dim === undefined
+      ? ""
+      : `dim ${dim}: ${tensor.shape[dim]}, ${cuts[dim].axes.length ? `cut by ${cuts[dim].axes.join("+")}` : "whole"}`;
+  const hidden = ranked
+    .slice(2)
+    .filter((dim) => cuts[dim].axes.length)
+    .map(caption);
   const cutShort = shown.some((dim) => cuts[dim].parts.some((part) => part.more));
   return html(
     "div",
@@ -139,8 +163,12 @@ function tensorPicture(tensor, cuts, axes, chosen) {
       { width: width + margin + 2, height: height + margin + 2, role: "img", "aria-label": "The tensor's shards" },
       svg("text", { x: margin, y: 12 }, caption(across) || "a single number"),
       svg("text", { transform: `translate(12 ${margin + height}) rotate(-90)` }, caption(down)),
-      svg("g", { transform: `translate(${margin} ${margin})` }, svg("rect", { width, height, fill: "#f0f2f5" }),
-        shards.sort((a, b) => a.classList.length - b.classList.length)),
+      svg(
+        "g",
+        { transform: `translate(${margin} ${margin})` },
+        svg("rect", { width, height, fill: "#f0f2f5" }),
+        shards.sort((a, b) => a.classList.length - b.classList.length),
+      ),
     ),
     hidden.length > 0 && html("p", { class: "faint" }, `Not drawn: ${hidden.join("; ")}.`),
     cutShort && html("p", { class: "faint" }, "The pattern repeats through the blank part."),
@@ -161,20 +189,36 @@ function meshPicture(tensor, axes, choose) {
   for (const rank of range(count)) {
     const at = coordinatesOf(rank);
     const title = outer.map((name) => `${name}=${at[name]}`).join(", ");
-    if (!panels.has(title)) panels.set(title, html("div", { class: "ranks", style: `--cell:${cell}px;justify-content:start` }));
+    if (!panels.has(title))
+      panels.set(title, html("div", { class: "ranks", style: `--cell:${cell}px;justify-content:start` }));
     const [x, y] = [at[across] ?? 0, at[down] ?? 0];
     const place = `grid-column:${(x % columns) + 1};grid-row:${y * wraps + Math.floor(x / columns) + 1}`;
     const style = `${place};background:${holds(tensor, at) ? shardColour(axes, at) : "#eceef2"}`;
     const select = () => choose(rank);
-    const attributes = { class: "rank", "data-rank": rank, "aria-label": `rank ${rank}`, style, onclick: select, onmouseenter: select };
+    const attributes = {
+      class: "rank",
+      "data-rank": rank,
+      "aria-label": `rank ${rank}`,
+      style,
+      onclick: select,
+      onmouseenter: select,
+    };
     panels.get(title).append(html("button", attributes, cell > 20 && String(rank)));
   }
   const directions = [across && `${across} across`, down && `${down} down`].filter(Boolean).join(", ");
   return html(
     "div",
     {},
-    html("p", { class: "faint" }, `${count < product(shape) ? `The first ${count} ranks` : "Ranks"}${directions && `: ${directions}`}`),
-    html("div", { class: "panels" }, [...panels].map(([title, grid]) => html("div", {}, span("faint", title), grid))),
+    html(
+      "p",
+      { class: "faint" },
+      `${count < product(shape) ? `The first ${count} ranks` : "Ranks"}${directions && `: ${directions}`}`,
+    ),
+    html(
+      "div",
+      { class: "panels" },
+      [...panels].map(([title, grid]) => html("div", {}, span("faint", title), grid)),
+    ),
   );
 }
 
@@ -184,17 +228,28 @@ function holding(tensor, cuts, rank) {
   if (!holds(tensor, at)) return [`${who} holds none of it.`];
   const parts = cuts.map((cut) => cut.parts[indexAlong(cut.axes, at)]);
   const slices = parts.map(({ runs, more }, dim) => {
-    const listed = runs.slice(0, 3).map((run) => run.join(":")).join(" + ") || "0:0";
+    const listed =
+      runs
+        .slice(0, 3)
+        .map((run) => run.join(":"))
+        .join(" + ") || "0:0";
     return cuts[dim].axes.length ? listed + (runs.length + more > 3 ? " + …" : "") : ":";
   });
   const partial = tensor.partial.length ? `, as one part to be combined over ${tensor.partial.join(" and ")}` : "";
-  return [`${who} holds `, html("code", {}, `[${slices.join(", ")}]`), `, of shape [${parts.map((part) => part.length).join(", ")}]${partial}.`];
+  return [
+    `${who} holds `,
+    html("code", {}, `[${slices.join(", ")}]`),
+    `, of shape [${parts.map((part) => part.length).join(", ")}]${partial}.`,
+  ];
 }
 
 const sourceLine = ([short, full, code]) => html("span", { title: full }, short, " ", html("code", {}, code));
 
-function pick(index, view = Object.keys(data.tensors[index].views)[0]) {
+/** Shows a tensor: unless `view` says otherwise, in the first view that cuts it. */
+function pick(index, view) {
   const tensor = data.tensors[index];
+  const views = Object.keys(tensor.views);
+  view ??= views.find((name) => tensor.views[name].cuts.some((cut) => data.cuts[cut].axes.length)) ?? views[0];
   const cuts = tensor.views[view].cuts.map((cut) => data.cuts[cut]);
   const axes = data.mesh.names.filter((name) => cuts.some((cut) => cut.axes.includes(name)));
   const [picture, held] = [html("div"), html("p", { id: "holding" })];
@@ -202,20 +257,37 @@ function pick(index, view = Object.keys(data.tensors[index].views)[0]) {
   function choose(rank) {
     picture.replaceChildren(tensorPicture(tensor, cuts, axes, coordinatesOf(rank)));
     held.replaceChildren(...holding(tensor, cuts, rank));
-    for (const cell of mesh.querySelectorAll(".rank")) cell.classList.toggle("held", Number(cell.dataset.rank) === rank);
+    for (const cell of mesh.querySelectorAll(".rank"))
+      cell.classList.toggle("held", Number(cell.dataset.rank) === rank);
   }
-  const views = Object.keys(tensor.views);
-  const tabs = views.map((name) => html("button", { "aria-pressed": name === view, onclick: () => pick(index, name) }, name));
-  const facts = [...Object.entries(tensor.why), ["source", tensor.line[0] && sourceLine(tensor.line)], ["same in", tensor.alike]];
+  const tabs = views.map((name) =>
+    html("button", { "aria-pressed": name === view, onclick: () => pick(index, name) }, name),
+  );
+  const facts = [
+    ...Object.entries(tensor.why),
+    ["source", tensor.line[0] && sourceLine(tensor.line)],
+    ["same in", tensor.alike],
+  ];
   byId("tensor").replaceChildren(
     html("h2", {}, tensor.name, !tensor.name.startsWith(tensor.module) && html("small", {}, `in ${tensor.module}`)),
-    html("p", { class: "tabs" }, html("code", {}, `${tensor.views[view].type} `, chip({ ...tensor, ...tensor.views[view] })), " ", views.length > 1 && tabs),
+    html(
+      "p",
+      { class: "tabs" },
+      html("code", {}, `${tensor.views[view].type} `, chip({ ...tensor, ...tensor.views[view] })),
+      " ",
+      views.length > 1 && tabs,
+    ),
     html("div", { class: "pictures" }, picture, mesh),
     held,
-    html("dl", { id: "why" }, facts.filter(([, text]) => text).flatMap(([name, text]) => [html("dt", {}, name), html("dd", {}, text)])),
+    html(
+      "dl",
+      { id: "why" },
+      facts.filter(([, text]) => text).flatMap(([name, text]) => [html("dt", {}, name), html("dd", {}, text)]),
+    ),
   );
   choose(range(product(data.mesh.shape)).find((rank) => holds(tensor, coordinatesOf(rank))));
-  for (const row of document.querySelectorAll(".row")) row.classList.toggle("chosen", row.dataset.tensor === String(index));
+  for (const row of document.querySelectorAll(".row"))
+    row.classList.toggle("chosen", row.dataset.tensor === String(index));
 }
 
 // Timeline, memory and tables
@@ -224,15 +296,21 @@ function duration(seconds) {
   const [scale, unit] = seconds >= 1 || !seconds ? [1, "s"] : seconds >= 1e-3 ? [1e3, "ms"] : [1e6, "µs"];
   return `${Number((seconds * scale).toPrecision(3))} ${unit}`;
 }
-const actionColour = (kind, shade = 0) => `hsl(${ACTION_COLOURS[kind][0]} ${ACTION_COLOURS[kind][1]}% ${56 - 22 * shade}%)`;
+const actionColour = (kind, shade = 0) =>
+  `hsl(${ACTION_COLOURS[kind][0]} ${ACTION_COLOURS[kind][1]}% ${56 - 22 * shade}%)`;
 
 function drawTimeline() {
   const { spans, ranks, seconds, kinds } = data.timeline;
   const [left, lane, gap] = [48, ranks > 8 ? 14 : 22, 3];
   const width = Math.max(byId("timeline").clientWidth - left - 2, 200) * 2 ** byId("zoom").value;
-  const stages = range(ranks).map((rank) => [...new Set(spans.filter((each) => each[0] === rank).map((each) => each[2]))]);
-  const hatch = svg("pattern", { id: "idle", width: 5, height: 5, patternUnits: "userSpaceOnUse", patternTransform: "rotate(45)" },
-    svg("rect", { width: 2, height: 5, fill: "#cfd4dd" }));
+  const stages = range(ranks).map((rank) => [
+    ...new Set(spans.filter((each) => each[0] === rank).map((each) => each[2])),
+  ]);
+  const hatch = svg(
+    "pattern",
+    { id: "idle", width: 5, height: 5, patternUnits: "userSpaceOnUse", patternTransform: "rotate(45)" },
+    svg("rect", { width: 2, height: 5, fill: "#cfd4dd" }),
+  );
   const lanes = range(ranks).flatMap((rank) => [
     svg("text", { x: 0, y: rank * (lane + gap) + lane / 2 + 4 }, `${data.mesh.pipeline}=${rank}`),
     svg("rect", { x: left, y: rank * (lane + gap), width, height: lane, fill: "url(#idle)" }),
@@ -240,18 +318,33 @@ function drawTimeline() {
   const boxes = spans.flatMap(([rank, kind, stage, microbatch, start, end]) => {
     const [x, y, length] = [left + start * width, rank * (lane + gap), (end - start) * width];
     const colour = actionColour(kind, stages[rank].indexOf(stage) / stages[rank].length);
-    const title = svg("title", {}, `${kinds[kind]} of stage ${stage}, micro-batch ${microbatch}: ${duration((end - start) * seconds)}`);
+    const title = svg(
+      "title",
+      {},
+      `${kinds[kind]} of stage ${stage}, micro-batch ${microbatch}: ${duration((end - start) * seconds)}`,
+    );
     return [
-      svg("rect", { class: "action", x, y, width: length > 3 ? length - 0.7 : length, height: lane, fill: colour }, title),
-      length > 3 + 7 * String(microbatch).length && svg("text", { class: "number", x: x + length / 2, y: y + lane / 2 + 4 }, String(microbatch)),
+      svg(
+        "rect",
+        { class: "action", x, y, width: length > 3 ? length - 0.7 : length, height: lane, fill: colour },
+        title,
+      ),
+      length > 3 + 7 * String(microbatch).length &&
+        svg("text", { class: "number", x: x + length / 2, y: y + lane / 2 + 4 }, String(microbatch)),
     ];
   });
   const count = Math.max(Math.round(width / 160), 1);
   const ticks = range(count + 1).map((tick) => {
     const anchor = tick === 0 ? "start" : tick === count ? "end" : "middle";
-    return svg("text", { x: left + (tick * width) / count, y: ranks * (lane + gap) + 12, "text-anchor": anchor }, duration((tick * seconds) / count));
+    return svg(
+      "text",
+      { x: left + (tick * width) / count, y: ranks * (lane + gap) + 12, "text-anchor": anchor },
+      duration((tick * seconds) / count),
+    );
   });
-  byId("timeline").replaceChildren(svg("svg", { width: left + width, height: ranks * (lane + gap) + 16 }, hatch, lanes, boxes, ticks));
+  byId("timeline").replaceChildren(
+    svg("svg", { width: left + width, height: ranks * (lane + gap) + 16 }, hatch, lanes, boxes, ticks),
+  );
   const used = Object.keys(kinds).filter((kind) => spans.some((each) => each[1] === kind));
   byId("timeline-legend").replaceChildren(
     ...used.map((kind) => key(actionColour(kind), kinds[kind])),
@@ -269,7 +362,11 @@ function drawMemory() {
   byId("memory-legend").append(...kinds.map((kind, index) => key(PALETTE[index], kind)));
   for (const row of rows) {
     const parts = row.parts.map(([size, text], index) =>
-      html("span", { title: `${kinds[index]}: ${text}`, style: `width:${(100 * size) / scale}%;background:${PALETTE[index]}` }, size > scale / 18 && text),
+      html(
+        "span",
+        { title: `${kinds[index]}: ${text}`, style: `width:${(100 * size) / scale}%;background:${PALETTE[index]}` },
+        size > scale / 18 && text,
+      ),
     );
     const line = limit[0] <= scale && html("span", { class: "limit", style: `left:${(100 * limit[0]) / scale}%` });
     const name = html("span", { title: row.ranks }, row.name, " ", row.ranks.length < 24 && span("faint", row.ranks));
@@ -281,8 +378,23 @@ function drawMemory() {
 function table(headings, rows) {
   if (!rows.length) return html("p", { class: "faint" }, "None.");
   const kind = (column) => ({ class: headings[column].startsWith(">") ? "figure" : "" });
-  const head = html("tr", {}, headings.map((text, column) => html("th", kind(column), text.replace(">", ""))));
-  return html("table", {}, head, rows.map((row) => html("tr", {}, row.map((cell, column) => html("td", kind(column), cell)))));
+  const head = html(
+    "tr",
+    {},
+    headings.map((text, column) => html("th", kind(column), text.replace(">", ""))),
+  );
+  return html(
+    "table",
+    {},
+    head,
+    rows.map((row) =>
+      html(
+        "tr",
+        {},
+        row.map((cell, column) => html("td", kind(column), cell)),
+      ),
+    ),
+  );
 }
 
 document.title = `${data.title} · autopar`;
@@ -293,7 +405,8 @@ for (const [name, figure] of Object.entries(data.figures)) {
 byId("legend").append(...[...layoutColours].map(([kind, colour]) => key(colour, kind)));
 byId("tree").append(moduleNode(data.tree));
 const interest = (tensor) => (tensor.weight ? product(tensor.shape) : 0);
-if (data.tensors.length) pick(data.tensors.reduce((best, each, index) => (interest(each) > interest(data.tensors[best]) ? index : best), 0));
+if (data.tensors.length)
+  pick(data.tensors.reduce((best, each, index) => (interest(each) > interest(data.tensors[best]) ? index : best), 0));
 drawTimeline();
 byId("zoom").oninput = window.onresize = drawTimeline;
 drawMemory();

@@ -26,6 +26,7 @@ from autopar.report.text import layout_of, mesh_of, remarks_of, statement, strat
 from autopar.report.trace import KINDS
 from autopar.report.traffic import Traffic, traffic
 
+_FOLDERS = re.compile(r"(?<= at )/\S*/(?=[^/\s]+:[0-9])")  # of a source line's path
 _MOST_RUNS = 1024  # drawn along one dimension of a tensor
 
 
@@ -139,13 +140,13 @@ class _Modules:
             "type": type_of(tensor),
             "shape": tensor.shape,
             "layout": layout_of(tensor),
-            "kind": layout_of(tensor) if storage and any(tensor.spec) else _kind(tensor),
+            "kind": _kind(tensor, storage is not None, "as stored" in views),
             "weight": storage is not None,
             "partial": [name for name, _ in tensor.partial],
             "holders": holders,
             "views": views,
             "line": _source(row.line),
-            "why": reasons,
+            "why": {axis: _FOLDERS.sub("", reason) for axis, reason in reasons.items()},
         }
 
     def _view(self, tensor: Tensor) -> dict[str, Any]:
@@ -177,8 +178,10 @@ class _Modules:
         return {"axes": [grid.axes[axis].name for axis in axes], "parts": parts}
 
 
-def _kind(tensor: Tensor) -> str:
-    """Activations have too many layouts to give each a colour."""
+def _kind(tensor: Tensor, weight: bool, gathered: bool) -> str:
+    """What a colour stands for. Activations have too many layouts to give each its own."""
+    if weight and (any(tensor.spec) or gathered):
+        return layout_of(tensor) if any(tensor.spec) else "cut only as stored"
     names = [name for entry in tensor.spec if entry for name in ([entry] if isinstance(entry, str) else entry)]
     return "partial" if tensor.partial else f"cut by {', '.join(sorted(names))}" if names else "replicated"
 

@@ -5,6 +5,7 @@ zero                    0                  3
 blocks.{0-3}.up.weight  [256, 64] (tp, -)  [256, 64] (tp, -), stored (tp, dp)
 """
 
+import itertools
 import math
 import textwrap
 from collections import Counter, defaultdict
@@ -25,16 +26,14 @@ def summary_text(plan: Plan) -> str:
     for name in sorted(plan.decisions.parameters):
         weights[pattern(name), layouts[name]].append(name)
     by_size = sorted(weights.values(), key=lambda names: -len(names) * math.prod(plan.tensors[names[0]].shape))
-    shown = [(f"  {label(names)}", layouts[names[0]]) for names in weights.values() if names in by_size[:_MOST_LINES]]
+    shown = [(f"  {label(names)}", layouts[names[0]]) for names in by_size[:_MOST_LINES]]
     hidden = sum(map(len, by_size[_MOST_LINES:]))
     parts = [plan.explain(), "", "Largest weights:" if hidden else "Weights:", _table(shown)]
     if collectives := _collectives(plan):
         parts += ["Collectives in a step, over one rank of each stage:"]
         parts += [_table([(f"  {name}", figures) for name, figures in collectives.items()])]
     if len(starts := _starts(plan)) > 1:
-        parts += textwrap.wrap(
-            printable(f"By stage, what begins there: {'; '.join(starts)}"), 120, subsequent_indent="  "
-        )
+        parts += textwrap.wrap(printable(f"Modules by stage: {'; '.join(starts)}"), 120, subsequent_indent="  ")
     return "\n".join(parts)
 
 
@@ -82,6 +81,9 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
 
 def _settings(plan: Plan) -> dict[str, str]:
     fields = {"mesh": plan.mesh, "cluster": plan.cluster.name} | plan.strategy.model_dump(mode="json")
+    if isinstance(names := plan.strategy.recompute, tuple):
+        alike = itertools.groupby(sorted(names, key=pattern), pattern)
+        fields["recompute"] = ", ".join(label(list(run)) for _, run in alike)
     return {name: " ".join(str(value).split()) for name, value in fields.items()}
 
 

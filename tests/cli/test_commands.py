@@ -82,8 +82,8 @@ def test_files_saved_in_other_ways_read_the_same(saved, tmp_path):
     assert autopar(f"plan {other} --diff {saved[0]}") == "The plans are the same.\n"
     assert autopar(f"plan {other}") == autopar(f"plan {saved[0]}")
     Cluster.resolve("a100").save(tmp_path / "cluster.json")
-    cluster = respell(tmp_path / "cluster.json", tmp_path / "other.json")
-    assert autopar(f"plan {PLAIN} --mesh dp=2 --cluster {cluster}") == autopar(
+    cluster = respell(tmp_path / "cluster.json", tmp_path / "my cluster.json")
+    assert autopar(f"plan {PLAIN} --mesh dp=2 --cluster '{cluster}'") == autopar(
         f"plan {PLAIN} --mesh dp=2 --cluster a100"
     )
 
