@@ -230,8 +230,9 @@ def _first_wrong_value(step: _Step, mesh: FakeMesh, tolerance: float) -> str:
                 error = _error(found, right, floor + _magnitude(expected) - _magnitude(right))  # type: ignore[arg-type]
                 if error > tolerance:
                     return (
-                        f"The first value that differs is {_described(value)}, by {error:.1e} of its size. Its operands "
-                        f"are right, so check the rule for {op.name}; if the op only magnifies rounding, use float64."
+                        f"The first value that differs is {_described(value)}, by {error:.1e} of its size. Its "
+                        f"operands are right, so check the rule for {op.name}. If that only magnifies rounding, "
+                        "verify in float64."
                     )
     return ""
 

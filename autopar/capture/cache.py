@@ -1,8 +1,8 @@
 """A disk cache of captured graphs.
 
-An entry is found by the request and the weights' shapes. It lists the globals that its trace read, and holds a digest
-of those, of the whole model and of the loss function, code included; it is used only if that digest comes out the same
-now. A trace that depends on anything that the digest cannot see is not kept.
+An entry is found by the request and the weights' shapes. It lists the attributes and globals that its trace read, and
+holds a digest of those, of the modules' classes and of the loss function, code included; it is used only if that digest
+comes out the same now. A trace that depends on anything that the digest cannot see is not kept.
 """
 
 import contextlib
@@ -32,9 +32,12 @@ from autopar.torch_private import global_module_hooks
 
 SLOWEST_UNCACHED = 0.5  # seconds of tracing
 LARGEST = 256 << 20  # bytes in all
-_OUTSIDE = frozenset(
-    ["open", "input", "load", "loadtxt", "fromfile", "from_file", "read_text", "read_bytes", "argv", "stdin", "exec", "globals", "get_rank", "get_world_size", "initial_seed", "getsize"]
+# Code that names one of these may depend on something outside the process.
+_OUTSIDE_NAMES = (
+    "open input load loadtxt fromfile from_file read_text read_bytes argv stdin exec globals get_rank "
+    "get_world_size initial_seed getsize"
 )
+_OUTSIDE = frozenset(_OUTSIDE_NAMES.split())
 _OF_OS = frozenset({"environ", "getenv"})
 
 
@@ -88,12 +91,13 @@ class Entry:
             self.key = repr((shapes, mode, request.positional, request.device, model.training, type(model)))
             self.path = home / "graphs" / f"{hashlib.sha256(self.key.encode()).hexdigest()[:40]}.json"
 
-    def _digest(self, variables: list[list[str]], environment: list[str]) -> str:
-        values = [vars(sys.modules[module]).get(name, MISSING) for module, name in variables]
-        digest = Digest().add(self.key, _versions(), _settings(self.request.device.type), self.model)
+    def _digest(self, head: dict[str, Any]) -> str:
+        values = [vars(sys.modules[module]).get(name, MISSING) for module, name in head["variables"]]
+        digest = Digest(dict(zip(map(id, self.model.modules()), head["attributes"], strict=True)))
+        digest.add(self.key, _versions(), _settings(self.request.device.type), self.model)
         hooks = tuple(tuple(table.values()) for table in global_module_hooks())
         digest.add(tuple(self.request.metrics), hooks, *self.request.held)
-        return digest.add(*values, *map(os.environ.get, environment)).hexdigest()
+        return digest.add(*values, *map(os.environ.get, head["environment"])).hexdigest()
 
     def load(self) -> tuple[Graph, Any, Reads] | None:
         """The graph, what was stored beside it, and what its trace read."""
@@ -104,7 +108,7 @@ class Entry:
             if hashlib.sha256(header + body).hexdigest() != json.loads(checksum):
                 return None
             head = json.loads(header)
-            if head["digest"] != self._digest(head["variables"], head["environment"]):
+            if head["digest"] != self._digest(head):
                 return None
             data = json.loads(body)
             decoder = Decoder(data)
@@ -141,14 +145,13 @@ class Entry:
     def write(self, path: Path, graph: Graph, described: Any, reads: Reads) -> None:
         if not reads.complete:
             raise Unkeyable("code that ran under a debugger")
-        variables, environment = _variables(reads), sorted(reads.environment)
-        head = {
-            "digest": self._digest(variables, environment),
-            "variables": variables,
-            "environment": environment,
+        head: dict[str, Any] = {
+            "variables": _variables(reads),
+            "environment": sorted(reads.environment),
             "mentioned": sorted(reads.mentioned),
             "attributes": [sorted(reads.entries[id(vars(module))][1]) for module in self.model.modules()],
         }
+        head["digest"] = self._digest(head)
         data = encode_graph(graph) | {"described": encode(described)}
         header, body = (json.dumps(part, separators=(",", ":")).encode() for part in (head, data))
         checksum = json.dumps(hashlib.sha256(header + body).hexdigest()).encode()

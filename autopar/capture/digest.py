@@ -14,7 +14,7 @@ import re
 import threading
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from torch import Tensor, nn
 from autopar.capture.tables import (
     CACHED_FUNCTION,
     MISSING,
+    REGISTERED,
     SCALARS,
     Slots,
     contents,
@@ -33,9 +34,12 @@ from autopar.capture.tables import (
 )
 
 # Standard modules whose functions depend on their arguments alone, or that a model's results cannot depend on.
-PURE_MODULES = frozenset(
-    ["abc", "builtins", "cmath", "collections", "contextlib", "contextvars", "copy", "dataclasses", "enum", "fractions", "functools", "heapq", "bisect", "importlib", "inspect", "itertools", "logging", "math", "numbers", "operator", "packaging", "re", "string", "sys", "threading", "types", "typing", "warnings", "weakref"]
+_PURE_MODULES_NAMES = (
+    "abc builtins cmath collections contextlib contextvars copy dataclasses enum fractions functools heapq bisect "
+    "importlib inspect itertools logging math numbers operator packaging re string sys threading types typing "
+    "warnings weakref"
 )
+PURE_MODULES = frozenset(_PURE_MODULES_NAMES.split())
 _BY_TYPE = (
     *(logging.Logger, type(threading.Lock()), type(threading.RLock()), inspect.Signature, functools.cached_property),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, type(vars(Iterable)["_abc_impl"])),
@@ -63,7 +67,10 @@ def _code(code: types.CodeType, filename: str) -> str:
 
 
 class Digest:
-    def __init__(self) -> None:
+    """Of the modules in `attributes`, by id, only the attributes named there count."""
+
+    def __init__(self, attributes: Mapping[int, list[str]] | None = None) -> None:
+        self._attributes = attributes or {}
         self._parts: list[str] = []
         self._seen: dict[int, tuple[int, Any]] = {}
 
@@ -111,7 +118,8 @@ class Digest:
             return [*own, *(dict.items(value) if isinstance(value, dict) else value.items())]
         if isinstance(value, nn.Module):
             # The keys of hooks count all the hooks that the process has made.
-            table = vars(value)
+            names = [*REGISTERED, *self._attributes.get(id(value), vars(value))]
+            table = {name: vars(value).get(name, MISSING) for name in names}
             return [
                 kind,
                 *((k, tuple(x.values()) if "_hooks" in k and hasattr(x, "values") else x) for k, x in table.items()),

@@ -60,6 +60,10 @@ class Functionalizer(FunctionalTensorMode):
         if op is not aten.lift_fresh.default and op not in FunctionalTensor.metadata_fns:
             args = tuple([self._lifted(argument) for argument in args])
             kwargs = {name: self._lifted(argument) for name, argument in kwargs.items()}
+        if op is aten._linalg_check_errors.default:  # Functionalization has no place for its effect.
+            with self:
+                message = f"{args[1]} failed: a matrix is singular or not positive definite."
+                return aten._assert_async.msg((args[0] == 0).all(), message)
         if op.namespace != "aten":
             return super().__torch_dispatch__(op, classes, args, kwargs)
         # No code of the user's runs below an ATen op, and Python is much slower while it is watched.

@@ -22,6 +22,8 @@ from autopar.ir.graph import where
 
 _REFLECTION = frozenset({"getattr", "hasattr", "vars", "__dict__", "__getattribute__", "asdict", "attrgetter"})
 _SET_ATTRIBUTE, _ENVIRONMENT = nn.Module.__setattr__.__code__, type(os.environ).__getitem__.__code__
+# These look in a module's `__dict__` for its parameters and children, and not for its attributes.
+_BOOKKEEPERS = _SET_ATTRIBUTE.co_filename, os.path.dirname(__file__)
 _SEEDS = [inspect.unwrap(function).__code__ for function in (torch.manual_seed, torch.seed)]
 
 
@@ -99,7 +101,7 @@ class Reads:
             table = known.get(id(module))
             if table is not None:
                 if name == "__dict__":
-                    for each in list(table) if is_users(sys._getframe(1).f_code.co_filename) else ():
+                    for each in () if sys._getframe(1).f_code.co_filename.startswith(_BOOKKEEPERS) else list(table):
                         self.add(table, each, running[-1])
                 elif name not in entries[id(table)][1]:
                     self.add(table, name, running[-1])
@@ -122,7 +124,8 @@ class Reads:
                 raise CaptureError(f"{place} seeds torch's generator, which a program cannot. Seed before the step.")
             else:
                 ignored[id(code)] = code
-                if is_users(code.co_filename):
+                # Generated code belongs to whoever runs it.
+                if is_users((frame.f_back.f_code if code.co_name == "<module>" else code).co_filename):
                     self._ran(code, frame.f_globals, running[-1])
             return None
 
@@ -167,7 +170,7 @@ class Reads:
         seen = set()
         while pending:
             value = pending.pop()
-            if isinstance(value, types.ModuleType) and value not in seen:
+            if isinstance(value, types.ModuleType) and value not in seen and value is not torch.ops:
                 seen.add(value)
                 for name in [*names.loaded, *names.stored]:
                     inner = vars(value).get(name, MISSING)

@@ -1,8 +1,8 @@
 """A short cut through make_fx for calls that it has seen before.
 
 A deep model makes the same few hundred calls over and over. The first of each goes through torch's proxy and fake
-modes. If that gave one node, a repeat (same op, same sizes, strides and types, same numbers) gets a copy of the node and
-new fake results with the same metadata, at a fifth of the cost.
+modes. If that gave one node, a repeat (same op, same sizes, strides and types, same numbers) gets a copy of the node
+and new fake results with the same metadata, for a fraction of the cost.
 """
 
 import operator

@@ -1,5 +1,6 @@
 """Uses of tensors that a trace would lose without a sign."""
 
+import re
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,13 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from autopar.capture.overrides import Overrides
-from autopar.capture.tables import is_users, is_users_module
+from autopar.capture.tables import MISSING, contents, is_users, is_users_module, walk
 from autopar.errors import CaptureError
 from autopar.ir.graph import Source
 from autopar.torch_private import FunctionalTensor
 
 _SET_DATA, _GET_GRADIENT = Tensor.data.__set__, Tensor.grad.__get__  # type: ignore[attr-defined,union-attr]
 _SPECIAL = frozenset({_SET_DATA, _GET_GRADIENT, Tensor.backward, torch.autograd.backward})
+# What a tensor subclass may define without changing any result.
+_HARMLESS = re.compile(r"__(module|doc|new|init|dict|weakref|annotations|repr|str|deepcopy|reduce_ex|first.*|stat.*)__")
 
 
 def check_traceable(source: Source, name: str, tensor: Tensor) -> None:
@@ -23,18 +26,12 @@ def check_traceable(source: Source, name: str, tensor: Tensor) -> None:
         raise CaptureError(f"{what} has no shape yet. Call the model once before compile(), so that it gets one.")
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise CaptureError(f"{what} is sparse, nested or quantized, and cannot be cut. Make it a dense tensor.")
-    own = [vars(cls) for cls in type(tensor).__mro__ if is_users_module(cls.__module__)]
-    if any(name.startswith("__torch_") or (hasattr(Tensor, name) and name not in _HARMLESS) for c in own for name in c):
+    own = [member for cls in type(tensor).__mro__ if is_users_module(cls.__module__) for member in vars(cls)]
+    if any(hasattr(Tensor, member) and not _HARMLESS.fullmatch(member) for member in own):
         raise CaptureError(
             f"{what} is a {type(tensor).__name__}, a tensor subclass that redefines operations, and a trace would not "
             "see that. Use a plain tensor, and do what the subclass does in forward or in a parametrization."
         )
-
-
-_HARMLESS = frozenset(
-    f"__{name}__"
-    for name in ["module", "doc", "new", "init", "dict", "weakref", "annotations", "repr", "str", "deepcopy", "reduce_ex", "firstlineno", "static_attributes"]
-)
 
 
 def check_unshared(written: tuple[Source, str], tensors: Mapping[tuple[Source, str], Tensor], place: str) -> None:
@@ -55,6 +52,28 @@ def _overlap(first: Tensor, second: Tensor) -> bool:
         for x in (first, second)
     ]
     return first.device == second.device and max(start for start, _ in spans) < min(stop for _, stop in spans)
+
+
+def watch_arguments(arguments: Mapping[str, Any], place_of: Callable[[set[str]], str]) -> Callable[[Any], None]:
+    """Gives a check, to call with the model's output, that the forward stored nothing in a dict or list it was given.
+
+    The trace sees copies, so the caller would never get it. Removing entries is harmless, and so is filling the very
+    dict that is returned.
+    """
+    found = [(name, each.value) for name, tree in arguments.items() for each in walk(tree, {})]
+    tables = [(name, table, contents(table)) for name, table in found if isinstance(table, dict | list | set)]
+
+    def check(output: Any) -> None:
+        for name, table, before in tables:
+            stored = [key for key, value in contents(table).items() if before.get(key, MISSING) is not value]
+            if stored and table is not output and (isinstance(table, dict) or len(table) >= len(before)):
+                raise CaptureError(
+                    f"{place_of({str(stored[0]), 'append', 'extend', 'update'}) or 'The forward'} stores {stored[0]!r} in "
+                    f"its argument {name!r}, which the caller of a compiled model would not see. Return the value, "
+                    "or work on a copy of the argument."
+                )
+
+    return check
 
 
 class Guarded(Overrides):

@@ -56,7 +56,7 @@ def check_repeats(
 def _refusal(state: State, change: Change, why: str) -> CaptureError:
     return CaptureError(
         f"{state.place(change)} changes {change.name!r} {why}. Keep it in a buffer, return it from forward or as one "
-        "of the metrics, or change it outside forward. What happens only once can run in an eager call before compile()."
+        "of the metrics, or change it outside forward. What happens once can run in an eager call before compile()."
     )
 
 

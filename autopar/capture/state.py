@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from autopar.capture.reads import Reads
+from autopar.capture.reads import Reads, names_in
 from autopar.capture.tables import (
     CACHED_FUNCTION,
     MISSING,
     REGISTERED,
     contents,
+    has_state,
     is_data,
     is_table,
     is_users,
@@ -113,6 +114,7 @@ class State:
         self._loans: dict[tuple[int, Any], int] = {}  # per table and key, the id of the tensor that was there
         self._generators: list[tuple[Any, str, str]] = []
         self._arrays: list[tuple[np.ndarray, np.ndarray, str]] = []
+        self._iterators: list[str] = []  # the names of those whose position cannot be seen
         self._caches: list[tuple[Any, int]] = []
         self._random = random.getstate(), np.random.get_state()
         for name, module in model.named_modules():
@@ -159,6 +161,8 @@ class State:
                 self._generators.append((value, _generator_state(value), name))
             elif isinstance(value, np.ndarray) and value.flags.writeable and not isinstance(value, np.memmap):
                 self._arrays.append((value, value.copy(), name))
+            elif isinstance(value, Iterator) and not has_state(value):
+                self._iterators.append(name)
             elif isinstance(value, CACHED_FUNCTION):
                 self._caches.append((value, value.cache_info().misses))
                 self.reads.may_have_run(value)
@@ -189,7 +193,7 @@ class State:
 
     def changes(self) -> list[Change]:
         """What the traced code has changed, but for buffers, and for what torch's own modules do to themselves."""
-        found = []
+        found, lent = [], set(map(id, self._lent.values()))
         for change in self._differences():
             table, key, value = change
             before, loan = table.before.get(key, MISSING), self._loans.get((id(table.holder), key))
@@ -200,20 +204,23 @@ class State:
                 continue
             if module is not None and table.holder is module._buffers and loan:
                 continue
-            if module is not None and (table.holder is module._parameters or table.holder is module._modules):
-                if table.holder is module._parameters or (value is not MISSING and value and [*value.parameters()]):
-                    raise CaptureError(
-                        f"{self.place(change)} makes or replaces the parameters of {key!r}, which no optimizer has. "
-                        "Do that before compile(): one eager forward is enough for a model that builds itself."
-                    )
+            brings_weights = isinstance(value, nn.Module) and any(id(x) not in lent for x in value.parameters())
+            if module is not None and (table.holder is module._parameters or brings_weights):
+                raise CaptureError(
+                    f"{self.place(change)} makes or replaces the parameters of {key!r}, which no optimizer has. "
+                    "Do that before compile(): one eager forward is enough for a model that builds itself."
+                )
             file, _ = self.reads.assignments.get((id(table.holder), key), ("", 0))
-            if not table.trusted and (not file or is_users(file)):
+            if key == "training" or (not table.trusted and (not file or is_users(file))):
                 found.append(change)
         return found
 
     def place(self, change: Change) -> str:
         name, module = self.owners.get(id(change.table.holder), ("", None))
-        if line := self.reads.assignments.get((id(module and vars(module)), change.key)):
+        line = self.reads.assignments.get((id(None if module is None else vars(module)), change.key))
+        if change.key == "training":
+            return self.reads.place_of({"train", "eval", "training"})
+        if line:
             return where(name, f"{line[0]}:{line[1]}")
         return self.reads.place_of({change.name}) or where(name, "")
 
@@ -229,6 +236,12 @@ class State:
                 raise CaptureError(
                     f"{place} draws from {kind} random generator, and a program would repeat that one draw. "
                     "Use torch.rand with torch.where, or draw outside forward and pass the result in."
+                )
+        for name in self._iterators:
+            if any({name, "next"} <= names_in(code).loaded.keys() for code in self.reads.code):
+                raise CaptureError(
+                    f"{self.reads.place_of({name})} advances the iterator {name!r}, which a compiled program would "
+                    "not do again. Call next() outside forward, and pass the result in."
                 )
         for array, before, name in self._arrays:
             if array.tobytes() != before.tobytes():
@@ -263,6 +276,8 @@ class State:
         Plain values stay as eager mode would leave them, unless they go with a cache of traced tensors. In `stashes`
         an `Unavailable` is left.
         """
+        # A flag is set again by each train(), and the second call has shown that the program does not depend on it.
+        changes = [change for change in changes if change.key != "training"]
         plain = not any(traced_values(change.value) for change in changes)
         for change in changes if plain else ():
             put(change.table.holder, {change.key: change.value})
@@ -277,7 +292,7 @@ class State:
 
     def _buffers_of(self, change: Change) -> Any:
         _, module = self.owners.get(id(change.table.holder), ("", None))
-        return module and module._buffers
+        return None if module is None else module._buffers
 
 
 def _withheld(value: Any, stand_in: Unavailable) -> Any:

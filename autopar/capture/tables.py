@@ -9,6 +9,7 @@ import importlib
 import os
 import sys
 import sysconfig
+import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -30,7 +31,14 @@ CACHED_FUNCTION = type(functools.lru_cache(len))
 _MACHINERY = ("torch", "numpy", "autopar", "sympy", "mpmath")
 _FOLDERS = tuple(os.path.dirname(importlib.import_module(name).__file__ or "") + os.sep for name in _MACHINERY)
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
-_RECORDS = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList, collections.ChainMap)
+_RECORDS = (
+    types.SimpleNamespace,
+    argparse.Namespace,
+    threading.local,
+    collections.UserDict,
+    collections.UserList,
+    collections.ChainMap,
+)
 
 
 @functools.cache

@@ -22,7 +22,7 @@ from autopar.capture.provenance import Provenance, stack, traced_call, users_lin
 from autopar.capture.randomness import Randomness
 from autopar.capture.reads import Reads
 from autopar.capture.recorder import Recorder
-from autopar.capture.refusals import Guarded, check_traceable, check_unshared
+from autopar.capture.refusals import Guarded, check_traceable, check_unshared, watch_arguments
 from autopar.capture.repetition import check_repeats, value_numbers
 from autopar.capture.request import LOSS, TARGET, Key, Request
 from autopar.capture.shapes import Shapes
@@ -206,9 +206,11 @@ class _Tracer:
             cast = [n for n, x in inputs.items() if x.is_floating_point() and not n.startswith(target)]
             inputs = inputs | {name: inputs[name].to(request.param_dtype) for name in cast}
         kwargs = unflatten(request.template, inputs)
+        check_arguments = watch_arguments(kwargs, self.state.reads.place_of)
         args = [kwargs.pop(name) for name in request.positional]
         target = kwargs.pop(TARGET, None) if request.loss else None
         output = traced_call(self.model, *args, **kwargs)
+        check_arguments(output)
         outputs: dict[Key, Tensor] = {}
         if request.loss:
             outputs[LOSS] = loss_of(traced_call(request.loss_fn, output, target) if request.loss_fn else output)

@@ -9,8 +9,10 @@ Only what the traced code read is watched, so a counter that the training loop k
 
 import itertools
 import operator
+import os
 import types
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -78,6 +80,10 @@ class Guard:
         self._texts.update({id(value): repr(value) for value in values if is_data(value)})
         return values
 
+    def _add_call(self, function: Callable[[Any], Any], argument: Any) -> None:
+        if self._new(function, argument if isinstance(argument, str) else id(argument)):
+            self._others.append((partial(function, argument), self._held([function(argument)])[0]))
+
     def add_entries(self, table: Any, names: Iterable[Any]) -> None:
         names = [name for name in names if self._new(id(table), name)]
         values = self._held(map(contents(table).get, names, itertools.repeat(MISSING)))
@@ -94,7 +100,7 @@ class Guard:
         if not self._new(id(table)):
             return
         if isinstance(table, types.CellType):
-            self._others += [(partial(_in_cell, table), *self._held([_in_cell(table)]))]
+            self._add_call(_in_cell, table)
         elif not table:
             self._empty.append(table)
         else:
@@ -108,7 +114,8 @@ class Guard:
             if isinstance(array, Tensor):
                 self._checks.append(partial(torch.equal, array, array.clone()))
             else:
-                self._checks.append(lambda then=array.tobytes(): array.tobytes() == then)  # type: ignore[misc]
+                then = array.tobytes()
+                self._checks.append(lambda: array.tobytes() == then)
 
     def add(self, reads: Reads, roots: Iterable[Any], values: Iterable[Tensor]) -> None:
         """Watches what was read, what that and `roots` reach, and the values of the tensors `values`."""
@@ -129,12 +136,16 @@ class Guard:
                 self.add_entries(value, filter(used.__contains__, vars(value)))
             elif named:
                 self.add_entries(value, filter(reads.follows, contents(value)))
-                if reads.follows(None) and isinstance(value, dict) and self._new(id(value), "length"):
-                    self._others.append((value.__len__, *self._held([len(value)])))
+                if reads.follows(None) and isinstance(value, dict):
+                    self._add_call(len, value)
             elif is_table(value):
                 self.add_table(value)
+            elif isinstance(value, ContextVar):
+                self._add_call(value.get, None)
             elif isinstance(value, np.ndarray):
                 self.add_values(value)
+        for name in reads.environment:
+            self._add_call(os.getenv, name)
         for tensor in values:
             self.add_values(tensor)
 

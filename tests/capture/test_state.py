@@ -1,6 +1,7 @@
 """A forward that touches Python state is right, or is refused by module and line."""
 
 import functools
+import itertools
 import random
 import types
 from random import uniform
@@ -127,6 +128,7 @@ RIGHT = {
     "writes through .data": lambda: Middle(data_writes, {"mean": ONES()}),
     "values of constants": lambda: Middle(constants, scale=torch.tensor(2.0)),
     "a write to what a plain tensor gave": lambda: Middle(lambda self, x: (self.w * 2).add_(x[0]) * x, w=ONES()),
+    "eval() in forward": lambda: Middle(lambda self, x: self.drop.eval()(x), drop=nn.Dropout(0.5)),
     "no layer drop": lambda: Middle(layer_drop, probability=0.0),
     "a hook on an activation": lambda: Middle(hooked_activation),
     "an autograd.Function": lambda: Middle(lambda self, x: Reverse.apply(x)),
@@ -221,6 +223,12 @@ def inner_backward(self, x):
     return x
 
 
+def late_eval(self, x):
+    y = self.norm(x)
+    self.norm.eval()
+    return y
+
+
 def shared_write(self, x):
     self.whole.add_(1)
     return x * self.part.sum()
@@ -250,6 +258,8 @@ REFUSED = {
     "an imported draw": (lambda: Middle(lambda self, x: x * uniform(0, 1)), "Python's random"),
     "numpy": (lambda: Middle(lambda self, x: x * np.random.rand()), "numpy's random"),
     "a generator": (lambda: Middle(lambda self, x: x * self.rng.normal(), rng=np.random.default_rng(0)), "numpy's"),
+    "an iterator": (lambda: Middle(lambda self, x: x * next(self.count), count=itertools.count()), "the iterator"),
+    "a late eval()": (lambda: Middle(late_eval, norm=nn.BatchNorm1d(4)), "'training' so that the second call"),
     "a seed": (lambda: Middle(seeds), "seeds torch's generator"),
     "layer drop": (lambda: Middle(layer_drop, probability=0.1), "torch.cond"),
     "a branch on data": (lambda: Middle(lambda self, x: x if x.sum() > 0 else -x), "torch.cond"),
@@ -349,3 +359,18 @@ def test_inputs_that_share_memory():
     torch.testing.assert_close(model.step(x, x, False), TwoInputs(nn.Tanh())(x, x, False))
     with pytest.raises(autopar.Error, match="memory"):
         model.step(x, x[1:], True)
+
+
+class Stateful(Around):
+    def forward(self, state):
+        x = state.pop("x")
+        if "hidden" in state:
+            state["hidden"] = state["hidden"] + x
+        return super().forward(x)
+
+
+def test_a_forward_may_take_from_its_arguments_but_not_store_in_them():
+    model = compiled(Stateful(nn.Tanh()))
+    torch.testing.assert_close(model.step({"x": batch()}), Stateful(nn.Tanh())({"x": batch()}))
+    with pytest.raises(autopar.Error, match=f"{__file__}:.* stores 'hidden' in its argument 'state'"):
+        model.step({"x": batch(), "hidden": batch()})

@@ -137,5 +137,5 @@ def test_a_submodule_with_weights_cannot_be_swapped():
     model = compiled(Around(nn.Linear(4, 4)))
     model.step(batch())
     model.module.middle = nn.Linear(4, 4).double()
-    with pytest.raises(autopar.Error, match="'middle.*replaced.*after compile"):
+    with pytest.raises(autopar.Error, match=r"'middle.*replaced.*after compile"):
         model.step(batch())
