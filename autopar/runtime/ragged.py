@@ -96,6 +96,8 @@ class Ragged:
         if method in RESHARDS and instruction.args[1] in self._data and self._is_ragged(operands[0].dims):
             return self._pad_output(instruction)
         origin = next((self._private[local] for local in operands if local in self._private), None)
+        if method == "nested" and (origin or self._mentions_length(instruction)):
+            raise self._refuse(instruction, "runs a branch or a loop over them")
         if method in ("kept", "collect"):
             origin = self._kept.get(instruction.args[0])
         elif method == "keep" and origin:
@@ -111,12 +113,20 @@ class Ragged:
             if REPLICATED in cut:
                 self._private[local] = origin  # type: ignore[assignment]
 
+    def _mentions_length(self, instruction: Instruction) -> bool:
+        inner = instruction.args[0].args[0].instructions if instruction.target == "nested" else ()
+        dims = [local.dims for local in (*instruction.operands, *instruction.results)]
+        return self._is_ragged((dims, instruction.args)) or any(map(self._mentions_length, inner))
+
     def _shares(self, instruction: Instruction) -> bool:
         """Whether an instruction takes one data rank's copy of its operand for that of all."""
         if instruction.target == "count_once":
             before, after = instruction.operands[0].layout, instruction.results[0].layout
             return any(before[axis] != after[axis] for axis in self._data.values())
-        return str(instruction.target).startswith(("give", "accumulate"))
+        ends = instruction.target.startswith(("give", "accumulate"))
+        return ends and any(
+            all(x.layout[axis] == REPLICATED for x in instruction.operands) for axis in self._data.values()
+        )
 
     def _uses_length(self, instruction: Instruction) -> bool:
         """Whether a number among the arguments is this rank's own. Counts over the batch are set aside to be summed."""
