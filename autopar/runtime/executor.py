@@ -1,7 +1,7 @@
-"""The executor: plays one rank's row of a schedule's table. Real and fake ranks, and every schedule, go through here."""
+"""The executor: plays one rank's row of a schedule's table, on real and fake meshes alike."""
 
 import functools
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -19,12 +19,15 @@ from autopar.runtime.gathering import Parameters
 from autopar.runtime.gradients import Gradients
 from autopar.runtime.rank import Key, Rank
 from autopar.schedules import Action, Kind
+from autopar.schedules.receipts import receipts
 from autopar.torch_private import profiling
 
 F, B, W = Section.FORWARD, Section.BACKWARD, Section.WEIGHT
 _COMPUTE = {Kind.F: (F,), Kind.B: (B, W), Kind.I: (B,), Kind.W: (W,)}
 _SENDS, _RECEIVES = {Kind.SEND_F: F, Kind.SEND_B: B}, {Kind.RECV_F: F, Kind.RECV_B: B}
+_RECEIVED = {section: kind for kind, section in _RECEIVES.items()}
 _ONWARD = {F: 1, B: -1}
+_receipts = functools.lru_cache(maxsize=1024)(receipts)
 _FORWARD_KINDS = (Kind.F, Kind.SEND_F, Kind.RECV_F)
 
 
@@ -52,7 +55,8 @@ class Run:
         self._frames: dict[Any, dict[str, Any]] = defaultdict(dict)
         self._inboxes: dict[tuple[Place, int], list[Pending[Tensor]]] = {}
         self._outboxes: dict[tuple[Place, int], Any] = {}
-        self._sending: deque[tuple[Action, Pending[object]]] = deque()
+        self._sending: dict[Action, list[Pending[object]]] = {}
+        self._receipts = _receipts(self.executable.schedule, program.position) if self.pipelined else {}
         self._doing: object = "its start"
 
     def whole(self) -> tuple[dict[Key, Tensor], dict[str, Tensor]]:
@@ -124,14 +128,14 @@ class Run:
                     for index, group in enumerate(self.program.gatherer.groups):
                         if group.stage == stage:
                             change(index)
-        self._drain()
+        self._release(list(self._sending))
 
     def _compute(self, place: Place, microbatch: int) -> None:
         rank = self.rank
         rank.microbatch, rank.frame, rank.outbox = microbatch, self._frames[place.stage, microbatch], ()
         rank.inbox = [arrival() for arrival in self._inboxes.pop((place, microbatch), ())]
-        if place.section is B:
-            self._drain(Action(place.stage, Kind.SEND_F, microbatch))
+        if self._sending and any(map(Tensor.numel, rank.inbox)):
+            self._release(self._receipts.get(Action(place.stage, _RECEIVED[place.section], microbatch), ()))
         self._call(place, microbatch)
         if rank.outbox:
             following = Place(place.section, place.stage + _ONWARD[place.section])
@@ -143,9 +147,8 @@ class Run:
 
     def _send(self, action: Action, place: Place, microbatch: int) -> None:
         peer = self.stage_ranks[place.stage + _ONWARD[place.section]]
-        for tensor in self._outboxes.pop((place, microbatch), ()):
-            if tensor.numel():
-                self._sending.append((action, self.communicator.send(tensor.contiguous(), peer)))
+        tensors = [tensor.contiguous() for tensor in self._outboxes.pop((place, microbatch), ()) if tensor.numel()]
+        self._sending[action] = [self.communicator.send(tensor, peer) for tensor in tensors]
 
     def _receive(self, place: Place, microbatch: int) -> None:
         peer = self.stage_ranks[place.stage - _ONWARD[place.section]]
@@ -157,17 +160,10 @@ class Run:
             for buffer in buffers
         ]
 
-    def _drain(self, delivered: Action | None = None) -> None:
-        """Lets go of sent tensors: all, or those that must have arrived now that `delivered` has its answer."""
-        if delivered is not None and not self.sized.arrivals[Place(B, delivered.stage)][0]:
-            return
-        remaining: deque[tuple[Action, Pending[object]]] = deque()
-        for action, wait in self._sending:
-            if delivered in (None, action):
+    def _release(self, sends: Iterable[Action]) -> None:
+        for action in sends:
+            for wait in self._sending.pop(action, ()):
                 wait()
-            else:
-                remaining.append((action, wait))
-        self._sending = remaining
 
     def _finish(self) -> tuple[dict[Key, Tensor], dict[str, Tensor]]:
         self._once(Section.FINISH)

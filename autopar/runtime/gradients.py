@@ -86,7 +86,11 @@ class Gradients:
         indices, rows = indices.reshape(-1), rows.reshape(indices.numel(), slot.shape[1])
         if padding >= 0:
             rows = rows.masked_fill((indices == padding).unsqueeze(1), 0)
-        (slot.zero_() if first else slot).index_add_(0, indices.long(), rows)
+        slot = slot.zero_() if first else slot
+        # On each device, the kernel that adds in a fixed order: replicas must not differ.
+        slot.index_put_((indices.long(),), rows, accumulate=True) if slot.is_cuda else slot.index_add_(
+            0, indices.long(), rows
+        )
         self._arrived(name)
 
     def add_product(self, name: str, left: Tensor, right: Tensor, transposed: bool) -> None:
