@@ -195,3 +195,9 @@ is_all_true = torch._is_all_true
 def version_of(tensor: torch.Tensor) -> int:
     """A count of the writes to a tensor and to its views."""
     return tensor._version
+
+
+without_torch_function = torch._C.DisableTorchFunction
+
+
+DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass

@@ -38,6 +38,8 @@ class Shapes:
                 if size != (expected if number is None else bound.setdefault(number, size)):
                     return None
         if bound:
+            if min(bound.values()) < 2:  # a trace takes it for granted that no symbol broadcasts or is empty
+                return None
             if self._guards is None:
                 self._guards = self.environment.produce_guards_expression(list(self._symbols.values())) or "True"
             if not self.environment.evaluate_guards_expression(self._guards, [bound[n] for n in self._symbols]):

@@ -161,7 +161,8 @@ class Dispatcher:
         shapes = [tuple(tensor.shape) for tensor in tensors.values()]
         flags = {name: value for name, value in arguments.named.items() if isinstance(value, (int, float))}
         kinds = [(name, tensor.dtype, tensor.ndim) for name, tensor in tensors.items()]
-        call, scale = digest(what, mode, training, flags, kinds), checksum(factors)
+        call = digest(what, mode, training, flags, kinds)
+        scale = checksum(x for x in factors if x.is_cpu)  # GPUs add in no fixed order, so their bits may differ
 
         def facts() -> Iterator[Fact]:
             advice = _FEED_LOCAL if self.local else _FEED_GLOBAL

@@ -81,7 +81,8 @@ class Family:
         if not differing <= (ragged.lengths if ragged else frozenset()):
             return None
         own = ragged.bind(symbols, deal.rows, mine) if ragged and deal.rows else symbols[mine]
-        return Bound(executable, executable.bound(own, deal.rows))
+        uneven = deal.rows if deal.rows and len(set(deal.rows)) > 1 else None
+        return Bound(executable, executable.bound(own, uneven))
 
     def compile(self, compiler: Compiler, request: Request, deal: Deal, emit: Callable[[Bound], object]) -> Executable:
         """The most general program that can be had. `emit` makes a rank's code, which may yet fail on symbols."""

@@ -99,13 +99,12 @@ class CompiledModel(nn.Module):
         loss_scale: Any = None,
         **kwargs: Any,
     ) -> Plan:
-        """Compiles for `step` with these arguments, without running. Meta inputs on a fake mesh allocate nothing."""
+        """Compiles for `step` with these arguments, without running. On a fake mesh, it allocates nothing."""
         call = self._open("prepare", args, kwargs, target, Mode(True, return_output, (LOSS,), True))
         if call.exchange:
             call.exchange.check()
-        weights = self.compiler.weights
-        if (call.exchange or not any(x.is_meta for x in call.arguments.tensors.values())) and not weights.lacking():
-            weights.materialize()
+            if not self.compiler.weights.lacking():
+                self.materialize()
         return self.plan
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

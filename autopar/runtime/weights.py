@@ -13,10 +13,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from autopar.errors import ExecutionError
+from autopar.capture.annotations import TRACING
+from autopar.errors import CaptureError, ExecutionError
 from autopar.ir.geometry import Split
 from autopar.ir.mesh import Mesh
 from autopar.ir.storage import Storage, locate
+from autopar.runtime.awaiting import Awaiting, become
 from autopar.runtime.deferred import is_deferred, replay
 from autopar.runtime.takeover import HOOKS, check_free, supersede
 from autopar.torch_private import foreach_add_, tree_leaves, tree_map_only
@@ -73,6 +75,9 @@ class Weights:
 
     def _seal(self) -> None:
         """Ends the take-over: from here on, the model keeps its modules and parameters."""
+        for name in self.absent.keys() & self.buffer_names:
+            if is_deferred(buffer := self.get(name)):
+                self.put(name, Awaiting.of(buffer, buffer.dtype, self.device, self.materialize))
         self._holders = [
             table for each in self.module.modules() for table in (each._parameters, each._modules) if table
         ]
@@ -107,7 +112,7 @@ class Weights:
                 f"{name} was added, replaced or removed after compile, which had already laid out the model. Make such "
                 "changes (adapters, a new head, resized embeddings) before compile; copy new values in with copy_."
             )
-        buffers = [(x.dtype, x.shape) for x in map(self.get, self.buffer_names)]
+        buffers = [(x.dtype, x.shape) for x in map(self.get, self.buffer_names) if x is not None]
         return *[(parameter.requires_grad, parameter.dtype) for parameter in self._parameters], *buffers
 
     def refresh(self) -> None:
@@ -170,7 +175,7 @@ class Weights:
     def lacking(self) -> list[str]:
         """The tensors that have no value and no way to get one."""
         for name in self.absent.keys() & self.buffer_names:
-            if not self.get(name).is_meta:  # the user has assigned it
+            if not (isinstance(self.get(name), Awaiting) or self.get(name).is_meta):  # the user has assigned it
                 del self.absent[name]
         return [name for name, tensor in self.absent.items() if name not in self._filled and not is_deferred(tensor)]
 
@@ -188,6 +193,10 @@ class Weights:
         """Gives memory and values to whatever has none."""
         if not self.waiting:
             return
+        if TRACING.get():
+            raise CaptureError(
+                "A weight was read from outside the model before it had a value. Call materialize() first."
+            )
         if lacking := self.lacking():
             raise ExecutionError(
                 f"{lacking[0]!r} is on the meta device and has no value ({len(lacking)} such tensors in all). Build "
@@ -212,8 +221,10 @@ class Weights:
         like = self.absent.pop(name)
         if name in self.own_dtypes:
             self._install_parameter(name, value)
-        else:
-            self.put(name, (torch.zeros(like.shape, dtype=like.dtype) if value is None else value).to(self.device))
+            return
+        value = (torch.zeros(like.shape, dtype=like.dtype) if value is None else value).to(self.device)
+        buffer = self.get(name)
+        become(buffer, value.clone()) if isinstance(buffer, Awaiting) else self.put(name, value)
 
     def _install_parameter(self, name: str, value: Tensor | None) -> None:
         raise NotImplementedError
@@ -258,7 +269,11 @@ class WholeWeights(Weights):
         self._cuts: dict[tuple[str, int], list[tuple[Split, int]] | None] = {}
         self._replay_attributes()
         for name, parameter in list(module.named_parameters()):
-            if name in self.absent:
+            if is_deferred(parameter):
+                self.put(
+                    name, supersede(parameter, Awaiting.of(parameter, self.dtype_of(name), device, self.materialize))
+                )
+            elif name in self.absent:
                 stand_in = torch.empty(parameter.shape, dtype=self.dtype_of(name), device="meta")
                 self.put(name, supersede(parameter, nn.Parameter(stand_in, parameter.requires_grad)))
             elif parameter.dtype != self.dtype_of(name):
@@ -269,8 +284,7 @@ class WholeWeights(Weights):
         parameter = self.get(name)
         value = torch.zeros(parameter.shape, dtype=parameter.dtype) if value is None else value
         filled = nn.Parameter(value.to(self.device, parameter.dtype), parameter.requires_grad)
-        vars(filled).update(vars(parameter))
-        torch.utils.swap_tensors(parameter, filled)
+        become(parameter, filled)
         for table in HOOKS:
             setattr(parameter, table, getattr(parameter, table))  # ties them to the new tensor
 

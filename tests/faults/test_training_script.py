@@ -260,6 +260,31 @@ def two_forwards_come_before_one_backward():
         assert_alike(*models)
 
 
+@on_two_ranks
+def an_update_between_a_forward_and_its_backward_is_refused():
+    model = compiled(language(), ProcessMesh(dp=2), zero=3)
+    for form in ({"foreach": False}, {"foreach": True}):
+        model(*batch()).backward()
+        loss = model(*batch())
+        torch.optim.SGD(model.parameters(), **form).step()
+        with pytest.raises(autopar.Error, match="changed in place"):
+            loss.backward()
+
+
+@on_two_ranks
+def hooks_from_before_and_after_compile_see_whole_gradients():
+    def rectify(weight):
+        weight.grad.clamp_(0)
+
+    original, reference = language(), language()
+    for each in (original, reference):
+        each.head.weight.register_hook(lambda gradient: gradient / gradient.norm())
+    model = compiled(original, ProcessMesh(dp=2), zero=3)
+    for each in (model, reference):
+        each.embed.weight.register_post_accumulate_grad_hook(rectify)
+    train_both(model, reference, sgd(model, reference))
+
+
 @pytest.mark.parametrize("case", on_two_ranks)
 def test_on_two_ranks(case):
     on_two_ranks.check(case)

@@ -1,5 +1,7 @@
 """The compiled model's calls on a fake mesh: changing shapes, accumulation, outputs and changes to the model."""
 
+import operator
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -194,9 +196,21 @@ def test_prepare_on_meta_allocates_nothing():
     model = compiled(original, FakeMesh(dp=4, pp=2), loss_fn=lambda output, _: output.sum())
     x = torch.empty(1 << 20, 1 << 20, device="meta")
     assert model.prepare(x).mesh.size() == 8
-    assert all(parameter.is_meta for parameter in model.parameters())
+    assert sum(parameter.numel() for parameter in model.parameters()) > 1 << 41
     with pytest.raises(autopar.Error, match="meta tensor"):
         model.step(x)
+
+
+@pytest.mark.parametrize("name", ["frequencies", "head.weight"])
+def test_a_deferred_tensor_has_its_value_as_soon_as_it_is_read(name):
+    torch.manual_seed(0)
+    with autopar.deferred_init():
+        original = Language()
+    model = compiled(original, FakeMesh(tp=2))
+    torch.manual_seed(0)
+    read = operator.attrgetter(name)
+    torch.testing.assert_close(read(model), read(Language()), rtol=0, atol=0)
+    assert type(model.head.weight) is nn.Parameter and type(model.frequencies) is torch.Tensor
 
 
 def test_a_deferred_model_does_not_run_after_its_load_failed(tmp_path):
