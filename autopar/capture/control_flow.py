@@ -148,6 +148,7 @@ class _Inliner:
         trip = _Trip(next(self.numbers), trips, len(initial))
         if self.anchor is None:
             self.anchor = torch.zeros((), device=initial[0].device, requires_grad=True)
+        self.scopes.renew([*initial, *sequences])
         with self.scopes.inside(Loop(trip.loop, trips)) as results:
             inside = _Enter.apply(trip, self.anchor, *initial, *sequences)
             given = body(*inside)

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.overrides import TorchFunctionMode
 
 from autopar.rules.control_flow import EXITS
-from autopar.torch_private import next_sequence_number
+from autopar.torch_private import next_sequence_number, tree_leaves, without_torch_function
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,12 @@ Scope = tuple[Loop | fx.Node, ...]
 _SCOPE, _DIFFERENTIATING, _MERGE = "scope", "differentiating", "merge"
 
 
-class Scopes:
+class Scopes(TorchFunctionMode):
     """Labels the nodes of the graph that is being traced."""
 
     def __init__(self) -> None:
+        super().__init__()
+        self._renewed: dict[int, int] = {}  # by sequence number, that of the write which made a view's node stale
         self.graph: fx.Graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
         self.current: Scope = ()
         self._hooked: set[Any] = set()
@@ -51,9 +54,23 @@ class Scopes:
         """Add the region's results to the list: what differentiates them will be in the same scope."""
         outer, start, results = self.current, next_sequence_number(), list[torch.Tensor]()
         self._switch((*outer, region))
-        yield results
+        with self:
+            yield results
+        self.renew(results)
         self._hook(results, start)
         self._switch(outer)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.renew(tree_leaves((args, kwargs)))
+        return function(*args, **(kwargs or {}))
+
+    def renew(self, values: Iterable[Any]) -> None:
+        """Autograd remakes a view's node at its first use after a write to its base. That is no part of a body."""
+        with without_torch_function():
+            for view in (x for x in values if isinstance(x, torch.Tensor) and x._base is not None):
+                first, _, write = next_sequence_number(), view.grad_fn, view._base.grad_fn  # type: ignore[union-attr]
+                made = range(first, next_sequence_number())
+                self._renewed.update(dict.fromkeys(made, write._sequence_nr() if write else -1))
 
     def _switch(self, scope: Scope) -> None:
         self.label()
@@ -65,7 +82,9 @@ class Scopes:
         seen = set()
         while pending:
             node = pending.pop()
-            if node is None or node in seen or hasattr(node, "variable") or node._sequence_nr() < start:
+            if node is None or node in seen or hasattr(node, "variable"):
+                continue
+            if self._renewed.get(node._sequence_nr(), node._sequence_nr()) < start:
                 continue
             seen.add(node)
             pending += [following for following, _ in node.next_functions]

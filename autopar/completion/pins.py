@@ -1,7 +1,7 @@
 """Reads the user's pins into the context. One that matches nothing, conflicts or cannot hold is an error."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -14,9 +14,12 @@ from autopar.ir.mesh import PIPELINE
 from autopar.rules.operators import pin as pin_op
 
 
-def matching(pattern: str, names: Iterable[str], what: str) -> list[str]:
-    names = list(names)
-    found = [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+def _matches(pattern: str, names: Collection[str]) -> list[str]:
+    return [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
+
+
+def matching(pattern: str, names: Collection[str], what: str) -> list[str]:
+    found = _matches(pattern, names)
     if not found:
         raise PlanError(f"{pattern!r} matches no {what}. Nearest: {nearest(pattern, names)}.")
     return found
@@ -36,7 +39,7 @@ def pin_shardings(
     named = graph.parameters | graph.sources[Source.BUFFER] | graph.inputs
     named |= {alias: named[name] for alias, name in aliases.items()}
     for pattern, spec in shardings.items():
-        if strict or any(fnmatchcase(name, pattern) for name in named):
+        if strict or _matches(pattern, named):
             for name in matching(pattern, named, "parameter, buffer or argument"):
                 _pin(context, named[name], spec, f"{pattern!r}: {spec!r}")
     for op in graph.ops:
@@ -92,11 +95,12 @@ def best_factor(context: DistributedContext, value: Value, axis: int, candidates
 
 def pin_stages(context: DistributedContext, stages: Mapping[str, int], stage_ranks: tuple[int, ...]) -> None:
     pinned: dict[str, tuple[frozenset[int], str]] = {}
+    modules = dict.fromkeys(context.graph.modules)
     for pattern, stage in stages.items():
         text = f"{pattern!r}: {stage!r}"
         if not isinstance(stage, int) or not 0 <= stage < len(stage_ranks):
             raise PlanError(f"The stage pin {text} is out of range: the stages are 0 to {len(stage_ranks) - 1}.")
-        for name in matching(pattern, context.graph.modules, "module"):
+        for name in matching(pattern, modules, "module"):
             for other in (pinned[outer] for outer in enclosing(name) if outer in pinned):
                 if other[0] != {stage}:
                     raise PlanError(f"The stage pins {other[1]} and {text} conflict on {name!r}. Keep one of them.")

@@ -35,8 +35,8 @@ def _mark(head: str, labels: str, shape: Any = lambda x, *_: x.shape, **options:
 
 carry = _mark("carry(Tensor initial, int slot", "... -> ...")
 carried = _mark("carried(Tensor following, Tensor carry", "..., ... -> ...")
-element = _mark("element(Tensor self", "_ ... -> ...", lambda x, *_: x.shape[1:])
-stacked = _mark("stacked(Tensor self", "... -> _ ...", lambda x, *rest: (rest[-1], *x.shape))
+element = _mark("element(Tensor self", "_ ... -> ...", lambda x, *_: x.shape[1:], linear=[[0]])
+stacked = _mark("stacked(Tensor self", "... -> _ ...", lambda x, *rest: (rest[-1], *x.shape), linear=[[0]])
 total = _mark("total(Tensor self", "... -> ...", linear=[[0]])
 
 ENTRIES, EXITS = (carry, element), (carried, stacked, total)

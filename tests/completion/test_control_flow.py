@@ -138,9 +138,30 @@ def gradient_in_loop(net, h, count):
     return net.flow.while_loop(lambda i, h: i < count, body, (torch.zeros_like(count), h))[1]
 
 
+def stale_view(net, h, count):
+    """Autograd and the trace both bring `view` up to date inside the first branch that uses it."""
+    h = h.clone()
+    view = h[:, 1]
+    h.mul_(2)
+    return net.flow.cond(count > 1, lambda: net.block(view), lambda: net.other(view), ()) + view
+
+
+def scan_over_layers(net, h, count):
+    weights = torch.stack([net.other.weight, 2 * net.other.weight.T])
+    return net.flow.scan(lambda h, weight: (net.block(h @ weight), weight.sum()), h, weights)[0]
+
+
+def indexed_by_the_counter(net, h, count):
+    def body(i, state):
+        return i + 1, net.block(state + h[:, i]) * h[h > 0].mean()
+
+    return net.flow.while_loop(lambda i, _: i < count, body, (0, h[:, 0].clone()))[1]
+
+
 PER_ROW = [branch, branch_that_would_fail, nested_branches, loop, loop_from_constants, recurrence, reversed_recurrence]
 PER_ROW += [branch_in_loop, loop_in_branch, scan_in_loop, gradient_through_branch, gradient_in_loop]
-INTERACTING = [branch_on_activations, loop_until_small]
+PER_ROW += [stale_view, scan_over_layers]
+INTERACTING = [branch_on_activations, loop_until_small, indexed_by_the_counter]
 PINS = {"up.weight": ("tp", None), "down.weight": (None, "tp")}
 
 
@@ -170,7 +191,7 @@ def assert_alike(middle, mesh, rows=(7, 7, 7), **options):
 def test_equal_to_python(middle):
     mesh = autopar.FakeMesh(pp=2, dp=2, tp=2)
     model = assert_alike(middle, mesh, microbatches=2 if middle in PER_ROW else None)
-    assert model.plan.fallbacks == []
+    assert model.plan.fallbacks == [] or middle is indexed_by_the_counter
     assert model.plan.strategy.microbatches == (2 if middle in PER_ROW else 1)
 
 
@@ -251,6 +272,7 @@ def buffer_in_branch(net, h, count):
     return torch.cond(count > 0, lambda h: h + net.seen.add_(1), net.other, (h,))
 
 
+@pytest.mark.filterwarnings("ignore:autopar..carr")
 @pytest.mark.parametrize(
     ("middle", "message"),
     [

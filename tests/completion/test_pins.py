@@ -139,7 +139,7 @@ def test_errors_of_pins_in_the_model_name_their_line():
 def test_batch_dims():
     context = context_of(blocks(1), FakeMesh(dp=2), batch_dims={"arg0": 1})
     assert result(context, "aten.tanh").spec == (None, "dp", None)
-    with pytest.raises(PlanError, match="no tensor argument. Nearest"):
+    with pytest.raises(PlanError, match=r"no tensor argument\. Nearest"):
         context_of(blocks(1), FakeMesh(dp=2), batch_dims={"arg": 1})
     with pytest.raises(PlanError, match="dimension 3, but its shape"):
         context_of(blocks(1), FakeMesh(dp=2), batch_dims={"arg0": 3})
