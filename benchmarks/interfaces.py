@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -92,6 +93,7 @@ def process_seconds(*arguments: str) -> str:
 
 def main() -> None:
     torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", module="torch.distributed.checkpoint")  # It warns of every call in one process.
     with tempfile.TemporaryDirectory() as folder:
         print("| Call | Model | autopar | Beside | Its time | Ratio |\n|---|---|--:|---|--:|--:|")
         for size, sizes in SIZES.items():

@@ -54,7 +54,7 @@ def _launch(
     work: Callable[[], Iterator[T]], count: int, timeout: float, preload: Sequence[str]
 ) -> Generator[T, None, None]:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, *preload])
+    context.set_forkserver_preload(["autopar.cli.startup", __name__, *preload])
     ranks: dict[Any, tuple[int, BaseProcess]] = {}
     with tempfile.TemporaryDirectory(prefix="autopar-") as folder, contextlib.ExitStack() as stack:
         for rank in range(count):

@@ -54,6 +54,8 @@ class Options:
         Texts, _strategy("GLOB", "Modules before which a stage may begin.", "--split-points", "--split-point")
     ] = None
     search: Annotated[Text, _strategy("NAME", "exact (default), mcmc, or none for the pins alone.")] = None
+    search_seed: Annotated[Number, _strategy("N", "The seed of the mcmc search.")] = None
+    search_budget: Annotated[Number, _strategy("N", "Steps in each chain of the mcmc search.")] = None
     param_dtype: Annotated[Text, _strategy("TYPE", "Of the parameters while computing.")] = None
     master_dtype: Annotated[Text, _strategy("TYPE", "Of the stored parameters.")] = None
     reduce_dtype: Annotated[Text, _strategy("TYPE", "Of the gradients while they are summed.")] = None
@@ -61,6 +63,10 @@ class Options:
     memory_limit: Annotated[Text, _strategy("SIZE", "Of one device: 80GiB. Default: the cluster's.")] = None
     backend: Annotated[Text, _strategy("NAME", "eager (default) or inductor.")] = None
     inputs: Annotated[Text, _strategy("NAME", "global (default), or local: each data rank has its own rows.")] = None
+
+    def __post_init__(self) -> None:
+        if self.mesh is not None:
+            parse_mesh(self.mesh)  # The commonest mistake need not wait for torch.
 
     def mesh_sizes(self) -> dict[str, int] | int:
         if self.mesh is not None:
