@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -79,7 +80,13 @@ def _strided_as(elements: Tensor, op: Any, *args: Any) -> Tensor:
     return like
 
 
+def _determinant(op: Any, x: Tensor) -> Any:
+    """The gradient of a contiguous matrix counts on the factors being those of its transpose."""
+    return op(x.mT) if x.is_contiguous() and not x.is_complex() and x.numel() and x.shape[-1] > 1 else NotImplemented
+
+
 STRIDES: dict[Any, Callable[..., Any]] = {
+    **{op: partial(_determinant, op) for op in (aten._linalg_det.default, aten._linalg_slogdet.default)},
     aten.as_strided.default: _as_strided,
     aten.as_strided_copy.default: lambda *args: _as_strided(*args).clone(memory_format=torch.contiguous_format),
     aten.as_strided_scatter.default: _as_strided_scatter,

@@ -157,6 +157,9 @@ def _search(op: Op) -> Rule:
     return describe(op, [*labels, numbered(sought)], local=Site.packed)
 
 
+rule(aten.searchsorted.Scalar, aten.bucketize.Scalar)(uncut)
+
+
 @rule(aten.histc, aten.put, aten.masked_scatter, aten.masked_scatter_backward, aten.repeat_interleave.Tensor)
 def _by_flat_position(op: Op) -> Rule:
     # Counts over a range that is given add up. Without one, the range is that of the whole tensor.

@@ -3,6 +3,7 @@
 import torch
 
 from autopar.ir.graph import Op
+from autopar.ir.program import Call
 from autopar.rules.registry import rule
 from autopar.rules.rule import Rule, Site, along, batched, describe, uncut
 
@@ -10,8 +11,6 @@ aten = torch.ops.aten
 
 # Per operand and result, how many dimensions follow the batch: 2 for a matrix, 1 for a vector, 0 for a number.
 _CORES = {
-    aten._linalg_det: "2 0 2 1",
-    aten._linalg_slogdet: "2 0 0 2 1",
     aten._linalg_eigh: "2 1 2",
     aten._linalg_svd: "2 2 1 2",
     aten._linalg_solve_ex: "2 2 2 2 1 0",
@@ -46,6 +45,17 @@ def _by_matrix(op: Op) -> Rule:
             return uncut(op)
         cores[1:3] = 1, 1
     return batched(op, cores)
+
+
+def by_columns(x: torch.Tensor) -> torch.Tensor:
+    return x.mT.contiguous().mT
+
+
+@rule(aten._linalg_det, aten._linalg_slogdet)
+def _determinant(op: Op) -> Rule:
+    """Given a contiguous matrix, the kernel would factor its transpose. Where that is meant, the trace says so."""
+    cores = [2, *[0] * (len(op.results) - 2), 2, 1]
+    return batched(op, cores, local=lambda site: site.call(A=Call(by_columns, (site.operands[0],))))
 
 
 @rule(aten.linalg_pinv.atol_rtol_tensor)

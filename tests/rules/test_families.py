@@ -160,6 +160,7 @@ STRIDED = {
     "of a slice": lambda x: x[1:].as_strided((2, 3), (3, 1), 7),
     "scatter": lambda x: torch.as_strided_scatter(x, x[:2, :2] * 5, (2, 2), (7, 2), 3),
     "writes to views": write_to_views,
+    "determinants": lambda x: (x[:2].reshape(3, 2, 2).det(), x[:2].reshape(3, 2, 2).mT.slogdet()),
     "complex": lambda x: torch.view_as_real(torch.view_as_complex(x.view(4, 3, 2)).conj() * 2j),
     "bytes": lambda x: (x.detach().view(torch.int64), x.detach().view(torch.int32).view(torch.float64)),
     "channels last": lambda x: F.adaptive_avg_pool2d(x.view(2, 3, 2, 2).to(memory_format=torch.channels_last), 1),

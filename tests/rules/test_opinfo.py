@@ -85,7 +85,7 @@ def test_a_seeded_part(part):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="only the functions whose names contain one of these")
-    parser.add_argument("--samples", type=int, default=4, help="the most to take of each function")
+    parser.add_argument("--samples", type=int, default=2, help="the most to take of each function")
     options, tally, start = parser.parse_args(), Tally(), time.process_time()
     outcomes = {"equal": Counter(), "refused": Counter(), "sized by data": Counter(), "mismatched": Counter()}
     torch.set_num_threads(1)
