@@ -87,6 +87,7 @@ def _runs(process):
     return bool(state) and not state.startswith("Z")
 
 
+@pytest.mark.skipif(os.environ.get("AUTOPAR_SLOW") != "1", reason="set AUTOPAR_SLOW=1")
 def test_calibrate_writes_a_cluster(tmp_path):
     assert "within a host" in autopar(f"calibrate -o {tmp_path}/here.json")
     assert library.Cluster.load(tmp_path / "here.json").measured
