@@ -42,7 +42,7 @@ CASES = {
         64,
         {
             "FSDP": ({"dp": 64}, {}),
-            "FSDP × TP8, SP": ({"dp": 8, "tp": 8}, {}),
+            "FSDP × TP8, SP": ({"dp": 8, "tp": 8}, {"microbatches": 2, "zero": 2}),
             "FSDP × TP8, SP × PP": ({"pp": 2, "dp": 4, "tp": 8}, {"microbatches": 8, "schedule": "vpp"}),
         },
     ),

@@ -114,8 +114,8 @@ class Arranger:
     def summary(self, setting: Setting) -> Summary:
         survey, segments = self.survey, self.staging(setting).segments
         if (key := (setting.microbatches, id(segments))) not in self._summaries:
-            rows = self.venue.data_ranks * setting.microbatches
-            sizes = Sizes(survey.outline, self.prices, [axis.size for axis in self.axes], rows)
+            parts = self.venue.data_ranks, setting.microbatches
+            sizes = Sizes(survey.outline, self.prices, [axis.size for axis in self.axes], *parts)
             self._summaries[key] = Summary(survey.problem, sizes, self.axes, self.layout, segments, self.ranks > 1)
         return self._summaries[key]
 
@@ -264,8 +264,8 @@ class Arranger:
             largest=weights.largest / parts,
             copies=copies,
             group=run(copies),
-            gradients=weights.gradients,
-            bucket=run(weights.gradients),
+            gradients=weights.gradients - weights.thin * (1 - 1 / parts),
+            bucket=run(weights.gradients - weights.thin),
             gather_seconds=gathers * calls(weights.used, "all_gather", ""),
             reduce_seconds=reducing + weights.reduce_seconds + shared,
         )
@@ -277,8 +277,11 @@ def _stage_works(rows: list[list[float]], cut: Cut) -> list[Work]:
         return works
     # No stage waits for the first one's backward, and each of the others keeps what it has received.
     first = works[0]._replace(input_gradient=0.0, weight_gradient=works[0].seconds - works[0].forward)
-    later = (work._replace(activations=work.activations + before.message) for before, work in pairwise(works))
-    return [first._replace(deferred=first.activations), *later]
+    later = (
+        work._replace(activations=work.activations + before.message, deferred=work.deferred + before.message)
+        for before, work in pairwise(works)
+    )
+    return [first._replace(deferred=first.activations + first.message), *later]
 
 
 def _scaled_seconds(costs: Costs, ranks: tuple[int, ...], microbatches: int, idle: float) -> float:

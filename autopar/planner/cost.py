@@ -7,19 +7,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from autopar.ir.mesh import PIPELINE
 from autopar.planner.prices import Prices
-from autopar.planner.strategy import Strategy
+from autopar.planner.strategy import MAX_MICROBATCHES, Strategy
 from autopar.schedules import Costs
 from autopar.schedules.zero_bubble import memory_limits
 
 # How many times a fused update reads or writes a tensor of the parameter's size.
 _SGD_PASSES, _ADAMW_PASSES = 3, 7
-_UPDATE_OPS = 4  # a tensor: to hand it its gradient, to count its steps, and to take the gradient away
+_UPDATE_OPS = 12  # a tensor: to hand it its gradient, to count its steps, and to take the gradient away
 _PACKING_OPS = 4
-_BUCKETS_IN_FLIGHT = 3  # one being filled, one being reduced, and the latter's staging copy
+_BUCKETS_IN_FLIGHT = 3  # one being filled, and two being reduced
 _GROUPS_IN_FLIGHT = 3  # one in use, one being gathered, and the latter's staging copy
 
 
@@ -57,7 +57,7 @@ class Cost(Frozen):
     utilisation: float  # the model's own matrix arithmetic over what all devices could do in the step
     memory_limit: int
     memory: tuple[Memory, ...]  # by pipeline rank
-    microbatches: int
+    microbatches: int = Field(ge=1, le=MAX_MICROBATCHES)
     stages: Costs
 
 
@@ -104,6 +104,9 @@ class Accounts:
     def memory(self, held: Holdings, activations: float, working: float) -> tuple[float, ...]:
         """The fields of a `Memory`: at the step's peak, or in the update if that is higher."""
         stored, gradients, state, copies = self.resident(held)
+        if self.zero:
+            # By the time that more buckets are in flight, the backward pass has freed some of its own memory.
+            gradients += max(0.0, (_BUCKETS_IN_FLIGHT - 1) * held.bucket - working - activations / 2)
         # On a GPU the stock optimizers work on all tensors at once, with one temporary each.
         scratch = 2 * held.largest if self.prices.cluster.device_type == "cpu" else held.trained
         update = (stored, held.trained, state, 0.0, 0.0, scratch if state else 0.0)
@@ -114,10 +117,9 @@ class Accounts:
         state = self.optimizer * held.trained_elements if not isinstance(self.optimizer, str) else 0.0
         state = 2 * held.trained if self.optimizer == "adamw" else state
         gradients = max(held.gradients, held.trained)
-        if self.zero and self.microbatches == 1:
-            gradients = min(gradients + held.bucket, held.trained + _BUCKETS_IN_FLIGHT * held.bucket)
-        elif self.zero:
-            gradients += 2 * held.bucket
+        if self.zero:
+            # One micro-batch fills and reduces a bucket at a time. With several, all stay until the last.
+            gradients = (held.trained if self.microbatches == 1 else gradients) + held.bucket
         copies = min(held.copies, _GROUPS_IN_FLIGHT * held.group) if self.layerwise else held.copies
         return held.stored, gradients, state, copies
 

@@ -12,13 +12,14 @@ from autopar.passes.collectives import Transfer, instruction_transfers
 from autopar.passes.lowered import Lowered
 from autopar.planner.cluster import collective_traffic
 from autopar.planner.cost import Accounts, Cost, Holdings, Memory, Work, combined
-from autopar.planner.prices import Prices, aliased, flops, is_view, touched
+from autopar.planner.prices import Prices, accumulated, aliased, flops, is_view, touched
 from autopar.planner.problem import Problem, table
 from autopar.planner.strategy import Strategy
 from autopar.schedules import simulate
 
 # Methods of the running rank that hand over a tensor which exists already.
 _HANDING = frozenset({"parameter", "read", "kept", "restore", "stash", "keep", "give", "send", "unshard", "reshard"})
+_CALLING_OPS = 10  # what it costs the executor to call a program
 
 
 def estimate(problem: Problem, strategy: Strategy, lowered: Lowered, transfers: Sequence[Transfer]) -> Cost:
@@ -115,12 +116,10 @@ class _Meter:
             return 0.0, sum(map(self.call, calls))
         if _views(instruction):
             return 0.0, 0.0
-        read, written = list(map(self.nbytes, instruction.operands)), list(map(self.nbytes, results))
+        read, written = ([float(self.nbytes(x)) for x in tensors] for tensors in (instruction.operands, results))
         if named and target.startswith("accumulate"):
-            written = [self.nbytes(self._parameter(instruction.args[0])) * (1 if self.sizes[-1] == 1 else 2)]
-            written = (
-                written if target != "accumulate_rows" or self.sizes[-1] == 1 else [written[0] // 2 // self.sizes[-1]]
-            )
+            size, count = self.nbytes(self._parameter(instruction.args[0])), self.sizes[-1]
+            written = [size / count if target == "accumulate_rows" else accumulated(size, sum(read), count)]
             op = op if op is None or self.flops[op.index] or not op.operands else op.operands[0].producer
             op = op if target == "accumulate_product" else None
         elif not (results and results[0].value.producer is op) or named:
@@ -137,7 +136,8 @@ class _Meter:
     def work(self, programs: list[list[Instruction]]) -> Work:
         """A stage's forward, backward and weight programs, read as one."""
         seconds = [[self.seconds(instruction) for instruction in program] for program in programs]
-        forward, backward, weight = (sum(map(sum, each)) for each in seconds)
+        calling = _CALLING_OPS * self.problem.cluster.op_overhead_seconds
+        forward, backward, weight = (sum(map(sum, each)) + calling * bool(each) for each in seconds)
         levels = self.levels([instruction for program in programs for instruction in program])
         first, second = 2 * len(programs[0]), 2 * (len(programs[0]) + len(programs[1]))
         sent = [x for each in programs[0] if each.target == "send" for x in each.operands]
@@ -194,7 +194,9 @@ class _Meter:
             for group in lowered.groups.get(rank, [])
             if group.gathered or group.dtype.itemsize != problem.itemsize(group.names[0])
         ]
-        buckets = [size(bucket.names, bucket.dtype.itemsize) for bucket in lowered.buckets.get(rank, [])]
+        buckets = lowered.buckets.get(rank, [])
+        whole = [size(bucket.names, bucket.dtype.itemsize) for bucket in buckets if bucket.scattered]
+        kept = sum(b.dtype.itemsize * elements.get(name, 0) for b in buckets if not b.scattered for name in b.names)
         once = [each for each in transfers if each.op is None]
         return Holdings(
             stored=sum(stored.values()),
@@ -204,8 +206,8 @@ class _Meter:
             largest=max((stored[name] for name in trained), default=0),
             copies=sum(groups),
             group=max(groups, default=0),
-            gradients=sum(buckets),
-            bucket=max(buckets, default=0),
+            gradients=sum(whole) + kept,
+            bucket=max(whole, default=0),
             gather_seconds=sum(t.calls * self.call(t) for t in once if t.kind == "all_gather"),
             reduce_seconds=sum(t.calls * self.call(t) for t in once if t.phase == "gradients"),
         )

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from autopar.errors import PlanError
+from autopar.errors import Error, PlanError
 
 SIZE_LIMIT = 64 * 2**20
 _OPEN_LEVELS = 3
@@ -81,6 +81,8 @@ def read_json(path: str | os.PathLike[str], model: type[Model]) -> Model:
         raise refusal(f"its version is {fields['version']!r:.40}, and this autopar reads version {version}")
     try:
         return model.model_validate_json(json.dumps(fields))
+    except Error as error:
+        raise refusal(str(error).rstrip(".")) from None
     except ValidationError as error:
         faults = [f"{'.'.join(map(str, fault['loc'])) or kind}: {fault['msg']}" for fault in error.errors()]
         more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""

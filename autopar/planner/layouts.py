@@ -39,8 +39,8 @@ class Layouts:
         self.space = self._space(axes[:_JOINT], None) if axes else None
 
     def _space(self, axes: Sequence[int], settled: Layout | None) -> Space:
-        context, rows = self.venue.context, self.venue.data_ranks * self.microbatches
-        sizes = Sizes(self.outline, self.prices, [context.axes[axis].size for axis in axes], rows)
+        context, parts = self.venue.context, (self.venue.data_ranks, self.microbatches)
+        sizes = Sizes(self.outline, self.prices, [context.axes[axis].size for axis in axes], *parts)
         return Space(self.outline, context, sizes, axes, self.microbatches, settled)
 
     def _solve(self, weights: dict[int, float]) -> tuple[Layout, np.ndarray]:
@@ -67,7 +67,7 @@ class Layouts:
 
     @cached_property
     def usual(self) -> list[Arranger]:
-        """The fastest layout. But `tp` is a request for tensor parallelism, so it sends next to no more than it must."""
+        """The fastest layout; but along `tp`, one that sends hardly more than it must."""
         if self.space is None:
             return [self._arranger({}, "")]
         fastest, totals = self._fastest

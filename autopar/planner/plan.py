@@ -173,7 +173,7 @@ def make_plan(
         collectives += [Collective(**fields, module=module, line=line)] * each.calls
     return Plan(
         model=model,
-        mesh=Mesh(context.mesh.dim_names, context.mesh.shape, context.mesh.process_ids),
+        mesh=context.mesh,
         strategy=strategy,
         cluster=problem.cluster,
         cost=cost or estimate(problem, strategy, lowered, moved),

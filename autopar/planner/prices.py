@@ -24,6 +24,7 @@ _TRANSCENDENTAL = frozenset(
     for name in "exp log tanh sigmoid erf silu silu_backward gelu gelu_backward softplus _softmax _log_softmax".split()  # noqa: SIM905
 )
 _CAUSAL_BLOCK = 256  # a causal kernel skips whole blocks of keys only
+_HELD_SHARE = 1 / 4  # of a gradient's size, which the operands of waiting products may reach
 _LAUNCHING_OPS = 8  # to allocate, cut into blocks, launch and wait
 
 
@@ -49,6 +50,12 @@ def flops(graph: Graph, op: Op, rule: Rule | None) -> float:
 def touched(op: Op | None, operands: Sequence[float], results: Sequence[float]) -> float:
     """The bytes that an op reads and writes, given those of its tensors. A look-up reads only what it returns."""
     return 2 * sum(results) if op and op.target in _LOOK_UPS else sum(operands) + sum(results)
+
+
+def accumulated(size: float, operands: float, microbatches: int) -> float:
+    """The bytes of a gradient that one micro-batch's product touches. Thin ones wait, and are multiplied together."""
+    together = int(_HELD_SHARE * size / operands) + 1 if 0 < operands <= _HELD_SHARE * size / 2 else 1
+    return size * (2 * -(-microbatches // together) - 1) / microbatches
 
 
 class Prices:

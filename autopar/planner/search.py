@@ -41,6 +41,7 @@ from autopar.planner.unsearched import complete
 
 _SLACK = 1.25  # a candidate whose bound is this far above the best is not looked at
 _CLOSE = 1.3  # nor is one lowered whose estimate is
+_TOO_CLOSE, _TIED = 1.03, 4  # so many that are this close are lowered, whatever that costs
 _PLAYED, _PLAYED_ACTIONS = 24, 60_000  # at most so many tables are simulated, with about so many actions in all
 _POLISHED = 3
 _LOWERED, _LOWERED_OPS = 12, 2500  # likewise for lowering
@@ -84,11 +85,9 @@ class _Search:
         tried: dict[object, tuple[Candidate, Priced]] = {}
         for attempt in range(_ATTEMPTS):
             ranked = self.finalists(list(self.candidates(room)), room)
-            count = max(1, min(_LOWERED, _LOWERED_OPS // len(self.problem.graph.ops or [0])))
-            for candidate in _varied(ranked[:_PLAYED], count):
+            for candidate in self.worth_lowering(ranked):
                 key = (candidate.arranger, candidate.setting, candidate.cut, candidate.recomputed)
-                close = candidate.fits == ranked[0].fits and candidate.rank[1] <= _CLOSE * ranked[0].rank[1]
-                if close and key not in tried:
+                if key not in tried:
                     self.show(f"lowering ({candidate.arranger.venue})")
                     context = self.complete(candidate)
                     tried[key] = candidate, _price(self.problem, context, candidate.strategy, self.timed)
@@ -104,6 +103,18 @@ class _Search:
         figures += [(each, each.seconds * time, each.peak * space) for each in ranked[: 100 * _RUNNERS_UP]]
         others = (replace(each, seconds=seconds, peak=peak, fits=peak <= limit) for each, seconds, peak in figures)
         return winner, priced, [winner, *others]
+
+    def worth_lowering(self, ranked: list[Candidate]) -> list[Candidate]:
+        """As many as a small graph allows; for a large one, those that the summaries cannot tell from the first."""
+
+        def within(ratio: float) -> list[Candidate]:
+            misfit, measure = ranked[0].rank
+            return [each for each in ranked[:_PLAYED] if each.rank <= (misfit, ratio * measure)]
+
+        count = min(_LOWERED, _LOWERED_OPS // (len(self.problem.graph.ops) + 1))
+        if count >= _TIED:
+            return _varied(within(_CLOSE), count)
+        return _varied(within(_TOO_CLOSE), _TIED if ranked[0].fits else 1)
 
     def candidates(self, room: float) -> Iterator[Candidate]:
         self.best = math.inf
@@ -139,7 +150,8 @@ class _Search:
             played.append(candidate.arranger.evaluate(candidate.setting, candidate.cut, room, play=True))
             actions += _actions(candidate)
         played.sort(key=lambda each: each.rank)
-        played[:_POLISHED] = [_polish(candidate, room) for candidate in played[:_POLISHED]]
+        polished = len(played) if actions < _PLAYED_ACTIONS / 10 else _POLISHED
+        played[:polished] = [_polish(candidate, room, _PLAYED_ACTIONS // polished) for candidate in played[:polished]]
         played.sort(key=lambda each: each.rank)
         return played + ranked[len(played) :]
 
@@ -164,9 +176,9 @@ def _actions(candidate: Candidate) -> int:
     return 3 * candidate.setting.microbatches * (len(candidate.cut) - 1)
 
 
-def _polish(candidate: Candidate, room: float) -> Candidate:
+def _polish(candidate: Candidate, room: float, budget: int) -> Candidate:
     """Shifts boundaries while that helps: the cut knew neither the schedule nor which stages share a rank."""
-    arranger, setting, budget = candidate.arranger, candidate.setting, _PLAYED_ACTIONS // _POLISHED
+    arranger, setting = candidate.arranger, candidate.setting
     while (count := budget // (_actions(candidate) + 100)) > 0:
         cuts = list(neighbours(candidate.cut, arranger.staging(setting).limits))
         if len(cuts) > count:

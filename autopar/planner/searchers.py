@@ -44,7 +44,7 @@ class Exact:
 
 
 class Metropolis:
-    """Simulated annealing. A move is always taken if it helps, and otherwise with probability exp(-harm / temperature)."""
+    """A move is taken if it helps, and otherwise with probability exp(-harm / temperature), which falls."""
 
     def __init__(self, strategy: Strategy) -> None:
         self.random, self.budget = random.Random(strategy.search_seed), strategy.search_budget

@@ -6,16 +6,17 @@ from autopar.ir.factoring import Choice
 from autopar.ir.graph import Op, Value
 from autopar.ir.layout import REPLICATED
 from autopar.planner.outline import Outline
-from autopar.planner.prices import Prices, touched
+from autopar.planner.prices import Prices, accumulated, touched
 
 Cuts = tuple[Choice, ...]  # one an axis
 
 
 class Sizes:
-    """`axes` are the sizes of the axes that the search decides; all that cut the batch together make `rows` parts."""
+    """`axes` are the sizes of the axes that the search decides. The others, and the micro-batches, cut the batch."""
 
-    def __init__(self, outline: Outline, prices: Prices, axes: Sequence[int], rows: int) -> None:
-        self.outline, self.prices, self.axes, self.rows = outline, prices, tuple(axes), rows
+    def __init__(self, outline: Outline, prices: Prices, axes: Sequence[int], data_ranks: int, microbatches: int = 1):
+        self.outline, self.prices, self.axes = outline, prices, tuple(axes)
+        self.rows, self.microbatches = data_ranks * microbatches, microbatches
         self.graph, self.factoring = outline.graph, outline.context.factoring
         self._bytes: dict[tuple[object, ...], float] = {}
 
@@ -65,6 +66,8 @@ class Sizes:
                 layout = [slot[1] if other == slot else REPLICATED for other in slots]
                 base *= self.share(tensors[slot[0]], layout, by_rows) / self.share(tensors[slot[0]], (), by_rows)
             operations *= base
+            if op in self.outline.deferrable:
+                sizes[-1] = accumulated(sizes[-1], sum(sizes[:given]), self.microbatches)
         return self.prices.op(op, operations, touched(op, sizes[:given], sizes[given:]), sum(sizes[given:]))
 
     def with_backward(self, op: Op, cuts: Cuts) -> float:

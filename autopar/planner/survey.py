@@ -66,19 +66,26 @@ class Survey:
 
     def _first_context(self, meshes: list[Mesh]) -> DistributedContext:
         """The pins may name dimensions that only some shapes of a device count have."""
+        failures: dict[tuple[str, ...], PlanError] = {}
         for mesh in meshes:
             try:
-                return self.problem.context(mesh)
+                if mesh.dim_names not in failures:
+                    return self.problem.context(mesh)
             except PlanError as error:
-                self.refuse(error)
-        raise self.refusal()
+                failures[mesh.dim_names] = error
+        raise failures[max(failures, key=lambda names: ("tp" in names, "dp" in names))]
 
     def refuse(self, error: PlanError) -> None:
         """Notes why one option cannot hold. That matters only if none can."""
         self._errors.append(error)
 
     def refusal(self) -> PlanError:
-        return self._errors[-1]
+        advice = "Give the mesh's shape, or leave the schedule and the chunks to the planner."
+        return (
+            self._errors[-1]
+            if self._errors
+            else PlanError(f"No pipeline over ({self.problem.mesh}) suits the model. {advice}")
+        )
 
     def context(self, mesh: Mesh) -> DistributedContext:
         """A fresh context, with the factors that are known already."""
@@ -112,7 +119,7 @@ class Survey:
     @property
     def _demanded_stages(self) -> int:
         schedule = self.problem.strategy.schedule
-        return schedule.ranks if isinstance(schedule, Schedule) else 2
+        return schedule.ranks if isinstance(schedule, Schedule) else max(2, self._meshes[0].size(PIPELINE))
 
     @cached_property
     def rows(self) -> int:

@@ -220,16 +220,19 @@ class _Bench:
                 move(tensor, here ^ 1)()
             return lambda: None
 
+        def finishing(start: Callable[[], Callable[[], object]]) -> Callable[[], object]:
+            return lambda: start()()
+
         links = {}
         for kind in get_args(CollectiveName):
             sizes = [size * self.scale for size in _MESSAGES]
             # With some compute before each call, the backend's threads have gone to sleep, as in training.
-            seconds = [self.seconds(lambda start=call(kind, size): start()(), compute) for size in sizes]  # type: ignore[misc]
+            seconds = [self.seconds(finishing(call(kind, size)), compute) for size in sizes]
             seconds = [each / 2 for each in seconds] if kind == "send" else seconds
             latency, per_byte = fit([collective_traffic(kind, size, ranks) for size in sizes], seconds)
             links[kind] = Link(latency=latency, bandwidth=1 / per_byte)
         start = call("all_reduce", _MESSAGES[-1] * self.scale)
-        alone = self.seconds(lambda: start()())
+        alone = self.seconds(finishing(start))
         times = int(2 * alone / self.seconds(compute)) + 1
 
         def both() -> None:
