@@ -37,9 +37,9 @@ class Peers:
         try:
             yield
         except RuntimeError as error:
-            raise self._lost(error) from error
+            raise self.lost(error) from error
 
-    def _lost(self, error: RuntimeError) -> ExecutionError:
+    def lost(self, error: BaseException) -> ExecutionError:
         return ExecutionError(
             f"Rank {self.rank} gave up on the other ranks: one has raised, died, run out of data or made another call, "
             f"or is over {self.timeout:g} s late. See that rank's output. All ranks must make the same calls; for "
@@ -59,7 +59,7 @@ class Peers:
             try:
                 work.wait()
             except RuntimeError as error:
-                raise self._lost(error) from error
+                raise self.lost(error) from error
             return [row[:count] for row in arrived.tolist()]
 
         return wait

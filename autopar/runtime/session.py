@@ -112,6 +112,8 @@ class Session:
             if isinstance(error, Exception):
                 call.exchange.check()  # if the ranks disagree, that is the cause, and nothing was sent
             call.exchange.peers.failures += 1
+            if "/gloo/" in str(error):  # its errors have no class of their own
+                raise call.exchange.peers.lost(error) from error
             raise
         call.exchange.check()
         return results

@@ -57,7 +57,7 @@ def a_rank_raises_in_tracing():
 def a_rank_raises_in_a_step():
     model = impatient(compiled(language(), ProcessMesh(pp=2)), lambda m: m.step(*batch()), 2)
     ids, labels = batch()
-    with pytest.raises(autopar.Error, match=f"Rank {dist.get_rank()} failed"):
+    with pytest.raises(autopar.Error, match=["Rank 0 failed.*IndexError", "Rank 1 gave up"][dist.get_rank()]):
         model.step(ids + 100, labels)  # only the first stage looks them up
     dist.barrier()
     # What the failed step left on its way must not reach the next.

@@ -1,5 +1,13 @@
 """A Hugging Face model from its files to its export, and checkpoints that move between meshes."""
 
+import contextlib
+import io
+import re
+import runpy
+import sys
+from pathlib import Path
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -85,10 +93,30 @@ def tune_adapters(folder):
         assert_close(opened(**parts[0]).logits, reference(**parts[0]).logits, "logits", 1e-5)
 
 
+def run_example(folder, *flags):
+    """The losses that it prints."""
+    sizes = ["--steps=2", "--batch=2", "--length=8"]
+    arguments = ["", f"--model={folder}", f"--output={folder / f'{len(flags)} flags'}", *sizes, *flags]
+    with mock.patch.object(sys, "argv", arguments), contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(str(Path(__file__).parents[2] / "examples/finetune.py"), run_name="__main__")
+    return list(map(float, re.findall(r"loss (\S+)", output.getvalue())))
+
+
+def use_peft(folder):
+    """Both in one launch, since importing it takes longer than either."""
+    tune_adapters(folder)
+    losses = run_example(folder, "--lora", "--mesh=pp=2")
+    if dist.get_rank() == 0:
+        assert len(losses) == 3 and losses == pytest.approx(run_example(folder, "--lora"), abs=1e-4)
+
+
 def test_lora_trains_on_ragged_rows_and_its_base_stays_bit_identical(tmp_path):
     pytest.importorskip("peft")
-    llama(1, tie_word_embeddings=True).float().save_pretrained(tmp_path)
-    run_ranks(tune_adapters, 2, tmp_path, timeout=240)
+    from transformers import ByT5Tokenizer
+
+    llama(1, tie_word_embeddings=True, vocab_size=384).float().save_pretrained(tmp_path)
+    ByT5Tokenizer().save_pretrained(tmp_path)
+    run_ranks(use_peft, 2, tmp_path, timeout=240)
 
 
 def test_thirty_lengths_take_at_most_three_compiles():

@@ -211,6 +211,7 @@ def _foreach(op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         return _gathering(op, args, kwargs)
     results = op(*aligned[1], **kwargs)
     if results is None:
+        torch.autograd.graph.increment_version(args[0])  # a foreach kernel does that itself, but saw only local parts
         return None
     return [result if layout is None else over(Memory(result, layout)) for result, layout in zip(results, aligned[0])]
 
