@@ -1,5 +1,6 @@
 """Pooling, resampling and mirrored pads: the spatial dimensions stay whole, and batch and channels are free."""
 
+import math
 import re
 
 import torch
@@ -41,14 +42,10 @@ def _unpool(op: Op) -> Rule:
     return batched(op, len(op.arguments["output_size"]), linear=[[0]])
 
 
-@rule(aten.im2col)
+@rule(aten.im2col, aten.col2im)
 def _patches(op: Op) -> Rule:
-    return describe(op, "... c _ _ -> ... (c k) _", whole="k", linear=[[0]])
-
-
-@rule(aten.col2im)
-def _from_patches(op: Op) -> Rule:
-    return describe(op, "... (c k) _ -> ... c _ _", whole="k", linear=[[0]])
+    labels = "... c _ _ -> ... (c k) _" if op.target is aten.im2col.default else "... (c k) _ -> ... c _ _"
+    return describe(op, labels, whole="k", sizes={"k": math.prod(op.arguments["kernel_size"])}, linear=[[0]])
 
 
 @rule(aten.grid_sampler_2d, aten.grid_sampler_3d)

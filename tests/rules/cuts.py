@@ -4,9 +4,8 @@ The cuts go through the real partitioner, resharder and emitter, on a fake mesh.
 that real ones may be: local tensors are not contiguous, and a partial sum is spread over all of them.
 """
 
-import copy
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
@@ -127,7 +126,7 @@ def run_cut(context, sources):
 
 
 def check(function, args, kwargs=None, tally=None):
-    """Raises on a mismatch, and returns the ops without a rule. A function that draws random numbers is not compared with eager mode."""
+    """Raises on a mismatch, and returns the ops without a rule. Random numbers are not compared with eager mode's."""
     module, tally = Call(function, args, kwargs or {}), tally or Tally()
     inputs, template = flatten({"tensors": module.tensors()})
     graph = capture(module, Request(template, ("tensors",), inputs, CPU, False, True, None)).graph
@@ -144,7 +143,7 @@ def check(function, args, kwargs=None, tally=None):
     if not graph.sources[Source.SEED][""].users:
         compare_with_eager(module, list(inputs), sources, {key: values[value] for key, value in graph.outputs.items()})
     assert not any(values[value].any() for (kind, _), value in graph.outputs.items() if kind == "check")
-    return check_cuts(copy.copy(graph), sources, values, tally)
+    return check_cuts(graph, values, tally)
 
 
 def compare_with_eager(module, names, sources, traced):
@@ -163,7 +162,7 @@ def compare_with_eager(module, names, sources, traced):
             assert_same(gradient, tensor.grad.to_dense(), f"traced gradient of {name}")
 
 
-def check_cuts(graph, sources, values, tally):
+def check_cuts(graph, values, tally):
     def key(op):
         shapes = substitute((op.args, op.kwargs), Value, lambda value: (value.shape, value.dtype))
         return op.target, repr(shapes), tuple(context.factoring.choices[op.index])
@@ -174,17 +173,23 @@ def check_cuts(graph, sources, values, tally):
     choices = context.factoring.choices
     new = [op for op in graph.ops if len(choices[op.index]) > 1 and key(op) not in tally.seen]
     tally.seen.update(map(key, new))
-    # Each op's own results are compared, so that a later op cannot hide its fault.
-    graph.outputs = {("output_gradient", str(value.index)): value for op in new for value in op.results}
-    for size in (2, 3) if new else ():
-        context = make_context(graph, autopar.FakeMesh(x=size), Pins())
+    contexts = [make_context(graph, autopar.FakeMesh(x=size), Pins()) for size in (2, 3) if new]
+    # Each op gets its operands from the whole run, so that no other op's rounding or fault reaches it.
+    sources = {("constant", str(value.index)): scrambled(values[value]) for op in new for value in op.operands}
+    for op in new:
+        op.operands = [replace(v, name=str(v.index), source=Source.CONSTANT, producer=None) for v in op.operands]
+    for context in contexts:
         for turn in range(1, max(len(choices[op.index]) for op in new)):
             taken = {op: choices[op.index][turn] for op in new if turn < len(choices[op.index])}
-            for op in new:
-                context.choose(0, op, taken.get(op, choices[op.index][0]), Reason("planner"))
+            graph.ops, graph.outputs = (
+                list(taken),
+                {("output_gradient", str(value.index)): value for op in taken for value in op.results},
+            )
+            for op, choice in taken.items():
+                context.choose(0, op, choice, Reason("planner"))
             tally.cuts.update(op.name for op in taken)
             for outputs in run_cut(context, sources):
                 for name, value in graph.outputs.items():
-                    what = f"{value.producer} on {size} ranks as {taken.get(value.producer)}"
+                    what = f"{value.producer} on {context.mesh.size()} ranks as {taken[value.producer]}"
                     assert_same(outputs[name], values[value], what, value.producer.operands)
     return fallbacks

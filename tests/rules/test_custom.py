@@ -8,6 +8,7 @@ import autopar
 from autopar.errors import PlanError
 from autopar.rules import registry
 from tests.reference import assert_trains_alike, prepared
+from tests.rules.cuts import check
 
 
 @torch.library.custom_op("test_custom::product", mutates_args=())
@@ -86,3 +87,9 @@ def test_a_bad_rule(target, labels, options, message):
     with pytest.raises(PlanError, match=message):
         autopar.register_rule(target, labels, **options)
         train()
+
+
+def test_the_check_of_cuts_finds_a_false_claim():
+    autopar.register_rule(product, "m k, k n -> m n", linear=[[0, 1]])
+    with pytest.raises(AssertionError, match=r"product.* on 2 ranks"):
+        check(product, (torch.randn(4, 5), torch.randn(5, 3)))
