@@ -86,7 +86,8 @@ def verify(
 def _fake(mesh: Mesh | int) -> FakeMesh:
     if isinstance(mesh, int):
         return FakeMesh(mesh)
-    return mesh if isinstance(mesh, FakeMesh) else FakeMesh(**{name: mesh.size(name) for name in mesh.dim_names})
+    sizes: dict[str, Any] = {name: mesh.size(name) for name in mesh.dim_names}
+    return mesh if isinstance(mesh, FakeMesh) else FakeMesh(**sizes)
 
 
 @dataclass(frozen=True)
@@ -145,7 +146,7 @@ class _Step:
             if probes and name == "partition":
                 probes.insert(lowered)
 
-        model._dispatcher.compiler.after_pass = after_pass
+        model.compiler.after_pass = after_pass
         plan = model.prepare(*step.args, target=step.target, **step.kwargs)
 
         def run() -> Results:
@@ -224,10 +225,11 @@ def _first_wrong_value(step: _Step, mesh: FakeMesh, tolerance: float) -> str:
         # A sum that cancels is only as exact as its terms.
         floor = min((_magnitude(x) for x in operands if x is not None), default=0.0) * _noise(tolerance)
         for value in op.results:
-            expected = whole.value(value)
-            for found, take in parts.pieces(value) if expected is not None else ():
+            if (expected := whole.value(value)) is None:
+                continue
+            for found, take in parts.pieces(value):
                 right = take(expected)
-                error = _error(found, right, floor + _magnitude(expected) - _magnitude(right))  # type: ignore[arg-type]
+                error = _error(found, right, floor + _magnitude(expected) - _magnitude(right))
                 if error > tolerance:
                     return (
                         f"The first value that differs is {_described(value)}, by {error:.1e} of its size. Its "

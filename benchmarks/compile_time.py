@@ -62,9 +62,9 @@ def compiled(layers: int, sequence: int = SEQUENCE, side: int = 8, batch: int = 
     model.prepare(**inputs)
     prepared = time.process_time()
     model.program(0)
-    end, compiler = time.process_time(), model._dispatcher.compiler
-    graph = model._latest.executable.graph  # type: ignore[union-attr]
-    complete_layouts(compiler._problem(graph).context(mesh))
+    end, compiler = time.process_time(), model.compiler
+    graph = model.executable.graph
+    complete_layouts(compiler._problem(graph, True).context(mesh))
     completer = 1000 * (time.process_time() - end) / len(graph.ops)
     # The compiler times its phases by the clock; their shares of it are applied to the CPU time.
     phases = {name: (prepared - start) * x / sum(compiler.seconds.values()) for name, x in compiler.seconds.items()}

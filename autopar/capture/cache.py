@@ -174,10 +174,10 @@ def _variables(reads: Reads) -> list[list[str]]:
             raise Unkeyable(f"{outside} in {code}")
     found = []
     for key, namespace in reads.namespaces.items():
-        home, names = namespace.get("__name__", ""), sorted(reads.entries[key][1])
+        home, read = namespace.get("__name__", ""), sorted(reads.entries[key][1])
         if getattr(sys.modules.get(home), "__dict__", None) is namespace:
-            found += [[home, name] for name in names]
-        elif any(name in namespace for name in names) and not home.startswith("namedtuple_"):
+            found += [[home, name] for name in read]
+        elif any(name in namespace for name in read) and not home.startswith("namedtuple_"):
             raise Unkeyable(f"the globals of {home!r}, which cannot be found again")
     for code, namespace in reads.globals_of.items():
         for value in map(namespace.get, names_in(code).variables):

@@ -31,6 +31,7 @@ from autopar.capture.tables import (
     has_state,
     is_users,
     is_users_module,
+    user_attributes,
 )
 
 # Standard modules whose functions depend on their arguments alone, or that a model's results cannot depend on.
@@ -99,8 +100,7 @@ class Digest:
         """What stands for `value`."""
         kind = type(value)
         if isinstance(value, Tensor):
-            plain = [item for item in vars(value).items() if type(item[1]) in SCALARS]
-            return [tuple(value.shape), value.dtype, value.requires_grad, *plain]
+            return [tuple(value.shape), value.dtype, value.requires_grad, *user_attributes(value).items()]
         if isinstance(value, types.FunctionType):
             return self._function(value)
         if isinstance(value, type):

@@ -15,7 +15,7 @@ from autopar.torch_private import OpOverload
 
 _NAMED = (torch.dtype, torch.layout, torch.memory_format)
 _LINKS = ("producer", "users")  # rebuilt from the ops
-_FIELDS = {
+_FIELDS: dict[type, list[str]] = {
     kind: [field.name for field in dataclasses.fields(kind) if field.name not in _LINKS] for kind in (Value, Op, Graph)
 }
 _AS_THEY_ARE = frozenset({int, str, bool, float, type(None)})

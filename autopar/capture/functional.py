@@ -24,6 +24,7 @@ from autopar.torch_private import (
 
 aten = torch.ops.aten
 _PURE, _VIEW = "pure", "view"
+_AS_THEY_ARE = frozenset({FunctionalTensor, int, float, bool})
 
 
 @cache
@@ -54,32 +55,41 @@ class Functionalizer(FunctionalTensorMode):
         # By id, each real tensor that the model used though it is no parameter, buffer or input; with what stands
         # for it, and the node that it began as.
         self.outside: dict[int, tuple[Tensor, Tensor, fx.Node]] = {}
+        self._kinds: dict[int, str | None] = {}  # by id, as an op's hash is slow
+        # Set here and not on the class, where torch would wrap it in checks for Dynamo, which is not running.
+        self.__torch_dispatch__ = self._dispatch  # type: ignore[method-assign,assignment]
 
-    def __torch_dispatch__(self, op: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def _dispatch(self, op: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, watcher = kwargs or {}, sys.gettrace()
-        if op is not aten.lift_fresh.default and op not in FunctionalTensor.metadata_fns:
-            args = tuple([self._lifted(argument) for argument in args])
-            kwargs = {name: self._lifted(argument) for name, argument in kwargs.items()}
-        if op is aten._linalg_check_errors.default:  # Functionalization has no place for its effect.
-            with self:
-                message = f"{args[1]} failed: a matrix is singular or not positive definite."
-                return aten._assert_async.msg((args[0] == 0).all(), message)
-        if op.namespace != "aten":
+        if id(op) not in self._kinds:
+            self._kinds[id(op)] = _short_cut(op)
+        kind = self._kinds[id(op)]
+        if kind or (op is not aten.lift_fresh.default and op not in FunctionalTensor.metadata_fns):
+            args = tuple([x if type(x) in _AS_THEY_ARE else self._lifted(x) for x in args])
+            kwargs = kwargs and {name: self._lifted(argument) for name, argument in kwargs.items()}
+        if not kind and op.namespace != "aten":
             return super().__torch_dispatch__(op, classes, args, kwargs)
         # No code of the user's runs below an ATen op, and Python is much slower while it is watched.
         sys.settrace(None)
         try:
-            result = self.constants.evaluate(op, args, self.node) if op in READS else self._short(op, args, kwargs)
-            if result is None:
-                result = super().__torch_dispatch__(op, classes, args, kwargs)
-            if op is aten.rand.default:
-                self.constants.uniform.add(self.node(result))
-            return result
+            result = self._short(kind, op, args, kwargs) if kind else None
+            return self._long(op, classes, args, kwargs) if result is None else result
         finally:
             sys.settrace(watcher)
 
-    def _short(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        kind = _short_cut(op)
+    def _long(self, op: Any, classes: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op is aten._linalg_check_errors.default:  # Functionalization has no place for its effect.
+            with self:
+                message = f"{args[1]} failed: a matrix is singular or not positive definite."
+                return aten._assert_async.msg((args[0] == 0).all(), message)
+        if op in READS and (value := self.constants.evaluate(op, args, self.node)) is not None:
+            return value
+        result = super().__torch_dispatch__(op, classes, args, kwargs)
+        if op is aten.rand.default:
+            self.constants.uniform.add(self.node(result))
+        return result
+
+    def _short(self, kind: str, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if kind is _VIEW and type(args[0]) is FunctionalTensor and not any(isinstance(x, Tensor) for x in args[1:]):
             result = self._wrapped(functionalized_view(op, [args[0].elem, *args[1:]], kwargs), lambda x: x)
             for each in result if isinstance(result, list) else [result] if op.is_view else ():
@@ -98,7 +108,7 @@ class Functionalizer(FunctionalTensorMode):
     def _lifted(self, argument: Any) -> Any:
         """A real tensor as a functional one, so that a write to it is seen like any other."""
         if type(argument) is list:
-            return [self._lifted(item) for item in argument]
+            return [item if type(item) in _AS_THEY_ARE else self._lifted(item) for item in argument]
         if type(argument) is FunctionalTensor or not isinstance(argument, Tensor) or hasattr(argument, "fake_mode"):
             return argument
         if id(argument) not in self.outside:

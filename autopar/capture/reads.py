@@ -2,6 +2,7 @@
 
 import dis
 import inspect
+import logging
 import os
 import sys
 import types
@@ -24,6 +25,7 @@ _REFLECTION = frozenset({"getattr", "hasattr", "vars", "__dict__", "__getattribu
 _SET_ATTRIBUTE, _ENVIRONMENT = nn.Module.__setattr__.__code__, type(os.environ).__getitem__.__code__
 # These look in a module's `__dict__` for its parameters and children, and not for its attributes.
 _BOOKKEEPERS = _SET_ATTRIBUTE.co_filename, os.path.dirname(__file__)
+_LOG = logging.Logger.handle.__code__
 _SEEDS = [inspect.unwrap(function).__code__ for function in (torch.manual_seed, torch.seed)]
 
 
@@ -95,7 +97,7 @@ class Reads:
         """`running` is the stack of modules' names."""
         entries, known = self.entries, self.modules
         ignored: dict[int, types.CodeType] = {}
-        imports: list[types.CodeType] = []
+        asides: list[types.CodeType] = []
 
         def get_attribute(module: nn.Module, name: str) -> Any:
             table = known.get(id(module))
@@ -109,12 +111,12 @@ class Reads:
 
         def on_call(frame: Any, event: str, argument: Any) -> Any:
             code = frame.f_code
-            if id(code) in ignored or imports:
+            if id(code) in ignored or asides:
                 return None
-            if code.co_name == "<module>" and frame.f_back.f_code.co_filename.startswith("<frozen"):
-                imports.append(code)  # What a lazy import does happens once, and is no part of the model.
+            if code is _LOG or (code.co_name == "<module>" and frame.f_back.f_code.co_filename.startswith("<frozen")):
+                asides.append(code)  # What a log's handlers or a lazy import do is no part of the model.
                 frame.f_trace_lines = False
-                return on_import
+                return on_aside
             if code is _SET_ATTRIBUTE:
                 self._assigned(frame)
             elif code is _ENVIRONMENT:
@@ -129,10 +131,10 @@ class Reads:
                     self._ran(code, frame.f_globals, running[-1])
             return None
 
-        def on_import(frame: Any, event: str, argument: Any) -> Any:
+        def on_aside(frame: Any, event: str, argument: Any) -> Any:
             if event == "return":
-                imports.pop()
-            return on_import
+                asides.pop()
+            return on_aside
 
         previous = sys.gettrace()
         with mock.patch.object(nn.Module, "__getattribute__", get_attribute):

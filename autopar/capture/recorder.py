@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from autopar.torch_private import fake_like, proxy_slot
+from autopar.torch_private import fake_like, proxy_slot, schema_of
 
 _DEVICE = torch.ops.prim.device.default
 _PLAIN = frozenset({int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format})
@@ -106,7 +106,7 @@ class Recorder:
     def _learn(self, op: Any, node: fx.Node, node_args: Any, result: Any, args: Any) -> _Recipe | None:
         """`node` is the first that the call made."""
         tensors = list(result) if isinstance(result, tuple | list) else [result]
-        schema = op._schema
+        schema, view = schema_of(op), op.is_view
         if node.target is not op or schema.is_mutable or "val" not in node.meta or not _same(node.args, node_args):
             return None
         if not tensors or not all(isinstance(x, Tensor) and x in self._slots for x in tensors):
@@ -118,7 +118,6 @@ class Recorder:
             kinds = [self._kind(x) for x in tensors]
         except _Unusual:
             return None
-        view = op.is_view
         if not view and any(x.storage_offset() for x in tensors):
             return None
         return _Recipe(node.meta["val"], kinds, view)

@@ -67,10 +67,10 @@ def watch_arguments(arguments: Mapping[str, Any], place_of: Callable[[set[str]],
         for name, table, before in tables:
             stored = [key for key, value in contents(table).items() if before.get(key, MISSING) is not value]
             if stored and table is not output and (isinstance(table, dict) or len(table) >= len(before)):
+                place = place_of({str(stored[0]), "append", "extend", "update"}) or "The forward"
                 raise CaptureError(
-                    f"{place_of({str(stored[0]), 'append', 'extend', 'update'}) or 'The forward'} stores {stored[0]!r} in "
-                    f"its argument {name!r}, which the caller of a compiled model would not see. Return the value, "
-                    "or work on a copy of the argument."
+                    f"{place} stores {stored[0]!r} in its argument {name!r}, which the caller of a compiled model "
+                    "would not see. Return the value, or work on a copy of the argument."
                 )
 
     return check
@@ -100,6 +100,8 @@ class Guarded(Overrides):
         return super().__torch_function__(function, types, args, kwargs)
 
     def _set_data(self, tensor: Any, value: Tensor) -> None:
+        if value is tensor:  # Module.to() does this when there is nothing to convert.
+            return
         if type(tensor) is not FunctionalTensor or (tensor.shape, tensor.dtype) != (value.shape, value.dtype):
             raise CaptureError(
                 f"{self.place()} sets .data to another shape or type, or on a tensor that is not the model's. "

@@ -85,7 +85,7 @@ def traced_values(value: Any) -> list[Any]:
     return [x for x, *_ in walk(value, {}) if isinstance(x, _TRACED)]
 
 
-def _outline(value: Any) -> Hashable:
+def _outline(value: Any) -> Any:
     """`value` but for which tensors and objects it holds."""
     if is_data(value):
         return repr(value)

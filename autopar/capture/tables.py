@@ -64,6 +64,17 @@ def is_data(value: Any) -> bool:
     return type(value) in SCALARS or isinstance(value, enum.Enum | np.generic)
 
 
+def user_attributes(tensor: Tensor) -> dict[str, Any]:
+    """What the user has set on a tensor, as in `weight.scale = 2`."""
+    if hasattr(tensor, "fake_mode"):
+        return {name: value for name, value in vars(tensor).items() if is_data(value)}
+    return {
+        name: value
+        for name, value in vars(tensor).items()
+        if is_data(value) or not (name.startswith("_") or type(value).__module__.startswith("autopar"))
+    }
+
+
 class Slots:
     """The attributes of an object that has no `__dict__` for them."""
 
@@ -98,8 +109,8 @@ def put(table: Any, entries: dict[Any, Any]) -> None:
         return
     for key, value in entries.items():
         if isinstance(table, dict):
-            base = collections.OrderedDict if isinstance(table, collections.OrderedDict) else dict
-            base.pop(table, key, None) if value is MISSING else base.__setitem__(table, key, value)  # type: ignore[arg-type]
+            base: Any = collections.OrderedDict if isinstance(table, collections.OrderedDict) else dict
+            base.pop(table, key, None) if value is MISSING else base.__setitem__(table, key, value)
         else:
             owner, name = (table.owner, key) if isinstance(table, Slots) else (table, key or "cell_contents")
             base = type if isinstance(table, type) else object

@@ -27,7 +27,7 @@ from autopar.capture.repetition import check_repeats, value_numbers
 from autopar.capture.request import LOSS, TARGET, Key, Request
 from autopar.capture.shapes import Shapes
 from autopar.capture.state import Change, State, traced_values
-from autopar.capture.tables import is_data
+from autopar.capture.tables import user_attributes
 from autopar.capture.trees import Template, flatten, unflatten
 from autopar.errors import CaptureError, Error
 from autopar.ir.graph import Source, where
@@ -112,11 +112,22 @@ class _Tracer:
         changed = self.state.keep(self.changes, self.stashes)
         module = self.tracer.root
         module.graph = self.tracer.graph
-        described = self.template, self.differentiable, self.differentiated
         outside = self.functional.outside
-        read = [tensor for key, tensor in self.functional.constants.read.items() if key in outside]
-        python = self.state.reads, read, not self.changes and not outside, changed
-        return Trace(module, self.provenance, self.shapes, self.sources, self.outputs, self.given, *described, *python)
+        return Trace(
+            module,
+            self.provenance,
+            self.shapes,
+            self.sources,
+            self.outputs,
+            self.given,
+            self.template,
+            self.differentiable,
+            self.differentiated,
+            self.state.reads,
+            values_read=[tensor for key, tensor in self.functional.constants.read.items() if key in outside],
+            self_contained=not self.changes and not outside,
+            changed_state=changed,
+        )
 
     def _fake(self, source: Source, name: str, tensor: Tensor) -> Tensor:
         dtype, request = tensor.dtype, self.request
@@ -132,8 +143,7 @@ class _Tracer:
         self.sources.update({self._node(fake): key for key, fake in zip(self.real, fakes)})
         self.randomness.seed = fakes[-1]
         with lean_tracing(), self.functional, self.provenance.watching(self.tracer.graph), control_flow():
-            tensors = {key: FunctionalTensor.to_functional(fake) for key, fake in zip(self.real, fakes)}
-            self.outputs = self._step(tensors)
+            self.outputs = self._step({key: FunctionalTensor.to_functional(x) for key, x in zip(self.real, fakes)})
             self.given = {
                 sequence: [self._node(gradient) for gradient in gradients]
                 for sequence, gradients in self.provenance.gradients.items()
@@ -148,7 +158,7 @@ class _Tracer:
         for key, tensor in tensors.items():
             real = self.real[key]
             tensor.requires_grad_(real.requires_grad)._is_param = key[0] is Source.PARAMETER  # type: ignore[attr-defined]
-            vars(tensor).update({n: x for n, x in vars(real).items() if is_data(x) and n not in vars(tensor)})
+            vars(tensor).update(user_attributes(real) | vars(tensor))
         self.state.lend({id(self.real[key]): x for key, x in tensors.items() if key[0] is not Source.INPUT})
         self.provenance.backward = False
         with self.state.reads.recording(self.provenance.modules):
@@ -157,10 +167,10 @@ class _Tracer:
             nodes = {key: self._node(tensor) for key, tensor in outputs.items()}
             nodes |= self._mutations(tensors)
             gradients = self._backward(outputs, tensors)
-            for key, node in self._mutations(tensors).items():
-                if nodes.get(key) is not node:
+            for (kind, name), node in self._mutations(tensors).items():
+                if nodes.get((kind, name)) is not node:
                     raise CaptureError(
-                        f"The backward pass writes to the {key[0]} {key[1]!r}, in a hook or an autograd.Function of "
+                        f"The backward pass writes to the {kind} {name!r}, in a hook or an autograd.Function of "
                         f"{self._made_at(node)}, and a compiled program would not. Work from .grad after the step."
                     )
             return nodes | gradients
@@ -202,8 +212,8 @@ class _Tracer:
     def _forward(self, inputs: dict[str, Tensor]) -> dict[Key, Tensor]:
         request = self.request
         if request.param_dtype:
-            target = (TARGET, f"{TARGET}.")
-            cast = [n for n, x in inputs.items() if x.is_floating_point() and not n.startswith(target)]
+            kept = (TARGET, f"{TARGET}.")
+            cast = [n for n, x in inputs.items() if x.is_floating_point() and not n.startswith(kept)]
             inputs = inputs | {name: inputs[name].to(request.param_dtype) for name in cast}
         kwargs = unflatten(request.template, inputs)
         check_arguments = watch_arguments(kwargs, self.state.reads.place_of)

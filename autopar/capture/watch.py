@@ -173,7 +173,8 @@ class Watch:
 
     def record(self, reads: Reads, held: list[Any], values: list[Tensor], changed: bool) -> None:
         """Adds what a trace read to the latest fingerprint; or to a new one, if the trace `changed` the state."""
-        if changed and self._guards.pop(self._current, None):
+        if changed and self._current in self._guards:
+            del self._guards[self._current]
             self._current = self._unused
         if self._current not in self._guards:
             self._guards[self._current], self._unused = Guard(), self._unused + 1

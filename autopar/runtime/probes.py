@@ -67,5 +67,6 @@ class Probes:
         for (dims, layout, at), tensors in groups.items():
             members = [axis.size for axis, placement in zip(self._grid.axes, layout) if placement <= PARTIAL]
             if len(tensors) == torch.Size(members).numel():
-                reduced = functools.reduce(REDUCERS[REDUCTIONS.get(min(layout), "sum")], tensors)
+                combine: Any = REDUCERS[REDUCTIONS.get(min(layout), "sum")]
+                reduced = functools.reduce(combine, tensors)
                 yield reduced, functools.partial(_take, self._grid, dims, layout, at)

@@ -101,7 +101,7 @@ def with_hooks():
 
 def held_in_a_list():
     layer = nn.Linear(4, 4)
-    layer.bias.scale = 3.0
+    layer.bias.scale = torch.tensor(3.0)
     return Middle(
         lambda self, x: x @ self.held[0] * getattr(self.layer.bias, "scale", 1), layer=layer, held=[layer.weight]
     )
@@ -129,6 +129,7 @@ RIGHT = {
     "values of constants": lambda: Middle(constants, scale=torch.tensor(2.0)),
     "a write to what a plain tensor gave": lambda: Middle(lambda self, x: (self.w * 2).add_(x[0]) * x, w=ONES()),
     "eval() in forward": lambda: Middle(lambda self, x: self.drop.eval()(x), drop=nn.Dropout(0.5)),
+    "to() in forward": lambda: Middle(lambda self, x: self.layer.to(x.dtype)(x), layer=nn.Linear(4, 4)),
     "no layer drop": lambda: Middle(layer_drop, probability=0.0),
     "a hook on an activation": lambda: Middle(hooked_activation),
     "an autograd.Function": lambda: Middle(lambda self, x: Reverse.apply(x)),

@@ -47,7 +47,7 @@ def compiled(model, **options):
 
 
 def compiles(model):
-    return model._dispatcher.compiler.compiles
+    return model.compiles
 
 
 def assert_alike(build, between=lambda model, step: None, steps=3, **options):
