@@ -31,8 +31,8 @@ class Job:
 
 
 def make_mesh(options: Options, kind: type[AnyMesh], **settings: Any) -> AnyMesh:
-    sizes = options.mesh_sizes()
-    return kind(sizes, **settings) if isinstance(sizes, int) else kind(**sizes | settings)
+    sizes: Any = options.mesh_sizes()
+    return kind(sizes, **settings) if isinstance(sizes, int) else kind(**sizes, **settings)
 
 
 def load_job(options: Options, mesh: FakeMesh | ProcessMesh, *, meta: bool, seed: int = 0) -> Job:
