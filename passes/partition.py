@@ -4,7 +4,7 @@ Every operand is fetched in the layout that the op needs, which inserts the resh
 partitioned like any other, except that its gathers and reductions are values that leave the loop.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -100,10 +100,11 @@ class _Partitioner:
         guard = self.fetch(op.guard, self.whole, place, op) if op.guard and guarded else None
         operands = [self.fetch(value, need, place, op) for value, need in zip(op.operands, self.context.needs(op))]
         results = [self.versions.new(value, self.context.layout(value)) for value in op.results]
-        rule, given = self.context.rules[op.index], iter(operands)
+        rule = self.context.rules[op.index]
+        given: Iterator[Local | Call] = iter(operands)
         if rule is None:
             # An op that we know nothing of may count on the strides that it was traced with.
-            given = (Call(torch.Tensor.contiguous, (x,)) if x.dtype and x.value.contiguous else x for x in operands)  # type: ignore[assignment]
+            given = (Call(torch.Tensor.contiguous, (x,)) if x.dtype and x.value.contiguous else x for x in operands)
         if rule is not None and rule.local is not None:
             call = rule.local(Site(op, substitute(op.arguments, Value, lambda _: next(given)), operands, results))
         else:

@@ -52,7 +52,7 @@ class _Converter:
         self._seeds: dict[int, Value] = {}  # by loop
 
     def convert(self, node: fx.Node) -> Any:
-        example = node.meta.get("val")
+        example: Any = node.meta.get("val")
         if node in self.trace.sources:
             return self._source(*self.trace.sources[node], example)
         if node.op == "get_attr":
@@ -84,7 +84,7 @@ class _Converter:
                 )
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), look_up)
         if node.target in _ASSERTIONS:
-            return self._check(*args)
+            return self._check(*_thaw(args))
         result = self._call(node, _thaw(args), {key: _thaw(value) for key, value in kwargs.items()}, example)
         first = result[0] if isinstance(result, list) and result else result
         if not tag.backward and isinstance(first, Value) and first.producer:

@@ -119,8 +119,8 @@ def factorize(
         if value.shape[dim] not in (0, 1)
     }
     for whole, lead in [*fused, *reversed(fused)]:
-        if rows & (pair := {atoms.find(whole), atoms.find(lead)}):
-            rows |= pair
+        if rows & (both := {atoms.find(whole), atoms.find(lead)}):
+            rows |= both
     rows -= stored
 
     described: dict[int, tuple[tuple[Factor, ...], list[int]]] = {}
@@ -172,7 +172,7 @@ def _fuse(
     atoms: _Atoms, sliced: list[tuple[int, list[tuple[Size, Size, int]]]], hint: Callable[[Size], int]
 ) -> list[tuple[int, int]]:
     """Makes a fused factor of each dimension that is tiled by pieces with one leading factor; lists it with that."""
-    by_whole = defaultdict(list)
+    by_whole: dict[int, list[tuple[Size, Size, int]]] = defaultdict(list)
     for whole, pieces in sliced:
         if len(leaves := atoms.leaves(whole)) == 1:
             by_whole[leaves[0]] += pieces

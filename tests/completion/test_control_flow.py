@@ -27,12 +27,12 @@ class Python:
         return values
 
     @staticmethod
-    def scan(step, value, sequence, dim=0, reverse=False):
+    def scan(step, value, sequence, reverse=False):
         outputs = []
-        for x in sequence.unbind(dim)[:: -1 if reverse else 1]:
+        for x in sequence.unbind()[:: -1 if reverse else 1]:
             value, output = step(value, x)
             outputs.append(output)
-        return value, torch.stack(outputs[:: -1 if reverse else 1], dim)
+        return value, torch.stack(outputs[:: -1 if reverse else 1])
 
 
 class Torch:
@@ -100,8 +100,8 @@ def recurrence(net, h, count, reverse=False):
         state = net.block(state + x).tanh()
         return state, net.other(state)
 
-    state, outputs = net.flow.scan(step, torch.zeros_like(h[:, 0]), h, dim=1, reverse=reverse)
-    return outputs + state[:, None]
+    state, outputs = net.flow.scan(step, torch.zeros_like(h[:, 0]), h.transpose(0, 1), reverse=reverse)
+    return (outputs + state).transpose(0, 1)
 
 
 def reversed_recurrence(net, h, count):

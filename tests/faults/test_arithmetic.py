@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import autopar
 from autopar import FakeMesh
+from autopar.rules.registry import RULES
 from tests.ranks import run_ranks
 from tests.reference import LLAMA_PINS, assert_trains_alike, llama, prepared, text_batch
 
@@ -220,8 +221,9 @@ centre.register_fake(torch.empty_like)
 centre.register_autograd(lambda ctx, gradient: centre(gradient))
 
 
-@pytest.mark.parametrize(("op", "name"), [(centre, "faults.centre"), (lambda h: torch.matrix_exp(h), "matrix_exp")])
-def test_an_op_with_no_rule_is_right_and_listed(op, name):
+@pytest.mark.parametrize(("op", "name"), [(centre, "faults.centre"), (torch.matrix_exp, "matrix_exp")])
+def test_an_op_with_no_rule_is_right_and_listed(op, name, monkeypatch):
+    monkeypatch.delitem(RULES, torch.ops.aten.linalg_matrix_exp.default, raising=False)
     model = mlp(lambda m, x: m.down(op(0.3 * m.up(x))).square().mean())
     model = assert_trains_alike(model, FakeMesh(dp=2, tp=2), (randn(10, 4),), shardings=MEGATRON)
     assert any(name in fallback for fallback in model.plan.fallbacks)
