@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autopar.capture.assertions import passing_outcome
 from autopar.capture.overrides import Overrides
 from autopar.capture.tables import MISSING, contents, is_users, is_users_module, walk
 from autopar.errors import CaptureError
@@ -84,6 +85,8 @@ class Guarded(Overrides):
         self.place = place
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.item and sys._getframe(1).f_code is FunctionalTensor.__bool__.__code__:
+            return self._truth(args[0], sys._getframe(2))
         if function in _SPECIAL:
             if function == _SET_DATA:
                 return self._set_data(*args)
@@ -98,6 +101,14 @@ class Guarded(Overrides):
                     "and pass it in, or use torch.autograd.grad."
                 )
         return super().__torch_function__(function, types, args, kwargs)
+
+    def _truth(self, tensor: Tensor, frame: Any) -> Any:
+        value = tensor.item()
+        if isinstance(value, bool | int | float) or (outcome := passing_outcome(frame)) is None:
+            return value
+        holds = tensor != 0 if outcome else tensor == 0
+        torch.ops.aten._assert_async.msg(holds.reshape(()), f"The check in {self.place()} failed.")
+        return outcome
 
     def _set_data(self, tensor: Any, value: Tensor) -> None:
         if value is tensor:  # Module.to() does this when there is nothing to convert.

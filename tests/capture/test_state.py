@@ -224,6 +224,14 @@ def inner_backward(self, x):
     return x
 
 
+def may_raise(self, x):
+    if x.sum() > 0:
+        if self.strict:
+            raise ValueError("positive")
+        x = -x
+    return x
+
+
 def late_eval(self, x):
     y = self.norm(x)
     self.norm.eval()
@@ -261,6 +269,7 @@ REFUSED = {
     "a generator": (lambda: Middle(lambda self, x: x * self.rng.normal(), rng=np.random.default_rng(0)), "numpy's"),
     "an iterator": (lambda: Middle(lambda self, x: x * next(self.count), count=itertools.count()), "the iterator"),
     "a late eval()": (lambda: Middle(late_eval, norm=nn.BatchNorm1d(4)), "'training' so that the second call"),
+    "a branch that may raise": (lambda: Middle(may_raise, strict=False), "torch.cond"),
     "a seed": (lambda: Middle(seeds), "seeds torch's generator"),
     "layer drop": (lambda: Middle(layer_drop, probability=0.1), "torch.cond"),
     "a branch on data": (lambda: Middle(lambda self, x: x if x.sum() > 0 else -x), "torch.cond"),
@@ -375,3 +384,30 @@ def test_a_forward_may_take_from_its_arguments_but_not_store_in_them():
     torch.testing.assert_close(model.step({"x": batch()}), Stateful(nn.Tanh())({"x": batch()}))
     with pytest.raises(autopar.Error, match=f"{__file__}:.* stores 'hidden' in its argument 'state'"):
         model.step({"x": batch(), "hidden": batch()})
+
+
+def raises_if(self, x):
+    if x.abs().max() > 100:
+        raise ValueError(f"{x.max()} is too large")
+    return x
+
+
+def raises_unless(self, x):
+    if (x < 100).all() and (x > -100).all():
+        return x
+    raise ValueError("too large")
+
+
+def asserts(self, x):
+    assert x.abs().sum() < 1000
+    return x
+
+
+@pytest.mark.parametrize("function", [raises_if, raises_unless, asserts])
+def test_a_branch_that_only_raises_is_checked_on_every_step(function):
+    model = assert_alike(lambda: Around(Middle(function)), steps=1)
+    x = batch()
+    x[-1] = 1e5
+    with pytest.raises(autopar.Error, match=f"check in module 'middle' at {__file__}:"):
+        model.step(x)
+    assert compiles(model) == 1

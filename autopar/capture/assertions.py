@@ -1,0 +1,35 @@
+"""A branch on data that does nothing but raise is a check, and becomes an op that fails when the step runs.
+
+if labels.max() >= self.vocabulary:
+    raise ValueError("...")
+"""
+
+import dis
+import types
+
+
+def passing_outcome(frame: types.FrameType) -> bool | None:
+    """For a frame that is asking for a truth value: the one with which it goes on, if with the other it must raise."""
+    instructions = list(dis.get_instructions(frame.f_code))
+    ahead = [each for each in instructions if each.offset >= frame.f_lasti]
+    while ahead and ahead[0].opname in ("TO_BOOL", "EXTENDED_ARG"):
+        del ahead[0]
+    if not ahead or not (ahead[0].opname.startswith("POP_JUMP") and ahead[0].opname.endswith(("TRUE", "FALSE"))):
+        return None
+    jumps_if = ahead[0].opname.endswith("TRUE")
+    raising = _raising(instructions)
+    return jumps_if if ahead[1].offset in raising else not jumps_if if ahead[0].argval in raising else None
+
+
+def _raising(instructions: list[dis.Instruction]) -> set[int]:
+    """The offsets from which every path goes forward to a `raise`."""
+    found: set[int] = set()
+    following = -1
+    for each in reversed(instructions):
+        targets = [each.argval] if each.opcode in dis.hasjrel else []
+        targets += [] if each.opname.startswith("JUMP") and "IF" not in each.opname else [following]
+        leaves = each.opname.startswith(("RETURN", "YIELD", "RERAISE"))
+        if each.opname == "RAISE_VARARGS" or (not leaves and found.issuperset(targets)):
+            found.add(each.offset)
+        following = each.offset
+    return found
