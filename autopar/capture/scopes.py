@@ -33,6 +33,7 @@ class Scopes(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
+        self._births: dict[int, tuple[torch.Tensor, Scope]] = {}  # by id, the tensors seen and where each was made
         self._renewed: dict[int, int] = {}  # by sequence number, that of the write which made a view's node stale
         self.graph: fx.Graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
         self.current: Scope = ()
@@ -61,8 +62,18 @@ class Scopes(TorchFunctionMode):
         self._switch(outer)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.renew(tree_leaves((args, kwargs)))
-        return function(*args, **(kwargs or {}))
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        self.renew(tensors)
+        versions = _versions(tensors)
+        for tensor in tensors:
+            self._births.setdefault(id(_base(tensor)), (_base(tensor), ()))
+        result = function(*args, **(kwargs or {}))
+        for tensor, before, after in zip(tensors, versions, _versions(tensors)):
+            if before != after and self._births[id(_base(tensor))][1][: len(self.current)] != self.current:
+                raise ValueError("a branch or a loop writes to a tensor from outside it. Return the new value instead.")
+        for tensor in (x for x in tree_leaves(result) if isinstance(x, torch.Tensor)):
+            self._births.setdefault(id(_base(tensor)), (_base(tensor), self.current))
+        return result
 
     def renew(self, values: Iterable[Any]) -> None:
         """Autograd remakes a view's node at its first use after a write to its base. That is no part of a body."""
@@ -103,6 +114,16 @@ class Scopes(TorchFunctionMode):
         outer, start = self._interrupted.pop()
         self._hook(gradients, start)  # a gradient that is differentiated in its turn
         self.current = outer
+
+
+def _base(tensor: torch.Tensor) -> torch.Tensor:
+    with without_torch_function():
+        return tensor if tensor._base is None else tensor._base
+
+
+def _versions(tensors: list[torch.Tensor]) -> list[int]:
+    with without_torch_function():
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 def scopes_of(graph: fx.Graph) -> dict[fx.Node, Scope]:

@@ -50,7 +50,7 @@ class Net(nn.Module):
         self.middle, self.flow = middle, Torch
 
     def block(self, h):
-        return self.down(self.up(h).tanh())
+        return self.down(self.up(h).tanh_())
 
     def forward(self, x, count):
         return self.last(self.middle(self, self.first(x), count)).square().mean()
@@ -269,7 +269,15 @@ def unlike_branches(net, h, count):
 
 
 def buffer_in_branch(net, h, count):
-    return torch.cond(count > 0, lambda h: h + net.seen.add_(1), net.other, (h,))
+    def count_it(h):
+        net.seen = net.seen + 1
+        return h + 1
+
+    return torch.cond(count > 0, count_it, net.other, (h,))
+
+
+def write_in_branch(net, h, count):
+    return torch.cond(count > 0, lambda: h[:].add_(1), lambda: net.other(h), ()) + h
 
 
 @pytest.mark.filterwarnings("ignore:autopar..carr")
@@ -278,6 +286,7 @@ def buffer_in_branch(net, h, count):
     [
         (gradient_through_loop, "gradient through a while_loop"),
         (unlike_branches, "must return alike"),
+        (write_in_branch, "writes to a tensor from outside"),
         (buffer_in_branch, "changes the buffer 'seen'"),
     ],
 )
