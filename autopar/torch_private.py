@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException as DataDe
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor as FunctionalTensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten as tree_flatten
@@ -189,6 +190,7 @@ def named_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
     defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
     return defaults | dict(zip(defaults, args)) | kwargs
 
+
 is_all_true = torch._is_all_true
 
 
@@ -201,3 +203,4 @@ without_torch_function = torch._C.DisableTorchFunction
 
 
 DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
+LazyGraphModule = _LazyGraphModule  # generates its code when that is first asked for

@@ -23,6 +23,7 @@ from autopar.ir.geometry import Coordinates, Grid
 from autopar.ir.graph import substitute
 from autopar.ir.layout import PARTIAL_MAX, PARTIAL_MIN, placed
 from autopar.ir.program import Instruction, Local, Query, emptiness, scalar
+from autopar.torch_private import LazyGraphModule
 
 aten = torch.ops.aten
 _VARIABLE = (Local, Query, sympy.Basic)
@@ -111,7 +112,7 @@ class Program:
             if isinstance(key, Local):
                 node.meta["local"] = key
         graph.output(None)
-        return fx.GraphModule({}, graph, self.name)
+        return LazyGraphModule({}, graph, self.name)
 
 
 def _query(variable: Any) -> Query:

@@ -54,5 +54,5 @@ def product_into(left: Tensor, right: Tensor, total: Tensor, overwrite: bool) ->
         return
     weight, write = _dense(right), Tensor.copy_ if overwrite else Tensor.add_
     step = max(_TILE // total.shape[1], 256)
-    for rows, place in zip(left.split(step), total.split(step)):
+    for rows, place in zip(left.split(step), total.split(step)) if len(total) > step else [(left, total)]:
         write(place, onednn_linear(rows, weight, None, "none", [], ""))
