@@ -78,7 +78,7 @@ def _trilinear(*args: Any) -> Tensor:
 
 def _native_attention(kernel: Any, count: int) -> Callable[..., Any]:
     def decomposition(*args: Any, attn_mask: Tensor | None = None, scale: float | None = None) -> Any:
-        dropout, causal = (*args[count:], *(0.0, False)[len(args) - count :])
+        dropout, causal = [*args[count:], False, False][:2]
         if dropout or (causal and attn_mask is not None):
             return NotImplemented
         mask = None if attn_mask is None else attn_mask[(None,) * (4 - attn_mask.ndim)]

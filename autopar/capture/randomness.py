@@ -107,7 +107,7 @@ def _dropout(source: Randomness, a: Arguments, shape: Any, dtype: torch.dtype) -
 
 
 def _bernoulli(source: Randomness, a: Arguments, shape: Any, dtype: torch.dtype) -> Tensor:
-    p = a.get("p", a["self"])
+    p: Any = a.get("p", a["self"])
     if not isinstance(p, Tensor):
         return source.mask(shape, p).to(dtype)
     p = checked(p, (p >= 0) & (p <= 1), "A probability given to bernoulli is not between 0 and 1.")
@@ -147,7 +147,8 @@ def _cauchy(source: Randomness, a: Arguments, shape: Any, dtype: torch.dtype) ->
 
 
 def _integers(source: Randomness, a: Arguments, shape: Any, dtype: torch.dtype) -> Tensor:
-    low, high = a.get("low", a.get("from", 0)), a.get("high", a.get("to"))
+    low: Any = a.get("low", a.get("from", 0))
+    high: Any = a.get("high", a.get("to"))
     if high is None:
         largest = (
             2 ** _digits(dtype) if dtype.is_floating_point else 1 if dtype == torch.bool else torch.iinfo(dtype).max

@@ -29,7 +29,7 @@ def _address(
     x: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None
 ) -> tuple[list[int], Tensor, tuple[Any, ...]]:
     """The dimensions of `x` in the order of memory, `x` flattened in that order, and the view as an index into that."""
-    order = sorted(range(x.ndim), key=lambda dim: -x.stride(dim))
+    order = sorted(range(x.ndim), key=lambda dim: -x.stride()[dim])
     memory, start = x.permute(order), 0 if offset is None else offset - x.storage_offset()
     reach = [(length - 1) * step for length, step in zip(size, stride)]
     if not memory.is_contiguous() or start < 0 or start + sum(reach) >= x.numel():
@@ -40,7 +40,7 @@ def _address(
     # Rows that the view keeps apart stay a dimension, so the batch can still be cut.
     by_row = bool(x.ndim and size) and (size[0], stride[0]) == (memory.shape[0], memory.stride(0))
     by_row = by_row and start + sum(reach[1:]) < stride[0]
-    index = torch.full((), start, device=x.device)
+    index = aten.full.default([], start, dtype=torch.int64, device=x.device)
     for length, step in list(zip(size, stride))[by_row:]:
         index = index.unsqueeze(-1) + torch.arange(length, device=x.device) * step
     return order, memory.reshape(size[0], -1) if by_row else memory.reshape(-1), (*[None] * by_row, index)

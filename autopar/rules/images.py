@@ -34,6 +34,8 @@ def _spatial(op: Op) -> Rule:
         cores = [value.ndim for value in (*op.operands, *op.results)]
     linear = name not in _MAXIMA and op.results[0].dtype.is_floating_point
     local = resized("input_size") if "input_size" in op.arguments else None
+    if name.startswith(("adaptive_max", "fractional")):  # their kernels do not all heed the strides of the indices
+        local = Site.packed
     return batched(op, cores, linear=[[0]] if linear else [], local=local)
 
 

@@ -98,7 +98,7 @@ def _gather(op: Op) -> Rule:
 
 
 @rule(aten.scatter_add.default)
-def _scatter_add(op: Op) -> Rule:
+def _scatter_add(op: Op) -> Rule | None:
     (x, index, source), dim = op.operands, op.args[1]
     if x.ndim != index.ndim or not x.ndim or source.shape != index.shape:
         return _scatter(op)

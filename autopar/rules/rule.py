@@ -85,7 +85,7 @@ def describe(
     labels: str | Sequence[Sequence[Any]],
     *,
     whole: str | Iterable[Label] = (),
-    sizes: Mapping[Label, Size] | None = None,
+    sizes: Mapping[Any, Size] | None = None,
     reduction: int | None = PARTIAL,
     linear: Iterable[Iterable[int]] = (),
     addends: Iterable[int] = (),
