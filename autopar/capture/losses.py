@@ -65,9 +65,11 @@ def cross_entropy(
     counted = target != ignore_index
     target = torch.where(counted, target, 0)
     highest = x.detach().amax(dim, keepdim=True)
+    # Picked first, so that the logits are last used by the subtraction, which can then overwrite them.
+    picked = x.gather(dim, target.unsqueeze(dim))
     normaliser = (x - highest).exp().sum(dim).log()
     # Large logits cancel before the small normaliser is added.
-    losses = normaliser + (highest - x.gather(dim, target.unsqueeze(dim))).squeeze(dim)
+    losses = normaliser + (highest - picked).squeeze(dim)
     weights = counted.to(x.dtype)
     if weight is not None:
         weights = weights * weight[target]
