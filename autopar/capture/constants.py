@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from autopar.rules.control_flow import MARKS
 from autopar.torch_private import disable_dispatch_modes
 
 aten = torch.ops.aten
@@ -86,7 +87,7 @@ class Constants:
             attribute = operator.attrgetter(str(node.target))(self.root)
             return isinstance(attribute, Tensor) and not attribute.is_meta and not attribute.requires_grad
         example = node.meta.get("val")
-        if node in self.sources or node.op != "call_function":
+        if node in self.sources or node.op != "call_function" or node.target in MARKS:
             return False
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             return False
