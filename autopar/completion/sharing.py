@@ -1,4 +1,4 @@
-"""Moves the backward pass's collectives past its views and sums, so that more ops share each.
+"""Lets the backward pass's ops share collectives, with each other and with the forward pass.
 
 Under sequence parallelism, a backward op that only follows its neighbours would transfer for itself:
 
@@ -9,6 +9,7 @@ Under sequence parallelism, a backward op that only follows its neighbours would
 import torch
 
 from autopar.ir.context import DistributedContext, Reason
+from autopar.ir.graph import Op
 from autopar.ir.layout import PARTIAL, REPLICATED
 
 aten = torch.ops.aten
@@ -16,6 +17,33 @@ _VIEWS = (aten.reshape.default, aten.permute.default)
 
 
 def share_transfers(context: DistributedContext, axis: int) -> None:
+    _reuse_gathered(context, axis)
+    _pass_views_and_sums(context, axis)
+
+
+def _reuse_gathered(context: DistributedContext, axis: int) -> None:
+    """The backward of a replicated op need not follow a saved value's cut, if the forward has gathered that value."""
+    choices, placements, reasons = (getattr(context.state, name)[axis] for name in ("choices", "placements", "reasons"))
+    forward = (op for op in context.graph.ops if not op.backward)
+    gathered = {v for op in forward for v, need in zip(op.operands, choices[op.index].needs) if need == REPLICATED}
+    gathered = {value for value in gathered if placements[value.index] >= 0}
+
+    def cut_for(op: Op | None, kind: str) -> bool:
+        if op is None or not op.backward or not choices[op.index].slot:
+            return False
+        return reasons[op.results[0].index].kind == kind and not any(choices[each.index].slot for each in op.origins)
+
+    for op in context.graph.ops:
+        if cut_for(op, "operand") and not gathered.isdisjoint(op.operands):
+            pending = [op]
+            while pending:  # with the ops that were cut only to feed it
+                each = pending.pop()
+                context.choose(axis, each, context.factoring.choices[each.index][0], Reason("default"))
+                gathered.update(each.results)
+                pending += [v.producer for v in each.operands if v.producer and cut_for(v.producer, "consumer")]
+
+
+def _pass_views_and_sums(context: DistributedContext, axis: int) -> None:
     choices, placements = context.state.choices[axis], context.state.placements[axis]
     backward = [op for op in context.graph.ops if op.backward and op.target in (*_VIEWS, aten.add.Tensor)]
     for op in backward:

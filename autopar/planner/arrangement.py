@@ -144,7 +144,7 @@ class Arranger:
     def roomy_cut(self, setting: Setting, limit: float) -> Cut:
         """Balances the time with that of the recomputation which each stage's memory would force."""
         summary, ranks = self.summary(setting), self.stage_ranks(setting)
-        whole = self._holdings(Weights(*summary.weights.sum(0)[:-1], 0.0), setting)
+        whole = self._holdings(Weights.total(summary.weights), setting)
         resident = sum(self._accounts(setting).resident(whole)) / (summary.weights[:, 0].sum() or 1)
         seconds, saving = summary.plain[:, :3].sum(1), self._savings(summary)
         extra = (summary.recomputed[:, :3].sum(1) - seconds)[saving > 0].sum() / (saving.sum() or 1)
@@ -176,11 +176,10 @@ class Arranger:
         rows, held, recomputed = summary.plain.copy(), [], list[int]()
         for rank in range(self.ranks):
             own = np.flatnonzero(owners == rank)
-            weights = summary.weights[own]
-            held.append(self._holdings(Weights(*weights.sum(0)[:-1].tolist(), weights[:, -1].max(initial=0)), setting))
+            held.append(self._holdings(Weights.total(summary.weights[own]), setting))
             if len(own) and self.survey.problem.strategy.recompute is None:
-                room = limit - sum(accounts.resident(held[-1]))
-                recomputed += self._to_recompute(summary, own, flights[rank] / ranks.count(rank), room)
+                free = limit - sum(accounts.resident(held[-1]))
+                recomputed += self._to_recompute(summary, own, flights[rank] / ranks.count(rank), free)
         rows[recomputed] = summary.recomputed[recomputed]
         works = _stage_works(rows.tolist(), cut)
         totals = [combined([work for work, at in zip(works, ranks) if at == rank]) for rank in range(self.ranks)]

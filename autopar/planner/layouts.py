@@ -20,7 +20,8 @@ from autopar.planner.survey import Survey, Venue
 _JOINT = 2  # axes that are solved together, beside those of the batch; any further ones follow, two at a time
 _DOMINANT = 1e3  # the weight of a term that comes before all others
 _MORE_TRAFFIC = 1.02  # what `tp` may send for a faster layout, over the least that it could
-_WORTH_IT = 0.98  # and the share of the time that such a layout may take
+# A latency is the least certain of the figures, so a layout with more calls must gain many times theirs, or clearly.
+_CALL_DOUBT, _CLEAR_GAIN = 20, 0.08
 
 Layout = dict[Site | Hub, State]
 
@@ -58,7 +59,7 @@ class Layouts:
 
     def _arranger(self, layout: Layout, name: str) -> Arranger:
         like, known = self.outline.like, self.survey.outline.like
-        sites = {site: layout.get(like[site], ()) for site in known}
+        sites: Layout = {site: layout.get(like[site], ()) for site in known}
         return Arranger(self.survey, self.venue, self.prices, sites, name)
 
     @cached_property
@@ -78,7 +79,9 @@ class Layouts:
         frugal, least = self._solve({SENT: 1.0, CALLS: call, SECONDS: seconds})
         if totals[SENT] > _MORE_TRAFFIC * least[SENT]:
             fastest, totals = self._solve({SENT: 1.0, SECONDS: 1e2 * seconds})
-        if totals[SENT] > _MORE_TRAFFIC * least[SENT] or totals[SECONDS] > _WORTH_IT * least[SECONDS]:
+        added = max(totals[CALLS] - least[CALLS], 0) * self.prices.collective("all_gather", 0, "tp")
+        doubt = min(_CLEAR_GAIN * least[SECONDS], _CALL_DOUBT * added)
+        if totals[SENT] > _MORE_TRAFFIC * least[SENT] or totals[SECONDS] >= least[SECONDS] - doubt:
             return [self._arranger(frugal, "")]
         return [self._arranger(fastest, ""), self._arranger(frugal, "fewest transfers")]
 

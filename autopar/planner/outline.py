@@ -43,7 +43,8 @@ class Outline:
         self.deferrable, self.saved = self._deferrable(), self._saved()
         self.thin = self._thin()
         self.like = self._fold()
-        self.copies = Counter(self.like[site] for site in (*graph.parameters.values(), *self.ops))
+        sites: list[Site] = [*graph.parameters.values(), *self.ops]
+        self.copies = Counter(self.like[site] for site in sites)
         self.values = Counter(self.value_like(v) for v in (*graph.parameters.values(), *self._results()))
         self.uses = Counter(
             Use(self.value_like(value), self.like[op], position)  # type: ignore[arg-type]

@@ -242,7 +242,7 @@ def _check_fits(problem: Problem, priced: Priced) -> None:
     remedies = {
         'search="exact"': given.search == "none",
         f"leaving {' and '.join(fixed)} to the planner": fixed,
-        f"more devices ({devices} or more)": True,
+        f"more devices (about {devices} or more)": True,
         "a bare device count, so that the planner shapes the mesh": not problem.mesh.unshaped and mesh.size() > 1,
         'an optimizer with less state, such as optimizer="sgd"': worst.optimizer > 0.1 * worst.total,
         "training fewer parameters": worst.gradients + worst.optimizer > 0.3 * worst.total,

@@ -1,7 +1,7 @@
 """What each segment of the model costs under one layout, without lowering it. Equal segments are summed up once."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -40,6 +40,10 @@ class Weights(NamedTuple):
     thin_seconds: float  # and the time of the products on those alone
     largest: float
 
+    @classmethod
+    def total(cls, rows: np.ndarray) -> "Weights":
+        return cls._make([*rows[:, :-1].sum(0).tolist(), rows[:, -1].max(initial=0).item()])
+
 
 @dataclass(frozen=True)
 class Segment:
@@ -49,7 +53,7 @@ class Segment:
     leaving: tuple[Value, ...]  # the values that are alive at its end
     block: str  # the module to name for recomputing it, if there is one
     regions: tuple[Hashable, ...]  # by op, what the user has it recomputed with
-    kind: int  # the index of the last segment that is like it
+    kind: int = 0  # the index of the last segment that is like it
 
 
 def describe_segments(outline: Outline, runs: Sequence[Sequence[Op]], recompute: object) -> list[Segment]:
@@ -67,7 +71,7 @@ def describe_segments(outline: Outline, runs: Sequence[Sequence[Op]], recompute:
         for op in run
         for v in op.results
     }
-    seen, alive, parts = set[Site](), list[Value](), []
+    seen, alive, parts = set[Site](), list[Value](), list[Segment]()
     for run in runs:
         views, used, pending = [], dict[Value, None](), [v for op in run for v in op.operands if v in context.weights]
         while pending:
@@ -81,22 +85,21 @@ def describe_segments(outline: Outline, runs: Sequence[Sequence[Op]], recompute:
         alive = [v for v in (*alive, *(v for op in run for v in op.results)) if ends[v] > run[-1].index]
         regions = tuple(op.checkpoint or None if (name := region(op.module)) is None else name for op in ops)
         own, borrowed = tuple(v for v in used if v not in seen), tuple(v for v in used if v in seen)
-        parts.append([ops, own, borrowed, tuple(alive), block(run[0].module), regions])
+        parts.append(Segment(ops, own, borrowed, tuple(alive), block(run[0].module), regions))
         seen.update(used)
-    if not parts:
-        parts.append([(), (), (), (), "", ()])
-    parts[0][1] += tuple(value for value in outline.graph.parameters.values() if value not in seen)
+    parts = parts or [Segment((), (), (), (), "", ())]
+    unused = tuple(value for value in outline.graph.parameters.values() if value not in seen)
+    parts[0] = replace(parts[0], parameters=parts[0].parameters + unused)
     keys = [
         (
-            tuple(map(outline.like.get, (*ops, *own, *borrowed))),
-            tuple(map(context.dims, leaving)),
-            tuple(name is None for name in regions),
-            len(own),
+            *(tuple(map(outline.like.get, sites)) for sites in (part.ops, part.parameters, part.borrowed)),
+            tuple(map(context.dims, part.leaving)),
+            tuple(name is None for name in part.regions),
         )
-        for ops, own, borrowed, leaving, _, regions in parts
+        for part in parts
     ]
     kinds = {key: index for index, key in enumerate(keys)}
-    return [Segment(*part, kinds[key]) for part, key in zip(parts, keys)]  # type: ignore[call-arg]
+    return [replace(part, kind=kinds[key]) for part, key in zip(parts, keys)]
 
 
 class Summary:
@@ -170,8 +173,7 @@ class Summary:
             ]
             counts = [stored, stored * trained, count * trained, trained, used, cast, gradient, shared, seconds]
             rows.append([*counts, *thin, stored])
-        table = np.array(rows)
-        return Weights(*table[:, :-1].sum(0), table[:, -1].max())
+        return Weights.total(np.array(rows))
 
 
 class _Walk:

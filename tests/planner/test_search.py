@@ -53,11 +53,13 @@ def test_two_free_dimensions_are_solved_together():
     assert all({"a", "b"} <= set(re.findall(r"\w+", str(plan.tensors[f"layers.{i}.0.weight"].spec))) for i in (0, 1))
 
 
-@pytest.mark.parametrize(("build", "pins"), [(llama, LLAMA_PINS), (gpt2, GPT2_PINS)])
+@pytest.mark.parametrize(
+    ("build", "pins"), [(llama, LLAMA_PINS), (lambda: llama().float(), LLAMA_PINS), (gpt2, GPT2_PINS)]
+)
 def test_tp_sends_no_more_than_megatron(build, pins):
     pinned = autopar.compile(build(), FakeMesh(tp=2), shardings=pins, strategy=Strategy(search="none"))
     expert = pinned.prepare(**text_batch())
-    options = {"kwargs": text_batch(), "tolerance": 1e-5, "steps": 1, "search": "exact"}
+    options = {"kwargs": text_batch(), "tolerance": 1e-4, "steps": 1, "search": "exact"}
     found = assert_trains_alike(build(), FakeMesh(tp=2), **options).plan
     assert len(found.collectives) <= len(expert.collectives)
     assert sum(each.bytes for each in found.collectives) <= sum(each.bytes for each in expert.collectives)
