@@ -19,6 +19,8 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import autopar
+from autopar.capture import without_collection
+from autopar.completion import complete_layouts
 
 LLAMA_3_8B = {
     "hidden_size": 4096,
@@ -53,8 +55,6 @@ def plain_trace(layers: int, sequence: int = SEQUENCE) -> dict[str, float]:
 
 
 def compiled(layers: int, sequence: int = SEQUENCE, side: int = 8, batch: int = BATCH) -> dict[str, float]:
-    from autopar.completion import complete_layouts
-
     model, inputs = llama(layers, batch, sequence)
     mesh, start = autopar.FakeMesh(x=side, y=side), time.process_time()
     strategy = autopar.Strategy(memory_limit=f"{80 * max(1, layers // LAYERS) * max(1, 64 // side**2)}GiB")
@@ -64,7 +64,8 @@ def compiled(layers: int, sequence: int = SEQUENCE, side: int = 8, batch: int = 
     model.program(0)
     end, compiler = time.process_time(), model.compiler
     graph = model.executable.graph
-    complete_layouts(compiler._problem(graph, True).context(mesh))
+    with without_collection():  # as in a compile
+        complete_layouts(compiler._problem(graph, True).context(mesh))
     completer = 1000 * (time.process_time() - end) / len(graph.ops)
     # The compiler times its phases by the clock; their shares of it are applied to the CPU time.
     phases = {name: (prepared - start) * x / sum(compiler.seconds.values()) for name, x in compiler.seconds.items()}

@@ -22,7 +22,6 @@ import torch
 from torch import Tensor, nn
 
 from autopar.capture.tables import (
-    CACHED_FUNCTION,
     MISSING,
     REGISTERED,
     SCALARS,
@@ -31,6 +30,7 @@ from autopar.capture.tables import (
     has_state,
     is_users,
     is_users_module,
+    is_wrapper,
     user_attributes,
 )
 
@@ -139,7 +139,7 @@ class Digest:
                 return [value.__module__, value.__qualname__]
         if isinstance(value, types.MethodType):
             return [value.__func__, value.__self__]
-        if isinstance(value, staticmethod | classmethod | CACHED_FUNCTION):
+        if isinstance(value, staticmethod | classmethod) or is_wrapper(value):
             return [value.__wrapped__]
         if isinstance(value, property):
             return [value.fget, value.fset]

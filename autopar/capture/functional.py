@@ -111,6 +111,11 @@ class Functionalizer(FunctionalTensorMode):
             return [item if type(item) in _AS_THEY_ARE else self._lifted(item) for item in argument]
         if type(argument) is FunctionalTensor or not isinstance(argument, Tensor) or hasattr(argument, "fake_mode"):
             return argument
+        if type(argument) not in (Tensor, torch.nn.Parameter):
+            raise ValueError(
+                f"it uses a {type(argument).__name__} that it does not reach as a parameter or buffer of a module. "
+                "Read parameters from their modules, not from a list made before compile(); use no subclass."
+            )
         if id(argument) not in self.outside:
             tensor = FunctionalTensor(to_functional(aten.alias.default(argument).requires_grad_(False)), self)
             self.outside[id(argument)] = argument, tensor, self.node(tensor)

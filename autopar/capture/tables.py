@@ -125,6 +125,12 @@ def has_state(value: Any) -> bool:
     return home.startswith(("torch.nn", "torch.distributions", "torch.optim", "torch.amp"))
 
 
+def is_wrapper(value: Any) -> bool:
+    """Whether `value` stands for its `__wrapped__` and adds nothing: a cache, or a guard of ours."""
+    ours = str(type(value).__module__).startswith("autopar.") and "__wrapped__" in getattr(value, "__dict__", ())
+    return ours or isinstance(value, CACHED_FUNCTION)
+
+
 class Found(NamedTuple):
     value: Any
     name: str  # of the attribute or variable that led to it
@@ -144,7 +150,7 @@ def _parts(value: Any, name: str) -> Iterator[Found]:
         held = value.__self__, getattr(value, "__func__", None)
     elif isinstance(value, functools.partial):
         held = value.func, value.args, value.keywords
-    elif isinstance(value, CACHED_FUNCTION):
+    elif is_wrapper(value):
         held = [value.__wrapped__]
     elif isinstance(value, type):
         held = value.__bases__

@@ -14,6 +14,7 @@ import autopar.capture
 from autopar.capture import cache
 from autopar.capture.encoding import encode_graph
 from tests.capture.toys import Around, Middle, assert_alike, batch, compiled
+from tests.ranks import run_ranks
 from tests.reference import LLAMA_PINS, assert_trains_alike, llama, text_batch
 
 SCALE = 2.0
@@ -111,7 +112,7 @@ def test_a_cached_graph_is_still_watched(traces, monkeypatch):
     [
         lambda: Middle(lambda self, x: x * (time.time() > 0)),
         lambda: Middle(lambda self, x: x * self.gain, gain=torch.ones(4)),
-        lambda: Middle(lambda self, x: x, unseen=iter([1])),
+        lambda: Middle(lambda self, x: x * self.unseen[0], unseen=bytearray([1])),
     ],
     ids=["the clock", "a plain tensor", "an opaque object"],
 )
@@ -157,3 +158,18 @@ def test_another_process_finds_the_entry(tmp_path):
         return subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True).stdout
 
     assert run("1").split() == ["traced", *run("2").split()]
+
+
+def traces_on_real_ranks(folder):
+    made, trace = [], autopar.capture.trace
+    os.environ["AUTOPAR_CACHE"], cache.SLOWEST_UNCACHED = f"{folder}/{os.environ['RANK']}", -1
+    autopar.capture.trace = lambda *args: made.append(args) or trace(*args)
+    for attempt in range(2):
+        if attempt and os.environ["RANK"] == "1":
+            os.environ["AUTOPAR_CACHE"] = "off"
+        assert_trains_alike(Around(Block()), autopar.ProcessMesh(dp=2), (batch(),), steps=1)
+    return len(made)
+
+
+def test_a_rank_with_an_entry_agrees_with_one_without(tmp_path):
+    assert list(run_ranks(traces_on_real_ranks, 2, str(tmp_path))) == [1, 2]
