@@ -67,6 +67,8 @@ class Scopes(TorchFunctionMode):
         versions = _versions(tensors)
         for tensor in tensors:
             self._births.setdefault(id(_base(tensor)), (_base(tensor), ()))
+        if function is torch.Tensor.__getitem__:
+            args = _without_counters(*args)
         result = function(*args, **(kwargs or {}))
         for tensor, before, after in zip(tensors, versions, _versions(tensors)):
             if before != after and self._births[id(_base(tensor))][1][: len(self.current)] != self.current:
@@ -114,6 +116,21 @@ class Scopes(TorchFunctionMode):
         outer, start = self._interrupted.pop()
         self._hook(gradients, start)  # a gradient that is differentiated in its turn
         self.current = outer
+
+
+def _without_counters(x: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
+    """`x[:, i]` would have Python read a loop's counter; `x[:, i[None]][:, 0]` is the same and does not."""
+    entries = list(index) if isinstance(index, tuple) else [index]
+    counters = [isinstance(e, torch.Tensor) and e.ndim == 0 and e.dtype in (torch.int32, torch.int64) for e in entries]
+    basic = (e is None or e is ... or type(e) in (int, slice) or counter for e, counter in zip(entries, counters))
+    if not any(counters) or not all(basic):
+        return x, index
+    dim, named = 0, sum(entry is not None and entry is not ... for entry in entries)
+    for position, entry in enumerate(entries):
+        if counters[position]:
+            x, entries[position] = x[(*[slice(None)] * dim, entry[None])], 0
+        dim += x.ndim - named if entry is ... else entry is not None
+    return x, tuple(entries)
 
 
 def _base(tensor: torch.Tensor) -> torch.Tensor:

@@ -153,7 +153,7 @@ def scan_over_layers(net, h, count):
 
 def indexed_by_the_counter(net, h, count):
     def body(i, state):
-        return i + 1, net.block(state + h[:, i]) * h[h > 0].mean()
+        return i + 1, net.block(state + h[:, i] * h[..., -1 - i, i, None]) * h[h > 0].mean()
 
     return net.flow.while_loop(lambda i, _: i < count, body, (0, h[:, 0].clone()))[1]
 
