@@ -8,6 +8,9 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 import torch
+from autopar.passes.emit import Program
+from autopar.passes.lowered import Lowered, Settings
+from autopar.passes.partition import partition
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
@@ -18,9 +21,6 @@ from autopar.capture.trees import flatten
 from autopar.completion import Pins, make_context
 from autopar.ir.context import Reason
 from autopar.ir.graph import Source, Value, substitute
-from autopar.passes.emit import Program
-from autopar.passes.lowered import Lowered, Settings
-from autopar.passes.partition import partition
 from autopar.runtime.fake_world import FakeWorld
 from autopar.runtime.rank import Rank
 
