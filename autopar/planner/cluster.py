@@ -73,6 +73,7 @@ class Cluster(BaseModel):
     cache_bandwidth: Rate | None = None
     # A product also reads and packs its matrices, which is why thin ones fall short of `flops`. Default: the memory's.
     matmul_bandwidth: Rate | None = None
+    matmul_overhead_seconds: Seconds = 0.0  # beyond that of any op
     # The share of `flops` that fused attention reaches.
     attention_efficiency: float = Field(default=0.5, gt=0, allow_inf_nan=False)
     # Elements a second through exp, tanh and their kin, where that and not the bandwidth is the limit.

@@ -8,7 +8,6 @@ most two neighbours are removed, and the core that remains goes to HiGHS as an i
 import heapq
 import math
 
-import highspy
 import numpy as np
 
 from autopar.planner.space import Pairwise
@@ -73,6 +72,8 @@ def _order(model: Pairwise, counts: list[int], largest: int, degree: int) -> lis
 
 def _integer_program(tables: list[_Table], counts: list[int]) -> dict[int, int]:
     """One indicator for each state of a variable, and one weight for each entry of a pair's table that sums to them."""
+    import highspy  # few searches get here, so the others need not wait for it to load
+
     merged: dict[tuple[int, ...], np.ndarray] = {}
     for scope, values in tables:
         merged[scope] = merged.get(scope, 0) + values

@@ -79,10 +79,9 @@ class Prices:
         cluster = self.cluster
         if op is not None and operations:
             efficiency = cluster.attention_efficiency if op.target in _ATTENTION else 1.0
-            arithmetic = operations / (cluster.compute_rate(op.operands[0].dtype) * efficiency)
-            return (
-                cluster.op_overhead_seconds + arithmetic + size / (cluster.matmul_bandwidth or cluster.memory_bandwidth)
-            )
+            seconds = operations / (cluster.compute_rate(op.operands[0].dtype) * efficiency)
+            seconds += size / (cluster.matmul_bandwidth or cluster.memory_bandwidth)
+            return cluster.op_overhead_seconds + cluster.matmul_overhead_seconds + seconds
         seconds = self.traffic(size)
         if cluster.transcendental_rate and op is not None and op.name in _TRANSCENDENTAL:
             seconds = max(seconds, written / op.results[0].dtype.itemsize / cluster.transcendental_rate)

@@ -25,14 +25,23 @@ from autopar.runtime.kernels import product, product_into
 from autopar.runtime.process_world import ProcessCommunicator, local_device
 
 _SECONDS = 0.12  # of each measurement
+_LEAST_SHARE = 1e-3
 _MIB = 1 << 20
-_PRODUCTS = ((128, 128, 384), (32, 1024, 1024), (128, 1024, 1024), (384, 384, 1024), (512, 1024, 1024))
+_PRODUCTS = (
+    (32, 128, 128),
+    (32, 128, 384),
+    (128, 128, 384),
+    (32, 1024, 1024),
+    (128, 1024, 1024),
+    (384, 384, 1024),
+    (512, 1024, 1024),
+)
 _MESSAGES = (1 << 12, 1 << 17, 1 << 20, 1 << 23)
 _POOL = 64 * _MIB  # more than a processor's cache, so that going round it finds each tensor cold
 
 
 def calibrate() -> Cluster:
-    """Call it on every rank of a started process group. It takes about ten seconds."""
+    """Call it on every rank of a started process group. It takes some forty measurements of a tenth of a second."""
     if not dist.is_initialized():
         raise ExecutionError(
             "calibrate() measures real ranks. Start a process group first, or run `autopar calibrate`."
@@ -44,13 +53,13 @@ def calibrate() -> Cluster:
 def fit(amounts: Sequence[Sequence[float]], seconds: Sequence[float]) -> list[float]:
     """The seconds that a unit of each amount takes, by least relative squares. Each accounts for a little at least."""
     shares = np.array(amounts, dtype=float) / np.array(seconds)[:, None]
-    scale = shares.max(0)
-    solution = np.linalg.lstsq(shares / scale, np.ones(len(seconds)), rcond=None)[0]
-    if solution.min() < 0.01:
-        kept = int(solution.argmax())
-        column = shares[:, kept] / scale[kept]
-        solution = np.where(np.arange(len(solution)) == kept, column.sum() / (column @ column), 0.01)
-    return (solution / scale).tolist()
+    scale, free = shares.max(0), np.ones(shares.shape[1], dtype=bool)
+    while True:
+        solution = np.full(len(free), _LEAST_SHARE)
+        solution[free] = np.linalg.lstsq((shares / scale)[:, free], np.ones(len(seconds)), rcond=None)[0]
+        if solution.min() >= _LEAST_SHARE:
+            return (solution / scale).tolist()
+        free[solution.argmin()] = False
 
 
 class _Bench:
@@ -66,12 +75,13 @@ class _Bench:
         if [name for name, _ in hosts] != [name for name in counts for _ in range(local)]:
             raise ExecutionError(f"Each host must have as many ranks as the others, numbered in a row, not {counts}.")
         overhead = self.overhead()
-        rate, matmul_bandwidth = self.products(overhead)
+        product_overhead, rate, matmul_bandwidth = self.products()
         figures: dict[str, Any] = {
             "name": f"{len(hosts)} x {nominal.name}",
             "devices_per_host": local,
             "flops": {name: self.rate(getattr(torch, name)) for name in nominal.flops} | {"float32": rate},
             "matmul_bandwidth": matmul_bandwidth,
+            "matmul_overhead_seconds": max(product_overhead - overhead, 0.0),
             "attention_efficiency": self.attention() / rate,
             "transcendental_rate": self.transcendental(),
             "update_rate": self.update(),
@@ -134,8 +144,8 @@ class _Bench:
 
         return self.seconds(work, flush.neg_) / 18
 
-    def products(self, overhead: float) -> tuple[float, float]:
-        """A linear layer's three products, thin and thick, on weights and gradients that are not in the cache."""
+    def products(self) -> tuple[float, float, float]:
+        """Overhead, rate and bandwidth of a linear layer's three products, on weights that are not in the cache."""
         amounts, seconds = [], []
         for shape in _PRODUCTS:
             rows, inner, outer = (side * self.scale for side in shape)
@@ -146,11 +156,10 @@ class _Bench:
                 product(dy, weights())
                 product_into(dy.t(), x, weights(), True)
 
-            amounts.append((2 * rows * inner * outer, 4 * (rows * inner + rows * outer + inner * outer)))
-            total = self.seconds(work) / 3
-            seconds.append(max(total - overhead, total / 2))
-        per_operation, per_byte = fit(amounts, seconds)
-        return 1 / per_operation, 1 / per_byte
+            amounts.append((1, 2 * rows * inner * outer, 4 * (rows * inner + rows * outer + inner * outer)))
+            seconds.append(self.seconds(work) / 3)
+        overhead, per_operation, per_byte = fit(amounts, seconds)
+        return overhead, 1 / per_operation, 1 / per_byte
 
     def rate(self, dtype: torch.dtype) -> float:
         side = 256 * self.scale**2 // (1 if self.scale == 1 else 4)
