@@ -48,6 +48,9 @@ def check_repeats(
     for key, (change, outline) in (before | after).items():
         if key not in before or key not in after or before[key][1] != outline:
             raise _refusal(state, change, "on every call, which a compiled program would not do again")
+    for change, _ in after.values():
+        if not varying.isdisjoint(origins(nodes_of(change.value))):
+            raise _refusal(state, change, "on every call, keeping data of earlier ones, which a program would not")
     number = numbers()
     if {key: number[node] for key, node in first.items()} != {key: number[node] for key, node in second.items()}:
         raise _refusal(state, held[0][0], "so that the second call computes something else than the first")

@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from torch import fx, nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, free_unbacked_symbols
 
 from autopar.capture.annotations import TRACING
 from autopar.capture.constants import Constants, origins
@@ -207,7 +207,12 @@ class _Tracer:
         return self.functional.node(tensor) or self._node(tensor.clone())
 
     def _nodes(self, value: Any) -> list[fx.Node]:
-        return [self._node(x) for x in traced_values(value) if isinstance(x, Tensor)]
+        """Those of the tensors in `value`, and those that read the numbers in it from tensors."""
+        found = traced_values(value)
+        nodes = [self._node(x) for x in found if isinstance(x, Tensor)]
+        if symbols := {symbol for x in found if not isinstance(x, Tensor) for symbol in free_unbacked_symbols(x)}:
+            nodes += [n for n in self.tracer.graph.nodes if not symbols.isdisjoint(n.meta.get("unbacked_bindings", ()))]
+        return nodes
 
     def _forward(self, inputs: dict[str, Tensor]) -> dict[Key, Tensor]:
         request = self.request

@@ -117,12 +117,12 @@ class Guard:
                 then = array.tobytes()
                 self._checks.append(lambda: array.tobytes() == then)
 
-    def add(self, reads: Reads, roots: Iterable[Any], values: Iterable[Tensor]) -> None:
+    def add(self, model: nn.Module, reads: Reads, roots: Iterable[Any], values: Iterable[Tensor]) -> None:
         """Watches what was read, what that and `roots` reach, and the values of the tensors `values`."""
-        roots, seen = [*roots, *global_module_hooks()], dict[int, Any]()
+        roots, seen = [*roots, *map(type, model.modules()), *global_module_hooks()], dict[int, Any]()
+        self._weights.update(map(id, [*model.parameters(), *model.buffers()]))
         for table in reads.modules.values():
             weights = [x for name in REGISTERED[:2] for x in table[name].values() if x is not None]
-            self._weights.update(map(id, weights))
             for weight in weights:
                 self.add_entries(vars(weight), filter(reads.mentioned.__contains__, vars(weight)))
             roots += [table[name] for name in REGISTERED]
@@ -136,8 +136,8 @@ class Guard:
                 self.add_entries(value, filter(used.__contains__, vars(value)))
             elif named:
                 self.add_entries(value, filter(reads.follows, contents(value)))
-                if reads.follows(None) and isinstance(value, dict):
-                    self._add_call(len, value)
+                if isinstance(value, dict):  # A new attribute may hide the class's, or a default.
+                    self._add_call(len, value) if value else self.add_table(value)
             elif is_table(value):
                 self.add_table(value)
             elif isinstance(value, ContextVar):
@@ -180,4 +180,4 @@ class Watch:
             self._guards[self._current], self._unused = Guard(), self._unused + 1
             if len(self._guards) > _REMEMBERED:
                 del self._guards[next(iter(self._guards))]
-        self._guards[self._current].add(reads, [*held, *map(type, self._model.modules())], values)
+        self._guards[self._current].add(self._model, reads, held, values)

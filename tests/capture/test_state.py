@@ -232,6 +232,16 @@ def may_raise(self, x):
     return x
 
 
+def delay_line(self, x):
+    self.line = [*self.line[1:], x.detach().mean(0)]
+    return x + self.line[0]
+
+
+def running_total(self, x):
+    self.total += x.mean().item()
+    return x
+
+
 def late_eval(self, x):
     y = self.norm(x)
     self.norm.eval()
@@ -270,6 +280,8 @@ REFUSED = {
     "an iterator": (lambda: Middle(lambda self, x: x * next(self.count), count=itertools.count()), "the iterator"),
     "a late eval()": (lambda: Middle(late_eval, norm=nn.BatchNorm1d(4)), "'training' so that the second call"),
     "a branch that may raise": (lambda: Middle(may_raise, strict=False), "torch.cond"),
+    "a delay line": (lambda: Middle(delay_line, line=[ONES()] * 4), "'line' on every call"),
+    "a running total": (lambda: Middle(running_total, total=0.0), "'total' on every call"),
     "a seed": (lambda: Middle(seeds), "seeds torch's generator"),
     "layer drop": (lambda: Middle(layer_drop, probability=0.1), "torch.cond"),
     "a branch on data": (lambda: Middle(lambda self, x: x if x.sum() > 0 else -x), "torch.cond"),

@@ -98,6 +98,33 @@ def test_a_closure_of_the_loss_function():
     assert_alike(lambda: Around(nn.Tanh()), change, loss_fn=lambda output, target: output * weight)
 
 
+class Weighted:
+    weight = 1.0
+
+    def __call__(self, output, target):
+        return output * self.weight
+
+
+class WeightedModule(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("weight", tensor(0)[0])
+
+    def forward(self, output, target):
+        return output * self.weight
+
+
+@pytest.mark.parametrize("kind", [Weighted, WeightedModule])
+def test_an_attribute_of_the_loss_function(kind):
+    loss_fn = kind()
+
+    def change(model, step):
+        if step:
+            loss_fn.weight = tensor(step)[0]
+
+    assert_alike(lambda: Around(nn.Tanh()), change, loss_fn=loss_fn)
+
+
 def test_what_was_not_read_or_is_equal_compiles_nothing():
     def change(model, step):
         model.steps_done = step
