@@ -4,7 +4,9 @@ import torch
 from autopar import Cluster, FakeMesh
 from autopar.planner.cluster import Link
 from autopar.planner.prices import Prices
+from benchmarks import prediction, workloads
 from tests.planner.small import plan_chain, plan_transformer
+from tests.ranks import run_ranks
 
 WIDTH, ROWS = 256, 4096
 WEIGHTS = 4 * 4 * WIDTH**2
@@ -64,3 +66,13 @@ def test_a_group_pays_for_the_links_that_it_uses():
     assert prices.collective("all_gather", size, "across") == pytest.approx(size * 7 / 8 / 50e9, rel=0.01)
     flat = Prices(Cluster.resolve("h100"), FakeMesh(dp=64))
     assert flat.collective("all_gather", size, "dp") == pytest.approx(size * 63 / 64 / (8 * 50e9), rel=0.02)
+
+
+def predicted_and_measured():
+    prepared = [prediction.prepare(workloads.transformer(128, 2, 512, 512), name, None) for name in prediction.PLANS]
+    return [(plan.cost.peak_bytes, peak) for plan, _, peak in prepared]
+
+
+def test_peak_memory_against_two_real_ranks():
+    for predicted, measured in run_ranks(predicted_and_measured, 2, timeout=200)[0]:
+        assert predicted == pytest.approx(measured, rel=0.1)
