@@ -14,7 +14,6 @@ _CORES = {
     aten._linalg_eigh: "2 1 2",
     aten._linalg_svd: "2 2 1 2",
     aten._linalg_solve_ex: "2 2 2 2 1 0",
-    aten.cholesky: "2 2",
     aten.geqrf: "2 2 1",
     aten.linalg_ldl_factor_ex: "2 2 1 0",
     aten.linalg_ldl_solve: "2 1 2 2",
