@@ -125,8 +125,7 @@ def fake_like(example: Any, base: torch.Tensor | None) -> torch.Tensor:
             meta = torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device="meta")
         else:
             meta = torch.empty(0, dtype=example.dtype, device="meta")
-            share_storage(meta, base)
-            meta = meta.as_strided(example.shape, example.stride(), example.storage_offset())
+            meta.set_(base.untyped_storage(), example.storage_offset(), example.shape, example.stride())
     kind, device = type(example), example.fake_device
     fake = torch.Tensor._make_subclass(kind, meta, False, dispatch_device=True, device_for_backend_keys=device)
     vars(fake).update(vars(example))
