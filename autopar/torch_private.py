@@ -203,3 +203,7 @@ without_torch_function = torch._C.DisableTorchFunction
 
 DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
 LazyGraphModule = _LazyGraphModule  # generates its code when that is first asked for
+
+
+# What torch.utils.checkpoint runs around a function, before torch 2.14 and since.
+CHECKPOINT_GENERATORS = "_checkpoint_without_reentrant_generator", "_checkpoint_without_reentrant_generator_impl"

@@ -19,7 +19,7 @@ from torch import fx, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from autopar.capture.tables import is_users
-from autopar.torch_private import next_sequence_number
+from autopar.torch_private import CHECKPOINT_GENERATORS, next_sequence_number
 
 
 class Tag(NamedTuple):
@@ -88,7 +88,8 @@ class Provenance:
             stack.enter_context(register_module_forward_hook(self._leave))
             # A checkpoint only tags its ops: run twice, it would draw its random numbers twice.
             checkpoint = torch.utils.checkpoint
-            stack.enter_context(mock.patch.object(checkpoint, "_checkpoint_without_reentrant_generator", self._region))
+            for name in CHECKPOINT_GENERATORS:
+                stack.enter_context(mock.patch.object(checkpoint, name, self._region, create=True))
             stack.enter_context(mock.patch.object(checkpoint.CheckpointFunction, "apply", self._reentrant))
             yield
 
