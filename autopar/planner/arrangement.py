@@ -17,7 +17,7 @@ from autopar.completion.storage import zero_axes
 from autopar.errors import PlanError
 from autopar.ir.mesh import PIPELINE
 from autopar.passes.lowered import batched
-from autopar.planner.cost import Accounts, Holdings, Work, combined
+from autopar.planner.cost import Accounts, Holdings, Work, by_rank, combined
 from autopar.planner.cuts import Cut, cheapest_cut, spans
 from autopar.planner.outline import Site
 from autopar.planner.prices import Prices
@@ -174,15 +174,16 @@ class Arranger:
         summary, accounts, ranks = self.summary(setting), self._accounts(setting), self.stage_ranks(setting)
         owners, (idle, flights) = np.repeat(ranks, np.diff(cut)), self._profile(setting)
         rows, held, recomputed = summary.plain.copy(), [], list[int]()
+        buffers = by_rank([work._replace(working=0.0) for work in _stage_works(rows.tolist(), cut)], ranks)
         for rank in range(self.ranks):
             own = np.flatnonzero(owners == rank)
             held.append(self._holdings(Weights.total(summary.weights[own]), setting))
             if len(own) and self.survey.problem.strategy.recompute is None:
-                free = limit - sum(accounts.resident(held[-1]))
+                free = limit - sum(accounts.resident(held[-1])) - buffers[rank].working
                 recomputed += self._to_recompute(summary, own, flights[rank] / ranks.count(rank), free)
         rows[recomputed] = summary.recomputed[recomputed]
         works = _stage_works(rows.tolist(), cut)
-        totals = [combined([work for work, at in zip(works, ranks) if at == rank]) for rank in range(self.ranks)]
+        totals = by_rank(works, ranks)
         room = [limit - sum(accounts.resident(holdings)) - work.working for holdings, work in zip(held, totals)]
         costs = accounts.costs(works, ranks, room)
         if play and len(ranks) > 1:

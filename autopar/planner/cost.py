@@ -20,6 +20,7 @@ _SGD_PASSES, _ADAMW_PASSES = 3, 7
 _UPDATE_OPS = 12  # a tensor: to hand it its gradient, to count its steps, and to take the gradient away
 _PACKING_OPS = 4
 _BUCKETS_IN_FLIGHT = 3  # one being filled, and two being reduced
+_MESSAGES_IN_FLIGHT = 4  # two receives posted ahead, and two sends not yet known to have arrived
 _GROUPS_IN_FLIGHT = 3  # one in use, one being gathered, and the latter's staging copy
 
 
@@ -156,6 +157,14 @@ class Accounts:
         )
         usual = memory_limits(tuple(stage_ranks), self.microbatches, costs)
         return replace(costs, memory_limit=tuple(min(most, max(free, 0.0)) for most, free in zip(usual, room)))
+
+
+def by_rank(works: Sequence[Work], stage_ranks: Sequence[int]) -> list[Work]:
+    """Each pipeline rank's stages together, with the messages that it has on their way in and out."""
+    ranks = range(max(stage_ranks) + 1)
+    buffers = _MESSAGES_IN_FLIGHT * max(work.message for work in works[:-1]) if len(ranks) > 1 else 0.0
+    totals = (combined([work for work, owner in zip(works, stage_ranks) if owner == rank]) for rank in ranks)
+    return [total._replace(working=total.working + buffers) for total in totals]
 
 
 def combined(works: Sequence[Work]) -> Work:

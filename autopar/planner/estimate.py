@@ -11,7 +11,7 @@ from autopar.ir.program import EVERYWHERE, LOOP, Instruction, Local, Place
 from autopar.passes.collectives import Transfer, instruction_transfers
 from autopar.passes.lowered import Lowered
 from autopar.planner.cluster import collective_traffic
-from autopar.planner.cost import Accounts, Cost, Holdings, Memory, Work, combined
+from autopar.planner.cost import Accounts, Cost, Holdings, Memory, Work, by_rank
 from autopar.planner.prices import Prices, accumulated, aliased, flops, is_view, touched
 from autopar.planner.problem import Problem, table
 from autopar.planner.strategy import Strategy
@@ -30,7 +30,7 @@ def estimate(problem: Problem, strategy: Strategy, lowered: Lowered, transfers: 
     zero = lowered.settings.zero if any(group.gathered for gs in lowered.groups.values() for group in gs) else 0
     accounts = Accounts(meter.prices, strategy, zero, count, len(state.stage_ranks))
     works = [meter.work([programs.get(Place(s, stage), []) for s in LOOP]) for stage in range(len(state.stage_ranks))]
-    own = [combined([work for work, owner in zip(works, state.stage_ranks) if owner == rank]) for rank in ranks]
+    own = by_rank(works, state.stage_ranks)
     moved = [[each for each in transfers if state.stage_ranks[each.stage] == rank] for rank in ranks]
     held = [meter.holdings(rank, moved[rank]) for rank in ranks]
     room = [limit - sum(accounts.resident(holdings)) - work.working for holdings, work in zip(held, own)]
