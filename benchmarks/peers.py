@@ -87,6 +87,9 @@ def dtensor(workload: Workload, compiled: bool) -> Step | None:
         return None
     if compiled:
         compile_blocks(model)
+        for table in (module for module in model.modules() if isinstance(module, nn.Embedding)):
+            # A compiled block fails in its backward pass if its input is a collective's pending result.
+            table.register_forward_hook(lambda module, args, output: output.clone())
 
     def step() -> torch.Tensor:
         with loss_parallel() if isinstance(model, Transformer) else nullcontext():

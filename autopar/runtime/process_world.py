@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from autopar.ir.mesh import PIPELINE, Mesh
+from autopar.runtime.allocator import keep_freed_memory
 from autopar.runtime.communicator import Blocks, Pending, then
 from autopar.runtime.process_groups import DirectLine, NativeLine
 
@@ -48,6 +49,8 @@ def process_world(mesh: Mesh, timeout: float, world: Any) -> "ProcessWorld":
 class ProcessWorld:
     def __init__(self, mesh: Mesh, timeout: float) -> None:
         self.mesh, self.rank = mesh, dist.get_rank()
+        if local_device().type == "cpu":
+            keep_freed_memory()
         self.communicators = {self.rank: ProcessCommunicator(mesh, timeout)}
 
     def run(self, work: Callable[[int], T]) -> list[T]:
