@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from autopar.errors import ExecutionError
 from autopar.ir.mesh import DEFAULT_TIMEOUT
+from autopar.runtime.host import patient_threads
 
 T = TypeVar("T")
 WORDS = 32
@@ -25,7 +26,7 @@ class Peers:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.failures = 0  # of this rank's calls, after which messages may be left in the programs' groups
         limit = timedelta(seconds=timeout)
-        with self.waiting():
+        with self.waiting(), patient_threads():
             # Gloo aborts the process when a message is longer than expected. All of this group's have one length.
             self._words: Any = dist.new_group(backend="gloo", timeout=limit)
             self.host: Any = dist.new_group(backend="gloo", timeout=limit)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from autopar.ir.mesh import PIPELINE, Mesh
-from autopar.runtime.allocator import keep_freed_memory
+from autopar.runtime.host import keep_freed_memory, patient_threads
 from autopar.runtime.communicator import Blocks, Pending, then
 from autopar.runtime.process_groups import DirectLine, NativeLine
 
@@ -38,7 +38,8 @@ def own_group(mesh: Mesh, dims: Sequence[str], timeout: float) -> Any:
     lines = ids.movedim(positions, list(range(-len(dims), 0))).reshape(
         -1, ids.numel() // mesh.select(**dict.fromkeys(dims, 0)).size()
     )
-    return dist.new_subgroups_by_enumeration(lines.tolist(), timeout=timedelta(seconds=timeout))[0]
+    with patient_threads():
+        return dist.new_subgroups_by_enumeration(lines.tolist(), timeout=timedelta(seconds=timeout))[0]
 
 
 @cache
