@@ -207,3 +207,8 @@ LazyGraphModule = _LazyGraphModule  # generates its code when that is first aske
 
 # What torch.utils.checkpoint runs around a function, before torch 2.14 and since.
 CHECKPOINT_GENERATORS = "_checkpoint_without_reentrant_generator", "_checkpoint_without_reentrant_generator_impl"
+
+
+def recomputing() -> bool:
+    """Whether a backward pass is running forward code again, which it does with gradients turned on."""
+    return torch._C._current_graph_task_id() != -1 and torch.is_grad_enabled()

@@ -1,4 +1,4 @@
-"""The models that the benchmarks train: a plain Llama-like transformer at several sizes, and stock Hugging Face ones."""
+"""The models that the benchmarks train: a Llama-like transformer at several sizes, and stock Hugging Face ones."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -104,7 +104,9 @@ STOCK = {
     ),
     "gpt2": Workload(_stock("AutoModelForCausalLM", "gpt2", **_SIZES, **_TEXT), _tokens(512, 8192)),
     "vit": Workload(
-        _stock("AutoModelForImageClassification", "vit", intermediate_size=1024, image_size=128, num_labels=10, **_SIZES),
+        _stock(
+            "AutoModelForImageClassification", "vit", intermediate_size=1024, image_size=128, num_labels=10, **_SIZES
+        ),
         _seeded(lambda: {"pixel_values": torch.randn(ROWS, 3, 128, 128), "labels": torch.randint(10, (ROWS,))}),
     ),
 }

@@ -9,6 +9,11 @@ import torch
 from autopar.ir.context import DistributedContext
 from autopar.ir.program import Instruction, Local, Place
 
+# How the runtime treats gradients, which the cost model must know too.
+REDUCTIONS_IN_FLIGHT = 2  # each may hold a second copy of its bucket
+# A product's operands wait for later micro-batches' while they are this small beside the gradient, each and in all.
+THIN_SHARE, HELD_SHARE = 1 / 8, 1 / 4
+
 _BUCKETS, _SMALLEST, _LARGEST = 8, 1 << 20, 1 << 27
 
 

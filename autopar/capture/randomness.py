@@ -13,7 +13,7 @@ import torch
 
 from autopar.rules.pointwise import checked
 from autopar.rules.random import random_bits, sample
-from autopar.torch_private import named_arguments
+from autopar.torch_private import named_arguments, recomputing
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -42,9 +42,14 @@ class Randomness:
     def __init__(self) -> None:
         self._streams = itertools.count()
 
+    def _stream(self) -> int:
+        # Restoring torch's generator would not bring back a hashed draw.
+        _require(not recomputing(), "to run once, not again in a backward pass. Recompute with torch.utils.checkpoint")
+        return next(self._streams)
+
     def bits(self, shape: Sequence[Any], wide: bool = False) -> Tensor:
         indices = [torch.arange(size, device=self.seed.device) for size in shape]
-        return random_bits(self.seed, next(self._streams), indices, wide)
+        return random_bits(self.seed, self._stream(), indices, wide)
 
     def mask(self, shape: Sequence[Any], probability: float) -> Tensor:
         """True with the given probability."""
@@ -97,7 +102,7 @@ class Randomness:
         return result.to(arguments["device"]) if arguments.get("device") else result
 
     def sample(self, name: str, parameters: Sequence[Tensor]) -> Tensor:
-        return sample(self.seed, next(self._streams), name, list(parameters))
+        return sample(self.seed, self._stream(), name, list(parameters))
 
 
 def _dropout(source: Randomness, a: Arguments, shape: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

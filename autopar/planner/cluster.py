@@ -194,9 +194,9 @@ def _local_cpus() -> Cluster:
         # Without torchrun, as on a fake mesh, any number of ranks stay on this host.
         devices_per_host=int(ranks or 2**20),
         memory_bytes=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // int(ranks or 1),
-        flops={"bfloat16": 5e10, "float16": 2.5e10, "float32": 5e10, "float64": 2.5e10},
-        memory_bandwidth=1e10,
+        flops={"bfloat16": 1e11, "float16": 5e10, "float32": 1e11, "float64": 5e10},
+        memory_bandwidth=2e10,
         op_overhead_seconds=5e-6,
-        within_host=Link(latency=1.5e-4, bandwidth=1e9),
+        within_host=Link(latency=1e-4, bandwidth=2e9),
         between_hosts=Link(latency=3e-4, bandwidth=5e8),
     )

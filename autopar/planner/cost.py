@@ -10,6 +10,7 @@ from typing import NamedTuple
 from pydantic import BaseModel, ConfigDict, Field
 
 from autopar.ir.mesh import PIPELINE
+from autopar.passes.lowered import REDUCTIONS_IN_FLIGHT
 from autopar.planner.prices import Prices
 from autopar.planner.strategy import MAX_MICROBATCHES, Strategy
 from autopar.schedules import Costs
@@ -19,7 +20,6 @@ from autopar.schedules.zero_bubble import memory_limits
 _SGD_PASSES, _ADAMW_PASSES = 3, 7
 _UPDATE_OPS = 12  # a tensor: to hand it its gradient, to count its steps, and to take the gradient away
 _PACKING_OPS = 4
-_BUCKETS_IN_FLIGHT = 3  # one being filled, and two being reduced
 _MESSAGES_IN_FLIGHT = 4  # two receives posted ahead, and two sends not yet known to have arrived
 _GROUPS_IN_FLIGHT = 3  # one in use, one being gathered, and the latter's staging copy
 
@@ -107,7 +107,7 @@ class Accounts:
         stored, gradients, state, copies = self.resident(held)
         if self.zero:
             # By the time that more buckets are in flight, the backward pass has freed some of its own memory.
-            gradients += max(0.0, (_BUCKETS_IN_FLIGHT - 1) * held.bucket - working - activations / 2)
+            gradients += max(0.0, REDUCTIONS_IN_FLIGHT * held.bucket - working - activations / 2)
         # On a GPU the stock optimizers work on all tensors at once, with one temporary each.
         scratch = 2 * held.largest if self.prices.cluster.device_type == "cpu" else held.trained
         update = (stored, held.trained, state, 0.0, 0.0, scratch if state else 0.0)

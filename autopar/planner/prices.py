@@ -12,6 +12,7 @@ import torch
 
 from autopar.ir.graph import Graph, Op
 from autopar.ir.mesh import Mesh
+from autopar.passes.lowered import HELD_SHARE, THIN_SHARE
 from autopar.planner.cluster import Cluster
 from autopar.rules.attention import attention, attention_backward
 from autopar.rules.rule import Rule
@@ -24,7 +25,6 @@ _TRANSCENDENTAL = frozenset(
     for name in "exp log tanh sigmoid erf silu silu_backward gelu gelu_backward softplus _softmax _log_softmax".split()  # noqa: SIM905
 )
 _CAUSAL_BLOCK = 256  # a causal kernel skips whole blocks of keys only
-_HELD_SHARE = 1 / 4  # of a gradient's size, which the operands of waiting products may reach
 _LAUNCHING_OPS = 8  # to allocate, cut into blocks, launch and wait
 
 
@@ -54,7 +54,7 @@ def touched(op: Op | None, operands: Sequence[float], results: Sequence[float]) 
 
 def accumulated(size: float, operands: float, microbatches: int) -> float:
     """The bytes of a gradient that one micro-batch's product touches. Thin ones wait, and are multiplied together."""
-    together = int(_HELD_SHARE * size / operands) + 1 if 0 < operands <= _HELD_SHARE * size / 2 else 1
+    together = int(HELD_SHARE * size / operands) + 1 if 0 < operands <= THIN_SHARE * size else 1
     return size * (2 * -(-microbatches // together) - 1) / microbatches
 
 

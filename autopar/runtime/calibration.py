@@ -1,7 +1,7 @@
 """Measures the ranks at hand, for the planner's cost model.
 
 All ranks run each measurement at once, since in training they also compete for caches, memory and links. Each figure
-is the slowest rank's median, so that all return the same `Cluster`. No part of this has been run on a GPU.
+is the slowest rank's mean, so that all return the same `Cluster`. No part of this has been run on a GPU.
 """
 
 import itertools
@@ -121,7 +121,8 @@ class _Bench:
         start = time.perf_counter()
         once()
         count = min(max(int(_SECONDS / self._slowest(time.perf_counter() - start)), 3), 2000)
-        return self._slowest(statistics.median(once() for _ in range(count)))
+        # A step adds up many ops, the slow ones too, so the mean is what counts; but not one outlier.
+        return self._slowest(statistics.mean(sorted(once() for _ in range(count))[:-1]))
 
     def _synchronise(self) -> None:
         if self.device.type == "cuda":

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-import torch.distributed as dist
 from torch import nn
 
 from autopar.capture import Captured, capture, without_collection
@@ -23,6 +22,7 @@ from autopar.planner.search import search
 from autopar.planner.strategy import Strategy
 from autopar.planner.validation import check_decisions, check_model, check_parameters
 from autopar.runtime.executable import Executable
+from autopar.runtime.peers import peers
 from autopar.runtime.weights import Weights
 
 
@@ -108,6 +108,4 @@ def _agreed(cluster: Cluster, mesh: Mesh) -> Cluster:
     """Hosts differ a little in what they report, and all ranks must plan from the same figures: rank 0's."""
     if not isinstance(mesh, ProcessMesh):
         return cluster
-    text = [cluster.model_dump_json()]
-    dist.broadcast_object_list(text, 0)
-    return Cluster.model_validate_json(text[0])
+    return Cluster.model_validate_json(peers().objects(cluster.model_dump_json())[0])

@@ -15,7 +15,7 @@ from torch import Tensor
 from autopar.ir.geometry import Coordinates
 from autopar.ir.layout import REPLICATED
 from autopar.ir.storage import Storage
-from autopar.passes.lowered import Bucket
+from autopar.passes.lowered import HELD_SHARE, REDUCTIONS_IN_FLIGHT, THIN_SHARE, Bucket
 from autopar.runtime.communicator import Communicator, Pending, then
 from autopar.runtime.gathering import cuts
 from autopar.runtime.kernels import product_into
@@ -23,9 +23,6 @@ from autopar.runtime.resharding import scatter
 from autopar.torch_private import storage_users
 
 _ALIGNMENT = 32  # elements. A kernel's rounding can depend on its output's address, and replicas must not differ.
-_IN_FLIGHT = 2  # reductions; each may hold a second copy of its bucket
-# A product's operands wait for later micro-batches' while they are this small beside the gradient, each and in all.
-_THIN, _MOST_HELD = 1 / 8, 1 / 4
 
 Memory = tuple[Tensor, list[Tensor]]  # flat, and views of it
 
@@ -100,7 +97,7 @@ class Gradients:
         bucket, held = self.fixed.buckets[self.fixed.bucket_of[name]], self._held.setdefault(name, [])
         held.append((left, right))
         share = (left.numel() + right.numel()) / max(left.shape[0] * right.shape[1], 1)
-        if bucket.contributions < 2 * len(bucket.names) or share > _THIN or share * len(held) > _MOST_HELD:
+        if bucket.contributions < 2 * len(bucket.names) or share > THIN_SHARE or share * len(held) > HELD_SHARE:
             self._multiply(name)
         self._arrived(name)
 
@@ -139,7 +136,7 @@ class Gradients:
             return
         for waiting in (name for name in bucket.names if name in self._held):
             self._multiply(waiting)
-        if len(self._reducing) == _IN_FLIGHT:
+        if len(self._reducing) == REDUCTIONS_IN_FLIGHT:
             self._reducing.popleft()()
         first, *rest = (*bucket.scattered, *bucket.reduced)
         pending = self._along(index, first, self._memory.pop(index))

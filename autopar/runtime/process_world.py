@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from autopar.ir.mesh import PIPELINE, Mesh
-from autopar.runtime.host import keep_freed_memory, patient_threads
 from autopar.runtime.communicator import Blocks, Pending, then
+from autopar.runtime.host import keep_freed_memory, patient_threads
 from autopar.runtime.process_groups import DirectLine, NativeLine
 
 T = TypeVar("T")

@@ -36,8 +36,10 @@ def aliases_of(module: nn.Module) -> dict[str, str]:
 def check_agreement(name: str, first: Tensor, second: Tensor) -> None:
     if torch.equal(first, second):
         return
-    tolerance = torch.finfo(first.dtype).eps ** 0.5 if first.is_floating_point() and first.is_cuda else 0.0
-    if not torch.allclose(first, second, tolerance, tolerance, equal_nan=True):  # CUDA adds in no fixed order
+    # A kernel's rounding can depend on its tensors' strides and addresses, and CUDA adds in no fixed order.
+    share = torch.finfo(first.dtype).eps ** 0.75 if first.is_floating_point() else 0.0
+    tolerance = share and share * first.nan_to_num(0.0, 0.0, 0.0).abs().max().item()
+    if not torch.allclose(first, second, 0.0, tolerance, equal_nan=True):
         raise ExecutionError(f"The replicas of {name} differ between ranks. A custom op or rule may be at fault.")
 
 

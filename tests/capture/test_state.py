@@ -423,3 +423,22 @@ def test_a_branch_that_only_raises_is_checked_on_every_step(function):
     with pytest.raises(autopar.Error, match=f"check in module 'middle' at {__file__}:"):
         model.step(x)
     assert compiles(model) == 1
+
+
+class OwnCheckpoint(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return nn.functional.dropout(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.enable_grad():
+            x = ctx.saved_tensors[0].detach().requires_grad_()
+            return torch.autograd.grad(nn.functional.dropout(x), x, gradient)
+
+
+def test_a_recomputation_that_would_draw_other_masks_is_refused():
+    model = autopar.compile(nn.Linear(4, 4), autopar.FakeMesh(dp=2), loss_fn=lambda y, _: OwnCheckpoint.apply(y).sum())
+    with pytest.raises(autopar.Error, match=r"torch\.utils\.checkpoint"):
+        model.step(torch.ones(2, 4))
