@@ -91,7 +91,7 @@ def inductor_compile(module: torch.fx.GraphModule, examples: list[torch.Tensor])
     """The generated code itself. Its caller checks shapes and strides, so it does not."""
     from torch._inductor import compile
 
-    return compile(module, examples, {"size_asserts": False})
+    return compile(module, [*examples], {"size_asserts": False})
 
 
 _FUNCTIONALIZE = torch._C.DispatchKey.Functionalize

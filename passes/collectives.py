@@ -31,6 +31,7 @@ class Transfer(NamedTuple):
     phase: str  # a section's name, "parameters" or "gradients"
     op: Op | None = None
     calls: int = 1
+    parameter: str | None = None  # of a bucket, which serves no one op: its first
 
 
 def transfers(lowered: Lowered) -> Iterator[Transfer]:
@@ -46,7 +47,9 @@ def transfers(lowered: Lowered) -> Iterator[Transfer]:
             size = sum(map(lowered.parameter_elements, bucket.names)) * bucket.dtype.itemsize
             for axis in (*bucket.scattered, *bucket.reduced):
                 kind = CollectiveKind.REDUCE_SCATTER if axis in bucket.scattered else CollectiveKind.ALL_REDUCE
-                yield Transfer(kind, context.axes[axis].name, size, bucket.stage, "gradients")
+                yield Transfer(
+                    kind, context.axes[axis].name, size, bucket.stage, "gradients", parameter=bucket.names[0]
+                )
                 size //= context.axes[axis].size if axis in bucket.scattered else 1
             for name in bucket.names:
                 if others := len(set(context.state.storage[name].holders) - {rank}):
@@ -55,7 +58,7 @@ def transfers(lowered: Lowered) -> Iterator[Transfer]:
                         * lowered.parameter_elements(name)
                         // max(sum(map(lowered.parameter_elements, bucket.names)), 1)
                     )
-                    yield Transfer(CollectiveKind.SEND, PIPELINE, share, bucket.stage, "gradients", None, others)
+                    yield Transfer(CollectiveKind.SEND, PIPELINE, share, bucket.stage, "gradients", None, others, name)
 
 
 def instruction_transfers(lowered: Lowered, instruction: Instruction) -> Iterator[Transfer]:
@@ -89,5 +92,7 @@ def _gathers(lowered: Lowered, rank: int, index: int, phase: str, calls: int) ->
     group, axes = lowered.groups[rank][index], lowered.context.axes
     size = sum(map(lowered.parameter_elements, group.names)) * group.dtype.itemsize
     for axis in reversed(group.gathered):
-        yield Transfer(CollectiveKind.ALL_GATHER, axes[axis].name, size, group.stage, phase, None, calls)
+        yield Transfer(
+            CollectiveKind.ALL_GATHER, axes[axis].name, size, group.stage, phase, None, calls, group.names[0]
+        )
         size //= axes[axis].size

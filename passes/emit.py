@@ -81,7 +81,7 @@ class Program:
         nodes: dict[Any, Any] = dict(written)
         for index, query in enumerate(passed):
             if query not in nodes:
-                name = query.function.__name__.strip("_")
+                name: str | None = query.function.__name__.strip("_")
                 nodes[query] = graph.create_node("call_function", operator.getitem, (sizes, index), name=name)
 
         def look_up(variable: Any) -> Any:

@@ -73,8 +73,10 @@ def in_place(graph: fx.Graph, fresh: Collection[Any]) -> None:
             continue
         for position in positions:
             operand: Any = node.args[position]
-            root = owner.get(operand) if isinstance(operand, fx.Node) else None
-            if root is None or last_use[root] != index or kept.get(root, index) < index:
+            if not isinstance(operand, fx.Node) or operand not in owner:
+                continue
+            root = owner[operand]
+            if last_use[root] != index or kept.get(root, index) < index:
                 continue
             if any(root in roots[other] for other in node.all_input_nodes if other is not operand):
                 continue

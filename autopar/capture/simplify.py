@@ -5,7 +5,7 @@ A rewrite gets the builder, the op's result, and its arguments. It returns the v
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -15,11 +15,12 @@ from autopar.rules.registry import overloads
 
 aten = torch.ops.aten
 Rewrite = Callable[..., Value | None]
+R = TypeVar("R", bound=Rewrite)
 REWRITES: dict[Any, Rewrite] = {}
 
 
-def rewrite(*targets: Any) -> Callable[[Rewrite], Rewrite]:
-    def register(function: Rewrite) -> Rewrite:
+def rewrite(*targets: Any) -> Callable[[R], R]:
+    def register(function: R) -> R:
         REWRITES.update({overload: function for target in targets for overload in overloads(target)})
         return function
 

@@ -50,7 +50,7 @@ class Split(NamedTuple):
         return part if self.outer == 1 else part.flatten(dim - 1, dim)
 
     def join(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
-        blocks = []
+        blocks: list[tuple[tuple[int, int], torch.Tensor]] = []
         for part, runs in zip(parts, self.members):
             rows = part.unflatten(self.dim, (self.outer, _length(runs) * self.inner))
             pieces = rows.split([(stop - start) * self.inner for start, stop in runs] or [0], self.dim + 1)

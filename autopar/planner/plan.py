@@ -168,7 +168,8 @@ def make_plan(
     tensors = {name: _tensor_plan(context, name, value, notes) for name, value in named.items()}
     moved, collectives = list(transfers(lowered)), []
     for each in moved:
-        module, line = (each.op.module, each.op.line) if each.op else ("", "")
+        op = next(iter(graph.parameters[each.parameter].users), None) if each.parameter else each.op
+        module, line = (op.module, op.line) if op else ("", "")
         fields = {name: getattr(each, name) for name in ("kind", "mesh_dim", "bytes", "stage", "phase")}
         collectives += [Collective(**fields, module=module, line=line)] * each.calls
     return Plan(

@@ -13,7 +13,7 @@ T = TypeVar("T")
 Pending = Callable[[], T]
 Blocks = Sequence[Tensor]  # of one type and any strides; they travel together, so that a bucket is one call
 
-REDUCERS = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+REDUCERS: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
 class Communicator(Protocol):

@@ -25,7 +25,7 @@ class Invocation:
         self.keys = [key for key in self.captured.graph.outputs if key[0] == "output"]
         self.parameters = [name for name in weights.own_dtypes if weights.get(name).requires_grad]
         self.inputs = [name for name, tensor in call.arguments.tensors.items() if tensor.requires_grad]
-        self.leaves = [*map(weights.get, self.parameters), *map(call.arguments.tensors.get, self.inputs)]
+        self.leaves = [*map(weights.get, self.parameters), *(call.arguments.tensors[name] for name in self.inputs)]
         self.runs: dict[int, Run] | None = None
 
     def outputs(self) -> dict[str, Tensor]:

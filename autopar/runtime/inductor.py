@@ -62,9 +62,8 @@ def _fusable(node: fx.Node) -> bool:
     if instruction is None or instruction.rule is None:
         return False
     plain = all(x.dtype and not x.dtype.is_complex for x in (*instruction.operands, *instruction.results))
-    return plain and (
-        node.target is hashed_bits or name in _FUSABLE or (bool(name) and torch.Tag.pointwise in node.target.tags)
-    )  # type: ignore[union-attr]
+    pointwise = bool(name) and torch.Tag.pointwise in instruction.target.tags
+    return plain and (pointwise or name in _FUSABLE or node.target is hashed_bits)
 
 
 def fuse(source: fx.Graph) -> fx.Graph:

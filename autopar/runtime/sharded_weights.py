@@ -110,7 +110,7 @@ class ShardedWeights(Weights):
         return {name: parameter.memory.local for name, parameter in zip(self.own_dtypes, self._parameters)}
 
     def gradients(self, names: Collection[str], by_rank: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
-        found, gradients = by_rank[0], {}
+        found, gradients = by_rank[0], dict[str, Tensor]()
         for name in names:
             memory = self.get(name).memory
             local = found.pop(name, None)
