@@ -35,7 +35,8 @@ def activations(schedule: str, microbatches: int, **strategy: Any) -> float:
     """The peak of a step after the first, with two rows of 128 tokens in each micro-batch."""
     ids = torch.randint(512, (2 * microbatches, 128), generator=torch.Generator().manual_seed(0))
     chosen = autopar.Strategy(schedule=schedule, microbatches=microbatches, **{"recompute": False} | strategy)
-    model = autopar.compile(transformer(128, 4, 256, 512).build(), autopar.ProcessMesh(pp=2), strategy=chosen)
+    mesh, halves = autopar.ProcessMesh(pp=2), {"layers.1": 0, "layers.2": 1}
+    model = autopar.compile(transformer(128, 4, 256, 512).build(), mesh, stages=halves, strategy=chosen)
     model.step(ids, ids)
     model.zero_grad()
     return allocated(lambda: model.step(ids, ids))[0]

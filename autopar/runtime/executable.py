@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from autopar import schedules
-from autopar.capture import Captured
+from autopar.capture import Captured, without_collection
 from autopar.ir.geometry import Grid
 from autopar.ir.graph import Source, Value
 from autopar.ir.layout import REPLICATED, Layout, Role, placed
@@ -106,7 +106,8 @@ class Executable:
 
     def runner(self, module: fx.GraphModule) -> Callable[..., Any]:
         if module not in self._runners:
-            self._runners[module] = self.backend(module)
+            with without_collection():
+                self._runners[module] = self.backend(module)
         return self._runners[module]
 
     def for_rank(self, rank: int) -> "RankProgram":
@@ -149,6 +150,7 @@ class RankProgram:
     def buckets(self) -> Buckets:
         return Buckets(self._buckets, *self._where, self.executable.graph.device)
 
+    @without_collection()
     def modules(self, grid: Grid) -> dict[Place, list[tuple[fx.GraphModule, list[Any]]]]:
         count = self.executable.context.state.microbatches
         programs = {place: program for place in self.places if (program := self.executable.program(place))}

@@ -57,6 +57,7 @@ class Run:
         self._outboxes: dict[tuple[Place, int], Any] = {}
         self._sending: dict[Action, list[Pending[object]]] = {}
         self._receipts = _receipts(self.executable.schedule, program.position) if self.pipelined else {}
+        self._expected: set[Action] = set()  # sends whose receives are known to be posted
         self._doing: object = "its start"
 
     def whole(self) -> tuple[dict[Key, Tensor], dict[str, Tensor]]:
@@ -134,8 +135,10 @@ class Run:
         rank = self.rank
         rank.microbatch, rank.frame, rank.outbox = microbatch, self._frames[place.stage, microbatch], ()
         rank.inbox = [arrival() for arrival in self._inboxes.pop((place, microbatch), ())]
-        if self._sending and any(map(Tensor.numel, rank.inbox)):
-            self._release(self._receipts.get(Action(place.stage, _RECEIVED[place.section], microbatch), ()))
+        if any(map(Tensor.numel, rank.inbox)):
+            self._expected.update(self._receipts.get(Action(place.stage, _RECEIVED[place.section], microbatch), ()))
+            # The latest may still be on its way.
+            self._release([send for send in list(self._sending)[:-1] if send in self._expected])
         self._call(place, microbatch)
         if rank.outbox:
             following = Place(place.section, place.stage + _ONWARD[place.section])
