@@ -10,7 +10,7 @@ from autopar.ir.context import DistributedContext
 from autopar.ir.program import Instruction, Local, Place
 
 # How the runtime treats gradients, which the cost model must know too.
-REDUCTIONS_IN_FLIGHT = 2  # each may hold a second copy of its bucket
+REDUCTIONS_IN_FLIGHT = 2  # under ZeRO, where each holds its whole gradients until it is done
 # A product's operands wait for later micro-batches' while they are this small beside the gradient, each and in all.
 THIN_SHARE, HELD_SHARE = 1 / 8, 1 / 4
 

@@ -5,9 +5,11 @@ that can go on. So runs repeat exactly, and when no rank can go on, that is a de
 """
 
 import functools
+import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -32,6 +34,12 @@ class _Meeting:
     results: Any = None
 
 
+def _held_lock() -> threading.Lock:
+    lock = threading.Lock()
+    lock.acquire()
+    return lock
+
+
 class FakeWorld:
     def __init__(self, mesh: Mesh) -> None:
         if mesh.size() > MAX_RUNNING_RANKS:
@@ -42,13 +50,14 @@ class FakeWorld:
         self.communicators = {rank: FakeCommunicator(self, rank) for rank in mesh.process_ids}
         self.meetings: dict[Any, _Meeting] = {}
         self.counts: Counter[Any] = Counter()
+        self._pool: tuple[int, futures.ThreadPoolExecutor] | None = None  # kept, as new threads start with cold memory
 
     def run(self, work: Callable[[int], T]) -> list[T]:
         """Calls `work` for every rank."""
         ranks, results = self.mesh.process_ids, dict[int, T]()
         self.meetings.clear()
         self.counts.clear()
-        self._turns = {rank: threading.Semaphore(0) for rank in ranks}
+        self._turns = {rank: _held_lock() for rank in ranks}
         self._waiting: dict[int, tuple[Callable[[], bool], Any]] = dict.fromkeys(ranks, (lambda: True, "its start"))
         self._failure: BaseException | None = None
 
@@ -60,17 +69,16 @@ class FakeWorld:
                 self._failure = self._failure or error
             self._hand_over()
 
-        threads = [threading.Thread(target=main, args=(rank,), daemon=True) for rank in ranks]
-        for thread in threads:
-            thread.start()
+        if self._pool is None or self._pool[0] != os.getpid():  # threads do not survive a fork
+            self._pool = os.getpid(), futures.ThreadPoolExecutor(len(ranks), "autopar-rank")
+        others = [self._pool[1].submit(main, rank) for rank in ranks[1:]]
         self._hand_over()
+        main(ranks[0])
         try:
-            for thread in threads:
-                thread.join()
+            futures.wait(others)
         except KeyboardInterrupt as interrupt:
             self._failure = interrupt
-            for thread in threads:
-                thread.join()
+            futures.wait(others)
         if self._failure:
             raise self._failure
         for (dim, line, _), meeting in self.meetings.items():
@@ -85,7 +93,11 @@ class FakeWorld:
             self._await_turn(rank)
 
     def _await_turn(self, rank: int) -> None:
-        self._turns[rank].acquire()
+        try:
+            self._turns[rank].acquire()
+        except KeyboardInterrupt as interrupt:  # in the caller's thread, while another rank has the turn
+            self._failure = interrupt
+            self._turns[rank].acquire()
         if self._failure:
             raise _Stopped
 

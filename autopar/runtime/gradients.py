@@ -136,7 +136,7 @@ class Gradients:
             return
         for waiting in (name for name in bucket.names if name in self._held):
             self._multiply(waiting)
-        if len(self._reducing) == REDUCTIONS_IN_FLIGHT:
+        if bucket.scattered and len(self._reducing) >= REDUCTIONS_IN_FLIGHT:
             self._reducing.popleft()()
         first, *rest = (*bucket.scattered, *bucket.reduced)
         pending = self._along(index, first, self._memory.pop(index))

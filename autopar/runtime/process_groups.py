@@ -1,7 +1,8 @@
 """The collectives of one line of real ranks, by the cheapest means that the back end has.
 
 NCCL gets its own collectives, on packed buffers. Gloo's take several rounds through a worker thread, and its
-reduce-scatter is a whole all-reduce; so there each block goes straight to its peer, and only small ones are packed.
+reduce-scatter is a whole all-reduce; so there, but for large all-reduces and broadcasts, each block goes straight to
+its peer, and only small ones are packed.
 """
 
 import functools
@@ -16,7 +17,7 @@ from autopar.runtime.communicator import REDUCERS, Blocks, Pending, then
 
 _OPERATIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 _OWN_MESSAGE = 1 << 17  # bytes from which a copy costs more than a message
-_ONE_ROUND = 1 << 16  # bytes up to which an all-reduce among more than two is latency alone
+_ONE_ROUND = 1 << 18  # bytes up to which sending everything to everyone beats Gloo's ring
 
 
 def _count(blocks: Blocks) -> int:
@@ -90,7 +91,7 @@ class NativeLine:
 class DirectLine(NativeLine):
     def all_reduce(self, tensor: Tensor, reduction: str) -> Pending[Tensor]:
         count = len(self.numbers)
-        if count > 2 and tensor.nbytes * count > _ONE_ROUND:
+        if tensor.nbytes * (count - 1) > _ONE_ROUND:
             return super().all_reduce(tensor, reduction)
         copies = [tensor if member == self.member else torch.empty_like(tensor) for member in range(count)]
         pending, reduce = self._swap([[tensor]] * count, [[copy] for copy in copies]), REDUCERS[reduction]
