@@ -32,11 +32,11 @@ make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 truncated_normal = torch.nn.init._no_grad_trunc_normal_
 
 
-@contextmanager
-def compiling() -> Iterator[None]:
+def compiling() -> AbstractContextManager[Any]:
     """Makes `torch.compiler.is_compiling()` true, which tells libraries not to branch on a tensor's values."""
-    with mock.patch.object(torch.compiler, "_is_compiling_flag", True):
-        yield
+    if torch.__version__ < "2.13":
+        return mock.patch.object(torch.compiler, "_is_compiling_flag", True)
+    return torch.compiler._compile_session_context()
 
 
 def storage_users(tensor: torch.Tensor) -> int:
