@@ -28,6 +28,7 @@ bench: $(READY)
 	$(BENCH).steps
 	$(BENCH).steps --no-onednn
 	$(BENCH).steps --backend inductor
+	$(BENCH).steps 192,3,1024 640,2,256 64,10,128
 	$(BENCH).schedules
 	$(BENCH).memory
 	$(BENCH).compile_time
@@ -36,3 +37,4 @@ bench: $(READY)
 	$(BENCH).prediction
 	$(BENCH).plans
 	$(BENCH).survey
+	$(BIN)/python -m tests.rules.test_opinfo
