@@ -13,15 +13,15 @@ from torch import Tensor
 
 from autopar.errors import ExecutionError
 from autopar.runtime.calls import Call, Mode
+from autopar.runtime.driver import Driver
 from autopar.runtime.executor import Run
-from autopar.runtime.session import Session
 
 
 class Invocation:
-    def __init__(self, session: Session, call: Call, reopen: Callable[[Mode, Sequence[Tensor]], Call]) -> None:
-        self.session, self.call, self.reopen = session, call, reopen
-        self.captured, weights = call.bound.executable.captured, session.weights
-        self.sources = session.sources(call)
+    def __init__(self, driver: Driver, call: Call, reopen: Callable[[Mode, Sequence[Tensor]], Call]) -> None:
+        self.driver, self.call, self.reopen = driver, call, reopen
+        self.captured, weights = call.bound.executable.captured, driver.weights
+        self.sources = driver.sources(call)
         self.keys = [key for key in self.captured.graph.outputs if key[0] == "output"]
         self.parameters = [name for name in weights.own_dtypes if weights.get(name).requires_grad]
         self.inputs = [name for name, tensor in call.arguments.tensors.items() if tensor.requires_grad]
@@ -36,10 +36,10 @@ class Invocation:
         for key, tensor in self.sources.items() if self.captured.differentiated else ():
             if key[0] == "input" or key in self.captured.graph.outputs:
                 self.sources[key] = tensor.clone()  # the backward pass needs it as it was
-        self.runs = self.session.start(self.call, self.sources)
-        outputs = self.session.forward(self.call, self.runs)
+        self.runs = self.driver.start(self.call, self.sources)
+        outputs = self.driver.forward(self.call, self.runs)
         results = tuple(outputs[key].clone(memory_format=torch.contiguous_format) for key in self.keys)
-        self.session.write_back(self.call, outputs)
+        self.driver.write_back(self.call, outputs)
         self.versions = self._versions()
         return results
 
@@ -51,20 +51,20 @@ class Invocation:
             raise ExecutionError(
                 "A parameter was changed in place between a forward and its backward. Update after it."
             )
-        session, call, runs, self.runs = self.session, self.call, self.runs, None
+        driver, call, runs, self.runs = self.driver, self.call, self.runs, None
         given = {key: cotangent for key, cotangent in zip(self.keys, cotangents) if cotangent is not None}
         mode = Mode(False, True, tuple(given), True)
         if runs is None or tuple(given) != self.captured.differentiated:
             call, part = self.reopen(mode, list(given.values())), Run.whole
-            runs = session.start(call, self.sources | session.cotangents(call, given))
+            runs = driver.start(call, self.sources | driver.cotangents(call, given))
         else:
-            call = call._replace(exchange=session.dispatcher.confirm(call, mode, list(given.values())))
+            call = call._replace(exchange=driver.dispatcher.confirm(call, mode, list(given.values())))
             part = Run.backward
             for run in runs.values():
-                run.rank.sources.update(session.cotangents(call, given))
-        outputs, gradients = session.complete(call, runs, part)
+                run.rank.sources.update(driver.cotangents(call, given))
+        outputs, gradients = driver.complete(call, runs, part)
         found = {
-            name: session.as_brought(call, name, x) for (kind, name), x in outputs.items() if kind == "input_gradient"
+            name: driver.as_brought(call, name, x) for (kind, name), x in outputs.items() if kind == "input_gradient"
         }
         return [*map(gradients.get, self.parameters), *map(found.get, self.inputs)]
 

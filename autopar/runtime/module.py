@@ -15,10 +15,10 @@ from autopar.planner.plan import Plan
 from autopar.runtime.calls import Bound, Call, Dispatcher, Mode
 from autopar.runtime.compiler import Compiler
 from autopar.runtime.differentiable import Invocation
+from autopar.runtime.driver import Driver
 from autopar.runtime.executable import Executable
 from autopar.runtime.executor import Run
 from autopar.runtime.feeding import data_group
-from autopar.runtime.session import Session
 from autopar.torch_private import calls_redirected
 
 _SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
@@ -34,7 +34,7 @@ class CompiledModel(nn.Module):
     data_size: int
     data_group: Any  # None on a fake mesh, where this one process feeds all ranks
     _dispatcher: Dispatcher
-    _session: Session
+    _driver: Driver
     _latest: Bound | None
     _guess: tuple[Key, ...] | None
 
@@ -44,7 +44,7 @@ class CompiledModel(nn.Module):
         del own["training"]
         own.update({name: vars(compiler.module)[name] for name in _SHARED})
         own.update(module=compiler.module, compiler=compiler, metrics={})
-        own.update(_dispatcher=dispatcher, _session=Session(dispatcher), _latest=None, _guess=None)
+        own.update(_dispatcher=dispatcher, _driver=Driver(dispatcher), _latest=None, _guess=None)
         group = data_group(compiler.mesh) if dispatcher.real else None
         own.update(data_rank=dispatcher.data_rank, data_size=dispatcher.data_size, data_group=group)
 
@@ -116,7 +116,7 @@ class CompiledModel(nn.Module):
             self._guess = mode.differentiate
             return as_now(mode, cotangents)
 
-        return self._output(call, Invocation(self._session, call, reopen).outputs())
+        return self._output(call, Invocation(self._driver, call, reopen).outputs())
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """The original's `generate`, with each of its forward passes compiled, and so without a key-value cache."""
@@ -140,14 +140,14 @@ class CompiledModel(nn.Module):
         return call
 
     def _run(self, call: Call, cotangents: Mapping[Key, Tensor], losses: list[Tensor] | None, with_output: bool) -> Any:
-        session, (executable, grid) = self._session, call.bound
-        runs = session.start(call, session.sources(call) | session.cotangents(call, cotangents))
-        outputs, gradients = session.complete(call, runs, Run.whole)
+        driver, (executable, grid) = self._driver, call.bound
+        runs = driver.start(call, driver.sources(call) | driver.cotangents(call, cotangents))
+        outputs, gradients = driver.complete(call, runs, Run.whole)
         # A result may be a view of an input, a buffer or a parameter, or lie in memory that the next call uses again.
         kept = {key: x.clone() for key, x in outputs.items() if key[0] in ("output", "metric", "loss", "losses")}
-        found = {n: session.as_brought(call, n, x) for (kind, n), x in outputs.items() if kind == "input_gradient"}
-        session.write_back(call, outputs)
-        session.weights.add_gradients(gradients)
+        found = {n: driver.as_brought(call, n, x) for (kind, n), x in outputs.items() if kind == "input_gradient"}
+        driver.write_back(call, outputs)
+        driver.weights.add_gradients(gradients)
         if found:
             torch.autograd.backward([call.arguments.tensors[name] for name in found], list(found.values()))
         shares, count = kept.get(("losses", "")), grid.axes[-1].size

@@ -22,7 +22,7 @@ Sources = dict[Key, Tensor]
 T = TypeVar("T")
 
 
-class Session:
+class Driver:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.dispatcher, self.compiler, self.weights = dispatcher, dispatcher.compiler, dispatcher.compiler.weights
         self._world: Any = None
