@@ -6,6 +6,13 @@ again and again, and once more at exit, takes about 40% of a short command's tim
 
 import atexit
 import gc
+import sys
 
 gc.set_threshold(200_000, 20, 20)
-atexit.register(gc.freeze)
+
+
+@atexit.register
+def _skip_last_collection() -> None:
+    # Triton's bindings print every object that is still alive at exit.
+    if "triton" not in sys.modules:
+        gc.freeze()

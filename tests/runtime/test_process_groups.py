@@ -55,3 +55,22 @@ def collectives():
 
 def test_three_ranks():
     run_ranks(collectives, 3)
+
+
+def mixed_precision():
+    from torch.distributed.device_mesh import init_device_mesh
+
+    batch, reference = text_batch(), gpt2().float()
+    reference(**batch).loss.backward()
+    meshes = [init_device_mesh("cpu", (2, 2), mesh_dim_names=names) for names in (("pp", "dp"), ("dp_shard", "tp"))]
+    for mesh, reduce_dtype in zip(meshes, (None, torch.bfloat16)):
+        strategy = autopar.Strategy(param_dtype=torch.bfloat16, reduce_dtype=reduce_dtype, zero=3, microbatches=2)
+        model = autopar.compile(gpt2().float(), mesh, strategy=strategy)
+        model.step(**batch)
+        for found, expected in zip(model.parameters(), reference.parameters()):
+            assert found.dtype == found.grad.dtype == torch.float32
+            assert 0 < (found.grad.full_tensor() - expected.grad).norm() < 0.1 * expected.grad.norm()
+
+
+def test_mixed_precision_on_a_device_mesh():
+    run_ranks(mixed_precision, 4)
