@@ -174,7 +174,9 @@ class Arranger:
         summary, accounts, ranks = self.summary(setting), self._accounts(setting), self.stage_ranks(setting)
         owners, (idle, flights) = np.repeat(ranks, np.diff(cut)), self._profile(setting)
         rows, held, recomputed = summary.plain.copy(), [], list[int]()
-        buffers = by_rank([work._replace(working=0.0) for work in _stage_works(rows.tolist(), cut)], ranks)
+        buffers = by_rank(
+            [work._replace(working=0.0) for work in _stage_works(rows.tolist(), cut)], ranks, accounts.microbatches
+        )
         for rank in range(self.ranks):
             own = np.flatnonzero(owners == rank)
             held.append(self._holdings(Weights.total(summary.weights[own]), setting))
@@ -183,7 +185,7 @@ class Arranger:
                 recomputed += self._to_recompute(summary, own, flights[rank] / ranks.count(rank), free)
         rows[recomputed] = summary.recomputed[recomputed]
         works = _stage_works(rows.tolist(), cut)
-        totals = by_rank(works, ranks)
+        totals = by_rank(works, ranks, accounts.microbatches)
         room = [limit - sum(accounts.resident(holdings)) - work.working for holdings, work in zip(held, totals)]
         costs = accounts.costs(works, ranks, room)
         if play and len(ranks) > 1:

@@ -159,10 +159,11 @@ class Accounts:
         return replace(costs, memory_limit=tuple(min(most, max(free, 0.0)) for most, free in zip(usual, room)))
 
 
-def by_rank(works: Sequence[Work], stage_ranks: Sequence[int]) -> list[Work]:
+def by_rank(works: Sequence[Work], stage_ranks: Sequence[int], microbatches: int) -> list[Work]:
     """Each pipeline rank's stages together, with the messages that it has on their way in and out."""
     ranks = range(max(stage_ranks) + 1)
-    buffers = _MESSAGES_IN_FLIGHT * max(work.message for work in works[:-1]) if len(ranks) > 1 else 0.0
+    in_flight = min(_MESSAGES_IN_FLIGHT, microbatches)  # a micro-batch is in one place at a time
+    buffers = in_flight * max(work.message for work in works[:-1]) if len(ranks) > 1 else 0.0
     totals = (combined([work for work, owner in zip(works, stage_ranks) if owner == rank]) for rank in ranks)
     return [total._replace(working=total.working + buffers) for total in totals]
 

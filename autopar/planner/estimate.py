@@ -30,7 +30,7 @@ def estimate(problem: Problem, strategy: Strategy, lowered: Lowered, transfers: 
     zero = lowered.settings.zero if any(group.gathered for gs in lowered.groups.values() for group in gs) else 0
     accounts = Accounts(meter.prices, strategy, zero, count, len(state.stage_ranks))
     works = [meter.work([programs.get(Place(s, stage), []) for s in LOOP]) for stage in range(len(state.stage_ranks))]
-    own = by_rank(works, state.stage_ranks)
+    own = by_rank(works, state.stage_ranks, state.microbatches)
     moved = [[each for each in transfers if state.stage_ranks[each.stage] == rank] for rank in ranks]
     held = [meter.holdings(rank, moved[rank]) for rank in ranks]
     room = [limit - sum(accounts.resident(holdings)) - work.working for holdings, work in zip(held, own)]
