@@ -25,7 +25,6 @@ next_sequence_number = torch.autograd._get_sequence_nr
 replay_views = torch.autograd._force_original_view_tracking
 sync_functional = torch._sync
 foreach_add_ = torch._foreach_add_
-foreach_copy_ = torch._foreach_copy_
 disable_dispatch_modes = _disable_current_modes
 disabled_torch_function = torch._C._disabled_torch_function_impl
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
