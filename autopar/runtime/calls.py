@@ -5,7 +5,7 @@ Programs are keyed on everything that a trace freezes. Calls that differ in size
 
 import inspect
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,7 +18,8 @@ from autopar.capture.watch import Watch
 from autopar.completion import batch_dims
 from autopar.errors import Error, ExecutionError
 from autopar.ir.mesh import FakeMesh
-from autopar.runtime.agreement import Exchange, Fact, Note, checksum, digest
+from autopar.runtime.agreement import Exchange, digest
+from autopar.runtime.announcement import announce, check_whole_inputs
 from autopar.runtime.compiler import Compiler
 from autopar.runtime.families import Bound, Family
 from autopar.runtime.feeding import Deal, data_ranks, deal, row_dims
@@ -29,11 +30,6 @@ __all__ = ["Arguments", "Bound", "Call", "Dispatcher", "Mode"]
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _REMEMBERED = 64
-_FEED_GLOBAL = (
-    'With inputs="global" every rank passes the same whole batch: seed the loaders alike. If each data rank loads its '
-    'own rows, as with a DistributedSampler, compile with Strategy(inputs="local").'
-)
-_FEED_LOCAL = "Ranks of one data rank must pass the same rows: give the sampler model.data_rank and model.data_size."
 
 
 class Arguments(NamedTuple):
@@ -134,7 +130,7 @@ class Dispatcher:
             dealt = self._deal(tensors, brought)
             bound = family.find(brought, dealt)  # type: ignore[assignment]
         if self.local and exchange and len(dealt.dims) < len(tensors):
-            _check_whole_inputs(tensors, dealt, exchange)
+            check_whole_inputs(tensors, dealt, exchange)
         if bound is None:
             if exchange:
                 exchange.check()
@@ -156,30 +152,8 @@ class Dispatcher:
     ) -> Exchange | None:
         if not self.real:
             return None
-        tensors, training = arguments.tensors, self.compiler.module.training
-        sums = [checksum([tensor]) for tensor in tensors.values()]
-        shapes = [tuple(tensor.shape) for tensor in tensors.values()]
-        flags = {name: value for name, value in arguments.named.items() if isinstance(value, (int, float))}
-        kinds = [(name, tensor.dtype, tensor.ndim) for name, tensor in tensors.items()]
-        call = digest(what, mode, training, flags, kinds)
-        scale = checksum(x for x in factors if x.is_cpu)  # GPUs add in no fixed order, so their bits may differ
-
-        def facts() -> Iterator[Fact]:
-            advice = _FEED_LOCAL if self.local else _FEED_GLOBAL
-            yield Fact("the call", f"{what}{' with its output' * (mode.loss and mode.output)}")
-            yield Fact("model.training", str(training))
-            yield Fact("whether gradients are enabled", str(mode.grad_enabled))
-            yield from (Fact(f"the argument {name!r}", repr(value)) for name, value in flags.items())
-            for (name, dtype, ndim), shape, total in zip(kinds, shapes, sums):
-                yield Fact(f"the argument {name!r}", f"a {ndim}-dimensional tensor of {dtype}")
-                yield Fact(f"the shape of {name!r}", str(shape), advice, own=True)
-                yield Fact(f"the values of {name!r}", f"checksum {total:08x}", advice, own=True)
-            yield Fact("the outputs that get a gradient", str(mode.differentiate))
-            yield Fact("loss_scale, or the outputs' gradients", f"checksum {scale:08x}")
-            yield Fact("the program (autocast, requires_grad, an attribute or an argument)", f"number {programs:08x}")
-
-        sizes = [*itertools.chain(*shapes), *sums] if self.local else ()
-        return Exchange(peers(), Note(call, programs, scale, digest(shapes, sums), seed), facts, self._alike, sizes)
+        training = self.compiler.module.training
+        return announce(what, arguments, mode, training, factors, programs, seed, self._alike)
 
     def confirm(self, call: Call, mode: Mode, cotangents: Sequence[Tensor]) -> Exchange | None:
         """Before the backward pass of an earlier call: all ranks must have come for that one."""
@@ -283,16 +257,6 @@ class Dispatcher:
 
 def _draw() -> int:
     return int(torch.randint(1 << 62, (), device="cpu"))
-
-
-def _check_whole_inputs(tensors: Mapping[str, Tensor], dealt: Deal, exchange: Exchange) -> None:
-    sums = zip(*(sizes[-len(tensors) :] for sizes in exchange.sizes()))
-    for name, each in zip(tensors, sums):
-        if name not in dealt.dims and len(set(each)) > 1:
-            raise ExecutionError(
-                f"{name!r} has no rows, so it belongs to the whole batch, but its values differ between the ranks. "
-                "Pass the same on all (sum a count over model.data_group), or give its rows' dimension in batch_dims."
-            )
 
 
 def _check_compiled(outcomes: Sequence[tuple[str | None, int | None, str | None]]) -> None:
