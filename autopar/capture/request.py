@@ -15,7 +15,7 @@ LOSS: Key = ("loss", "")
 
 @dataclass(frozen=True)
 class Request:
-    """One way of calling the model. Tensors are read for their shape and type alone."""
+    """One way of calling the model. Tensors are read for their shape, strides and type alone."""
 
     template: Template  # of the arguments by name, with the target under TARGET
     positional: tuple[str, ...]  # the names that were passed by position

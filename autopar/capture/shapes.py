@@ -16,6 +16,7 @@ class Shapes:
         self._symbols: dict[int, Any] = {}
         self._numbers = dict(request.symbolic)
         self._shapes = {name: tuple(tensor.shape) for name, tensor in request.inputs.items()}
+        self._strides = {name: tensor.stride() for name, tensor in request.inputs.items()}
         self._guards: Any = None
         for (name, dim), number in request.symbolic.items():
             if number not in self._symbols:
@@ -28,6 +29,23 @@ class Shapes:
     def of(self, name: str) -> list[Any]:
         shape = self._shapes[name]
         return [self._symbols.get(self._numbers.get((name, dim), -1), size) for dim, size in enumerate(shape)]
+
+    def strides(self, name: str) -> list[Any]:
+        """Strides for `of(name)` with the example's order of dimensions, gaps and broadcasts.
+
+        They decide whether `contiguous()` and `reshape()` copy or alias.
+        """
+        sizes, shape, example = self.of(name), self._shapes[name], self._strides[name]
+        strides: list[Any] = list(example)
+        if all(type(size) is int for size in sizes):
+            return strides
+        dense, dense_in_example = 1, 1  # the stride that the next dimension has if it leaves no gap
+        for dim in sorted(range(len(shape)), key=lambda dim: (example[dim], shape[dim] != 1)):
+            if example[dim]:
+                strides[dim] = dense + abs(example[dim] - dense_in_example)
+                if shape[dim] != 1:
+                    dense, dense_in_example = strides[dim] * sizes[dim], example[dim] * shape[dim]
+        return strides
 
     def bind(self, shapes: Mapping[str, torch.Size | tuple[int, ...]]) -> dict[Any, int] | None:
         """The symbols' values for inputs of these shapes, or None if the trace does not hold for them."""

@@ -18,6 +18,7 @@ from autopar.capture.constants import Constants, origins
 from autopar.capture.control_flow import control_flow
 from autopar.capture.decompositions import decompositions
 from autopar.capture.functional import Functionalizer
+from autopar.capture.patches import LOCK
 from autopar.capture.provenance import Provenance, stack, traced_call, users_line
 from autopar.capture.randomness import Randomness
 from autopar.capture.reads import Reads
@@ -133,8 +134,9 @@ class _Tracer:
         dtype, request = tensor.dtype, self.request
         if source is Source.PARAMETER and dtype.is_floating_point:
             dtype = request.param_dtype or dtype
-        shape = self.shapes.of(name) if source is Source.INPUT else tensor.shape
-        return torch.empty(shape, dtype=dtype, device=request.device)
+        if source is not Source.INPUT:
+            return torch.empty(tensor.shape, dtype=dtype, device=request.device)
+        return torch.empty_strided(self.shapes.of(name), self.shapes.strides(name), dtype=dtype, device=request.device)
 
     def _traced(self, fakes: list[Tensor]) -> None:
         recorder = Recorder(get_proxy_mode())
@@ -321,4 +323,5 @@ def loss_of(output: Any) -> Tensor:
 
 
 def trace(model: nn.Module, request: Request) -> Trace:
-    return _Tracer(model, request).run()
+    with LOCK:
+        return _Tracer(model, request).run()

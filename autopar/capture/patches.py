@@ -1,0 +1,61 @@
+"""Every temporary change to torch's own functions, under one lock.
+
+    with patched(torch, "any", replacement):
+        ...
+
+Only the thread that made a patch gets the replacement, and only while the patch lasts. Any other caller gets the
+original, even one that looked the function up meanwhile and kept it.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+LOCK = threading.RLock()  # a trace holds it from start to end
+_ABSENT: Any = object()
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.replacements: dict[tuple[int, str], Callable[..., Any]] = {}
+
+
+_thread = _Thread()
+
+
+@contextmanager
+def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Sets an attribute for all threads, so `value` itself must act as before in the others."""
+    with LOCK:
+        before = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, value)
+        try:
+            yield
+        finally:
+            if vars(owner).get(name) is value:  # Otherwise a library has since made a patch of its own, to keep.
+                delattr(owner, name) if before is _ABSENT else setattr(owner, name, before)
+
+
+@contextmanager
+def _replacing(replacements: dict[tuple[int, str], Callable[..., Any]]) -> Iterator[None]:
+    before, _thread.replacements = _thread.replacements, replacements
+    try:
+        yield
+    finally:
+        _thread.replacements = before
+
+
+@contextmanager
+def patched(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Sends this thread's calls of a module's function or a class's method to `replacement`."""
+    with LOCK:
+        key, original = (id(owner), name), getattr(owner, name)
+
+        @functools.wraps(original, updated=())
+        def switch(*args: Any, **kwargs: Any) -> Any:
+            return _thread.replacements.get(key, original)(*args, **kwargs)
+
+        with swapped(owner, name, switch), _replacing(_thread.replacements | {key: replacement}):
+            yield
