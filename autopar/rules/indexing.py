@@ -168,11 +168,19 @@ def _by_flat_position(op: Op) -> Rule:
     return uncut(op)
 
 
+def _keeps_order(op: Op) -> bool:
+    """Whether the result, read row by row, has the operand's elements in their order."""
+    if op.target is not aten.permute.default:
+        return op.target is aten.reshape.default
+    moved = [dim for dim in op.args[1] if op.operands[0].shape[dim] != 1]
+    return moved == sorted(moved)
+
+
 def _counts_up(index: Value, length: Any) -> int | None:
     """If `index` is `arange(length)`, reshaped, the dimension (from the right) along which it counts."""
     dims = [dim - index.ndim for dim, size in enumerate(index.shape) if size != 1]
     op = index.producer
-    while op is not None and op.target in (aten.reshape.default, aten.permute.default):
+    while op is not None and _keeps_order(op):
         op = op.operands[0].producer
     if op is None or len(dims) != 1 or index.shape[dims[0]] != length:
         return None
