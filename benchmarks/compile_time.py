@@ -10,7 +10,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from typing import Any
 
@@ -114,16 +113,15 @@ def jax_by_hand(layers: int, sequence: int = SEQUENCE) -> dict[str, float]:
     return {"total": time.perf_counter() - start}
 
 
-def measure(function: str, cache: str = "off", **options: int) -> dict[str, float]:
+def measure(function: str, **options: int) -> dict[str, float]:
     command = [sys.executable, "-m", __spec__.name, function, json.dumps(options)]
-    done = subprocess.run(command, env=os.environ | {"AUTOPAR_CACHE": cache}, stdout=subprocess.PIPE, check=True)
+    done = subprocess.run(command, stdout=subprocess.PIPE, check=True)
     return json.loads(done.stdout.splitlines()[-1])
 
 
 def main() -> None:
     plain = measure("plain_trace", layers=LAYERS)["total"]
-    with tempfile.TemporaryDirectory() as cache:
-        cases = {name: measure("compiled", cache, layers=LAYERS) for name in ("8B, 64 ranks", "The same, cached")}
+    cases = {"8B, 64 ranks": measure("compiled", layers=LAYERS)}
     cases |= {f"{layers} layers": measure("compiled", layers=layers) for layers in (6, 60)}
     cases |= {f"8B, {n**2:,} ranks": measure("compiled", layers=LAYERS, side=n, batch=8 * n) for n in (4, 32)}
     phases = [name for name in cases["6 layers"] if name not in ("ops", "completer")]

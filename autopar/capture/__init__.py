@@ -1,15 +1,12 @@
 """From a model and one way of calling it to the joint graph."""
 
 import gc
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from torch import nn
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from autopar.capture import cache
 from autopar.capture.convert import convert
 from autopar.capture.request import Key, Request
 from autopar.capture.shapes import Shapes
@@ -44,17 +41,8 @@ def without_collection() -> Iterator[None]:
 
 @without_collection()
 def capture(model: nn.Module, request: Request) -> Captured:
-    entry = cache.Entry(model, request)
-    if found := entry.load():
-        graph, described, reads = found
-        shapes, values = Shapes(ShapeEnv(), request), []
-    else:
-        start = time.process_time()
-        traced = trace(model, request)
-        graph, shapes, reads, values = convert(traced, request.device), traced.shapes, traced.reads, traced.values_read
-        described = traced.template, traced.differentiable, traced.differentiated
-        if traced.self_contained and time.process_time() - start > cache.SLOWEST_UNCACHED:
-            entry.store(graph, described, reads)
+    traced = trace(model, request)
+    graph = convert(traced, request.device)
     if request.watch:
-        request.watch.record(reads, request.held, values, changed=not found and traced.changed_state)
-    return Captured(graph, shapes, *described)
+        request.watch.record(traced.reads, request.held, traced.values_read, traced.changed_state)
+    return Captured(graph, traced.shapes, traced.template, traced.differentiable, traced.differentiated)

@@ -60,7 +60,6 @@ class Trace:
     differentiated: tuple[Key, ...]
     reads: Reads
     values_read: list[Tensor]  # real tensors whose values Python saw
-    self_contained: bool  # it changed no Python state, and holds no tensor of the user's
     changed_state: bool
 
 
@@ -126,7 +125,6 @@ class _Tracer:
             self.differentiated,
             self.state.reads,
             values_read=[tensor for key, tensor in self.functional.constants.read.items() if key in outside],
-            self_contained=not self.changes and not outside,
             changed_state=changed,
         )
 
