@@ -126,3 +126,24 @@ def test_a_rank_holds_about_one_tensor_beyond_its_share(tmp_path):
     save(tmp_path / "own", source)
     for growths in run_ranks(load_and_measure, 2, tmp_path):
         assert max(growths) < 2 * source[0].weight.nbytes  # of twelve
+
+
+def test_a_tensor_under_the_right_name_is_still_converted(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    kind = transformers.Qwen3VLMoeForConditionalGeneration
+    text = {**TEXT, "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 5, "head_dim": 6}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 12}
+    vision |= {"patch_size": 2, "num_position_embeddings": 4, "deepstack_visual_indexes": []}
+    source, model = (kind(kind.config_class(text_config=text, vision_config=vision)) for _ in range(2))
+    state = source.state_dict()
+    published = {name: (x.mT if ".experts." in name else x).contiguous() for name, x in state.items()}
+    assert any(published[name].shape != state[name].shape for name in state)
+    source.config.save_pretrained(tmp_path)
+    save_file(published, tmp_path / "model.safetensors")
+    load(tmp_path, model)
+    assert_close(model.state_dict(), kind.from_pretrained(tmp_path).state_dict(), rtol=0, atol=0)
+    assert_close(model.state_dict(), state, rtol=0, atol=0)
+    # A wrapper's own `state_dict` is taken as it is.
+    save_file(nn.Sequential(source).state_dict(), tmp_path / "wrapped.safetensors")
+    load(tmp_path / "wrapped.safetensors", wrapped := nn.Sequential(kind(source.config)))
+    assert_close(wrapped[0].state_dict(), state, rtol=0, atol=0)

@@ -7,6 +7,7 @@ A folder's entries, as stock tools give them back:
 
     model       the `state_dict`                optimizer   see `optimizer.py`
     extra       rank 0's values                 ranks       each rank's random state, and its `extra` where that differs
+    sharded     the sharded tensors within `extra`'s values, such as a moving average's, by name and position
 """
 
 import os
@@ -22,11 +23,20 @@ from torch import nn
 from torch.optim import Optimizer
 
 from autopar.errors import CheckpointError
-from autopar.runtime.checkpoint.extra import fingerprint, random_state, restore, restore_random_state, state_of
-from autopar.runtime.checkpoint.folder import METADATA, Folder, Key, write_folder
+from autopar.runtime.checkpoint.extra import (
+    fingerprint,
+    join_sharded,
+    random_state,
+    restore,
+    restore_random_state,
+    split_sharded,
+    state_of,
+)
+from autopar.runtime.checkpoint.folder import Folder, Key, write_folder
 from autopar.runtime.checkpoint.optimizer import OptimizerState, match_optimizer, optimizer_entries
-from autopar.runtime.checkpoint.pretrained import read_safetensors, safetensors_files
+from autopar.runtime.checkpoint.pretrained import Safetensors
 from autopar.runtime.checkpoint.ranks import Ranks
+from autopar.runtime.checkpoint.source import open_checkpoint
 from autopar.runtime.checkpoint.weights import Weights, listing, match_weights, tied_groups
 from autopar.runtime.sharded import ShardedTensor
 from autopar.runtime.sharded.tensor import values_of
@@ -75,6 +85,23 @@ class _Run:
         }
 
 
+def _agreed_run(model: nn.Module, optimizer: Optimizers, extra: Mapping[str, Any] | None, ranks: Ranks) -> _Run:
+    """Each rank has only its shards of a module or optimizer, so all must name the same ones."""
+    run = ranks.each(partial(_Run.of, model, optimizer, extra or {}))
+    _check_same_names([key[-1] for key in (*run.modules, *run.optimizers)], ranks)
+    return run
+
+
+def _check_same_names(names: list[str], ranks: Ranks) -> None:
+    everyones = ranks.exchange(names)
+    for rank, theirs in enumerate(everyones):
+        if theirs != everyones[0]:
+            raise CheckpointError(
+                f"{ranks.failure}: rank 0 passes {listing(everyones[0]) or 'nothing sharded'}, but rank {rank} passes "
+                f"{listing(theirs) or 'nothing sharded'}. Pass the same objects, in the same order, on all ranks."
+            )
+
+
 def _materialize(module: nn.Module) -> None:
     if hasattr(module, "materialize"):
         module.materialize()  # type: ignore[operator]
@@ -99,10 +126,16 @@ def save(
     All ranks call it. `extra` names schedulers, loaders and counters: objects with `state_dict`, or plain values.
     """
     ranks = Ranks.of(model, "save", f"Cannot save to {os.fspath(path)!r}")
-    run = ranks.each(partial(_Run.of, model, optimizer, extra or {}))
+    run = _agreed_run(model, optimizer, extra, ranks)
     for module in run.modules.values():
         _materialize(module)
     entries, tied, values = ranks.each(partial(_collect, run))
+    _check_same_names([".".join(key[1:]) for key in entries if key[0] == "sharded"], ranks)
+    if ranks.size == 1 and any(isinstance(x, ShardedTensor) and x.device_mesh.size() > 1 for x in entries.values()):
+        raise CheckpointError(
+            f"{ranks.failure}: the model is a plain one, which each process saves alone, but its optimizer or `extra` "
+            "is sharded. Pass the compiled model as the model, and the plain one in `extra`."
+        )
     prints = ranks.together(lambda: {name: fingerprint(name, state) for name, state in values.items()})
     own = {name: state for name, state in values.items() if prints[ranks.rank][name] != prints[0].get(name)}
     if ranks.rank:
@@ -126,7 +159,12 @@ def _collect(run: _Run) -> tuple[dict[Key, Any], list[list[str]], dict[str, Any]
     for key, optimizer in run.optimizers.items():
         entries |= {key + rest: value for rest, value in optimizer_entries(optimizer, run.parameter_names()).items()}
     entries = {key: value.detach() if isinstance(value, torch.Tensor) else value for key, value in entries.items()}
-    return entries, tied, {name: state_of(value) for name, value in run.values.items()}
+    values = {}
+    for name, value in run.values.items():
+        values[name], sharded = split_sharded(state_of(value))
+        _check_values({f"{name}.{position}": tensor for position, tensor in sharded.items()})
+        entries |= {("sharded", name, position): tensor for position, tensor in sharded.items()}
+    return entries, tied, values
 
 
 @dataclass
@@ -153,8 +191,9 @@ def load(
     are restored in place, and its plain values replaced. With `strict=False`, what only one side has is passed over.
     """
     ranks = Ranks.of(model, "load", f"Cannot load {os.fspath(path)!r}")
-    run = ranks.each(partial(_Run.of, model, optimizer, extra or {}))
-    found = ranks.each(partial(_find, Path(path).absolute(), run, strict, ranks))
+    run = _agreed_run(model, optimizer, extra, ranks)
+    source = open_checkpoint(Path(path).absolute(), ranks)
+    found = ranks.each(partial(_find, source, run, strict, ranks))
     ranks.together(lambda: [restore(extra, name, found.values[name]) for name in run.values if name in found.values])  # type: ignore[arg-type, func-returns-value]
     for state in found.optimizers:
         state.restore_groups()
@@ -177,25 +216,18 @@ def _fill(weights: Weights, states: list[OptimizerState]) -> None:
         state.fill()
 
 
-def _find(path: Path, run: _Run, strict: bool, ranks: Ranks) -> _Found:
-    if (path / METADATA).is_file():
-        found = _find_in_folder(Folder(path), run, strict, ranks)
-    elif files := safetensors_files(path):
-        found = _Found([match_weights(run.modules["model",], read_safetensors(files), strict)])
-        found.absent = [key[-1] for key in (*run.modules, *run.optimizers)][1:] + list(run.values)
+def _find(source: Folder | Safetensors, run: _Run, strict: bool, ranks: Ranks) -> _Found:
+    if isinstance(source, Folder):
+        found = _find_in_folder(source, run, strict, ranks)
     else:
-        cause = f"it has neither {METADATA!r} nor safetensors files" if path.exists() else "it does not exist"
-        raise CheckpointError(
-            f"{cause}. Give a folder that `autopar.save` or `save_pretrained` finished writing; "
-            "`huggingface_hub.snapshot_download` gives one for a Hub name."
-        )
+        found = _Found([match_weights(run.modules["model",], source.tensors, strict, published=True)])
+        found.absent = [key[-1] for key in (*run.modules, *run.optimizers)][1:] + list(run.values)
     if strict and found.absent:
         raise CheckpointError(f"it has no state for {listing(found.absent)}. Leave that out, or pass strict=False.")
     return found
 
 
 def _find_in_folder(folder: Folder, run: _Run, strict: bool, ranks: Ranks) -> _Found:
-    folder.verify(ranks)
     found, names = _Found(), run.parameter_names()
     for key, module in run.modules.items():
         entries = folder.under(*key)
@@ -221,6 +253,9 @@ def _find_in_folder(folder: Folder, run: _Run, strict: bool, ranks: Ranks) -> _F
         elif differing := [name for name in shared["differing"] if name in run.values]:
             message = f"{listing(differing)} differed between the ranks of another mesh; all ranks now take rank 0's."
             warnings.warn(message, stacklevel=2)
+        for name, state in found.values.items():
+            if sharded := {position: stored for (position,), stored in folder.under("sharded", name).items()}:
+                found.values[name] = join_sharded(state, sharded, state_of(run.values.get(name)))
     found.absent += [name for name in run.values if name not in found.values]
     return found
 

@@ -3,13 +3,16 @@
 import hashlib
 import io
 import random
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from autopar.errors import CheckpointError
+from autopar.runtime.checkpoint.stored import Stored
+from autopar.runtime.sharded import ShardedTensor
+from autopar.torch_private import tree_flatten, tree_leaves
 
 
 def random_state() -> dict[str, Any]:
@@ -33,12 +36,34 @@ def state_of(value: Any) -> Any:
     return value.state_dict() if hasattr(value, "state_dict") else value
 
 
+def split_sharded(state: Any) -> tuple[Any, dict[str, ShardedTensor]]:
+    """`state` with None for each sharded tensor in its lists and dictionaries, and those tensors by their position."""
+    leaves, structure = tree_flatten(state)
+    sharded = {str(index): leaf.detach() for index, leaf in enumerate(leaves) if isinstance(leaf, ShardedTensor)}
+    rest = [None if str(index) in sharded else leaf for index, leaf in enumerate(leaves)]
+    return structure.unflatten(rest) if sharded else state, sharded  # type: ignore[return-value]
+
+
+def join_sharded(state: Any, sharded: Mapping[str, Stored], current: Any) -> Any:
+    """Undoes `split_sharded`. A tensor is sharded like the one in its place in `current`, or else read in full."""
+    leaves, structure = tree_flatten(state)
+    likes = tree_leaves(current)
+    for position, stored in sharded.items():
+        leaves[int(position)] = stored.read_like(likes[int(position)] if len(likes) == len(leaves) else None)
+    return structure.unflatten(leaves)
+
+
 def fingerprint(name: str, state: Any) -> bytes:
     """Equal on ranks whose states are equal."""
     buffer = io.BytesIO()
     try:
         torch.save(state, buffer)
     except Exception as error:
+        if isinstance(error, CheckpointError):  # a sharded tensor's own, which advises `autopar.save`
+            raise CheckpointError(
+                f"extra[{name!r}] holds a view of a sharded tensor, or hides one in an object. Clone a view; give an "
+                "object a `state_dict` that returns its tensors in plain lists or dictionaries."
+            ) from None
         raise CheckpointError(
             f"extra[{name!r}] cannot be pickled ({error}). Pass plain data, a module, or an object with "
             "`state_dict` and `load_state_dict`."

@@ -5,10 +5,12 @@
     autopar-<checksum of .metadata>.json    the format's version, and each data file's size and checksum
 
 Every save's files have names of their own, so renaming the new `.metadata` over the old one is the whole switch.
-Files that autopar did not write, such as a tokenizer's, are left alone.
+The old files are then removed, unless a load still reads them. Files that autopar did not write, such as a
+tokenizer's, are left alone.
 """
 
 import dataclasses
+import hashlib
 import io
 import os
 import pickle
@@ -16,23 +18,23 @@ import re
 import shutil
 import uuid
 import warnings
+import weakref
 import zlib
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
 
 from autopar.errors import CheckpointError
+from autopar.runtime.checkpoint.locks import mark_in_use, remove_unless_in_use, sole_writer
 from autopar.runtime.checkpoint.ranks import Ranks
-from autopar.runtime.checkpoint.stored import Stored, box_at
+from autopar.runtime.checkpoint.stored import Stored, box_at, stamp_of
 from autopar.runtime.peers import peers
 
 VERSION = 1
@@ -57,7 +59,7 @@ class Manifest(_Versioned):
     tied: list[list[str]]  # names that were one tensor
 
 
-def _digest(path: Path) -> Digest:
+def digest_of(path: Path) -> Digest:
     size = checksum = 0
     with path.open("rb") as file:
         while block := file.read(1 << 20):
@@ -71,15 +73,13 @@ def _manifest_name(metadata: bytes) -> str:
 
 def write_folder(path: Path, entries: Mapping[Key, Any], tied: list[list[str]], ranks: Ranks) -> None:
     """Each rank passes the entries that it writes; where several pass one, one of them writes it."""
-    ranks.first(partial(path.mkdir, parents=True, exist_ok=True))
-    # Processes that each hold a whole model may all be saving it here.
-    with FileLock(path / ".lock") if ranks.size == 1 and dist.is_initialized() else nullcontext():
+    with sole_writer(path, ranks):
         draft = path / ranks.first(partial(_start_draft, path))
         try:
             ranks.together(partial(_check_shared, draft))
             _write_data(draft, {".".join(key): value for key, value in entries.items()}, ranks)
             own = f"__{ranks.rank}_*"
-            written = ranks.together(lambda: ({file.name: _digest(file) for file in draft.glob(own)}, list(entries)))
+            written = ranks.together(lambda: ({file.name: digest_of(file) for file in draft.glob(own)}, list(entries)))
             files = {name: digest for digests, _ in written for name, digest in digests.items()}
             keys = {".".join(key): key for _, keys in written for key in keys}
             ranks.first(partial(_commit, path, draft, files, keys, tied))
@@ -138,11 +138,19 @@ def _commit(path: Path, draft: Path, files: dict[str, Digest], keys: dict[str, K
     for old, new in names.items():
         (draft / old).replace(path / new)
     _flush(path)
+    old_files = [file for file in path.iterdir() if _OURS.fullmatch(file.name) and file.name not in names.values()]
     (draft / METADATA).replace(path / METADATA)
     _flush(path)
-    for file in path.iterdir():
-        if _OURS.fullmatch(file.name) and file.is_file() and file.name not in names.values():
-            file.unlink()
+    _remove([file for file in old_files if file.is_file()])
+
+
+def _remove(files: list[Path]) -> None:
+    """A manifest that is in use stays, with the data that it lists, for a later save to remove."""
+    manifests = [file for file in files if file.suffix == ".json"]
+    in_use = "".join(file.read_text() for file in manifests if not remove_unless_in_use(file))
+    for file in files:
+        if file not in manifests and file.name not in in_use:
+            file.unlink(missing_ok=True)
 
 
 def _flush(path: Path) -> None:
@@ -154,12 +162,16 @@ def _flush(path: Path) -> None:
 
 
 class Folder:
-    """An opened folder. One that stock `dcp.save` wrote has no manifest, so only its files' lengths are checked."""
+    """The checkpoint that a folder has now, which stays readable through later saves for as long as this object lives.
+
+    One that stock `dcp.save` wrote has no manifest, so only its files' lengths are checked.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        content = (path / METADATA).read_bytes()
-        self.manifest = self._manifest(content)
+        content, manifest = self._open()
+        self.manifest = self._manifest(_manifest_name(content), manifest)
+        self.version = hashlib.sha256(content).digest()  # each save writes a random name of its own there
         try:
             self.metadata: Metadata = pickle.loads(content)
             self.places = self.metadata.storage_data
@@ -172,35 +184,52 @@ class Folder:
             tuple(nested.get(name, [name])): name for name in self.metadata.state_dict_metadata
         }
 
-    def _manifest(self, metadata: bytes) -> Manifest | None:
-        file = self.path / _manifest_name(metadata)
-        if not file.exists():
+    def _open(self) -> tuple[bytes, bytes | None]:
+        """The metadata and its manifest, which is marked as in use."""
+        earlier = None
+        while True:
+            with (self.path / METADATA).open("rb") as file:
+                content, self.stamp = file.read(), (self.path.resolve(), stamp_of(os.fstat(file.fileno())))
+            name = self.path / _manifest_name(content)
+            with suppress(FileNotFoundError):
+                manifest = name.open("rb")
+                weakref.finalize(self, manifest.close)
+                mark_in_use(manifest)
+                if name.exists():
+                    return content, manifest.read()
+            if content == earlier:  # Otherwise a save may have replaced both in between.
+                return content, None
+            earlier = content
+
+    def _manifest(self, name: str, text: bytes | None) -> Manifest | None:
+        if text is None:
             if any(_OURS.fullmatch(other.name) for other in self.path.glob("autopar-*.json")):
                 raise CheckpointError(f"{METADATA!r} is damaged: no manifest has its checksum. {_DAMAGED}")
             return None
         try:
-            version = _Versioned.model_validate_json(file.read_bytes()).version
+            version = _Versioned.model_validate_json(text).version
             if version != VERSION:
                 raise CheckpointError(
                     f"it has format version {version}, and this release of autopar reads version {VERSION}. "
                     "Load it with the release that saved it."
                 )
-            return Manifest.model_validate_json(file.read_bytes())
+            return Manifest.model_validate_json(text)
         except ValidationError as error:
-            raise CheckpointError(f"{file.name!r} is damaged. {_DAMAGED}") from error
+            raise CheckpointError(f"{name!r} is damaged. {_DAMAGED}") from error
 
-    def verify(self, ranks: Ranks) -> None:
-        """Checks every file's length, and this rank's share of the checksums."""
+    def verify(self, share: slice) -> None:
+        """Checks every file's length, and the checksums of a share of the files."""
         lengths: dict[str, int] = {}
         for place in self.places.values():
             lengths[place.relative_path] = max(lengths.get(place.relative_path, 0), place.offset + place.length)
-        for index, (name, length) in enumerate(sorted(lengths.items())):
+        for name, length in sorted(lengths.items()):
             file = self.path / name
             if not file.is_file():
                 raise CheckpointError(f"{name!r} is missing. {_DAMAGED}")
             if file.stat().st_size < length:
                 raise CheckpointError(f"{name!r} has {file.stat().st_size} of its {length} bytes. {_DAMAGED}")
-            if self.manifest and index % ranks.size == ranks.rank and _digest(file) != self.manifest.files.get(name):
+        for name in sorted(lengths)[share]:
+            if self.manifest and digest_of(self.path / name) != self.manifest.files.get(name):
                 raise CheckpointError(f"{name!r} is damaged: its checksum differs from the saved one. {_DAMAGED}")
 
     def under(self, *prefix: str) -> dict[Key, Any]:

@@ -81,11 +81,7 @@ class OptimizerState:
 def _value(value: Any, parameter: torch.Tensor | None) -> Any:
     if not isinstance(value, Stored):
         return value
-    if not isinstance(parameter, ShardedTensor) or value.shape != parameter.shape:
-        return value.read()
-    tensor = torch.empty_like(parameter, dtype=value.dtype)
-    value.copy_to(tensor)
-    return tensor
+    return value.read_like(parameter if isinstance(parameter, ShardedTensor) else None)
 
 
 def match_optimizer(optimizer: Optimizer, names: Mapping[int, str], entries: Mapping[Key, Any]) -> OptimizerState:

@@ -21,7 +21,7 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from autopar.errors import CheckpointError
-from autopar.runtime.checkpoint.stored import Stored
+from autopar.runtime.checkpoint.stored import Stored, stamp_of
 
 _INDEX = "model.safetensors.index.json"
 _DTYPES = {
@@ -46,10 +46,20 @@ def safetensors_files(path: Path) -> list[Path]:
         raise CheckpointError(f"{_INDEX!r} is damaged. Download or copy the folder again.") from error
 
 
-def read_safetensors(files: Collection[Path]) -> dict[str, Stored]:
+class Safetensors:
+    """Opened files. Their tensors are read later, and refused if a file has been rewritten by then."""
+
+    def __init__(self, files: list[Path]) -> None:
+        self.files, self.tensors = files, _read_headers(files)
+        self.version = tuple(file.stat().st_size for file in files)
+        self.stamp = tuple((file.resolve(), stamp_of(file.stat())) for file in files)
+
+
+def _read_headers(files: Collection[Path]) -> dict[str, Stored]:
     tensors = {}
     for path in files:
         try:
+            stamp = stamp_of(path.stat())
             with safe_open(path, "pt") as file:
                 headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (it is no mapping)
                 kinds = {name: (header.get_shape(), header.get_dtype()) for name, header in headers.items()}
@@ -63,13 +73,15 @@ def read_safetensors(files: Collection[Path]) -> dict[str, Stored]:
             if dtype not in _DTYPES:
                 raise CheckpointError(f"{name!r} is quantised ({dtype}). Load the model's unquantised weights.")
             like = torch.empty(shape, dtype=_DTYPES[dtype], device="meta")
-            tensors[name] = Stored.in_one_piece(like, partial(_mapped, path, name))
+            tensors[name] = Stored.in_one_piece(like, partial(_mapped, path, stamp, name))
     return tensors
 
 
-def _mapped(path: Path, name: str) -> torch.Tensor:
+def _mapped(path: Path, stamp: tuple[int, ...], name: str) -> torch.Tensor:
     """Mapped anew for each tensor: only the pages that a rank copies count as its memory, and only until it is done."""
     with safe_open(path, "pt") as file:
+        if stamp_of(path.stat()) != stamp:
+            raise CheckpointError(f"{path.name!r} was rewritten after `load` had opened it. Load it again.")
         return file.get_tensor(name)
 
 
@@ -82,14 +94,23 @@ def _pretrained_within(module: nn.Module) -> tuple[str, Any]:
     return "", None
 
 
-def under_model_names(stored: Mapping[str, Any], module: nn.Module, names: Collection[str]) -> dict[str, Any]:
-    """`stored`, renamed to the model's `names`. What fits none keeps its name, unless the model says to ignore it."""
-    if all(key in names for key in stored) and not any(map(_PEFT_WRAPPERS.search, set(names) - set(stored))):
+def under_model_names(
+    stored: Mapping[str, Any], module: nn.Module, names: Collection[str], published: bool
+) -> dict[str, Any]:
+    """`stored`, renamed to the model's `names`. What fits none keeps its name, unless the model says to ignore it.
+
+    `published` files are in the format of `save_pretrained`, so even a tensor under the right name may need converting.
+    Any other holds a `state_dict` as it was.
+    """
+    named_alike = all(key in names for key in stored) and not any(map(_PEFT_WRAPPERS.search, set(names) - set(stored)))
+    if named_alike and not published:
         return dict(stored)
     prefix, pretrained = _pretrained_within(module)
     adapters = getattr(module, "peft_config", {})
     if adapters and not prefix:
         prefix = "base_model.model."
+    # Names that start with a wrapper's prefix come from the wrapper's `state_dict`.
+    published = published and not (prefix and any(key.startswith(prefix) and key in names for key in stored))
     aliases: dict[str, list[str]] = {name: [name] for name in names}
     for name in names:
         # PEFT leaves the adapter's name out of its files.
@@ -97,7 +118,7 @@ def under_model_names(stored: Mapping[str, Any], module: nn.Module, names: Colle
         for alias in {_PEFT_WRAPPERS.sub("", name).removeprefix(prefix), *unnamed[:1]} - {name}:
             aliases.setdefault(alias, []).append(name)
     if pretrained is not None:
-        stored = _converted(stored, pretrained, aliases)
+        stored = _converted(stored, pretrained, aliases, published)
     # Older files hold buffers that the model now computes.
     computed = {tuple(name.split(".")[-2:]) for name, _ in module.named_buffers() if name not in names}
     ignored = getattr(pretrained, "_keys_to_ignore_on_load_unexpected", None) or ()
@@ -112,7 +133,7 @@ def under_model_names(stored: Mapping[str, Any], module: nn.Module, names: Colle
     return renamed | {key: value for key, value in stored.items() if key in names}
 
 
-def _converted(stored: Mapping[str, Any], model: Any, known: Collection[str]) -> dict[str, Any]:
+def _converted(stored: Mapping[str, Any], model: Any, known: Collection[str], published: bool) -> dict[str, Any]:
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
@@ -128,7 +149,7 @@ def _converted(stored: Mapping[str, Any], model: Any, known: Collection[str]) ->
     groups: dict[str, list[tuple[str, str]]] = {}
     for key in sorted(stored, key=dot_natural_key):  # experts are stacked in this order
         renamed, pattern = rename_source_key(key, renamings, converters)
-        target = find(renamed)
+        target = find(renamed) if published or find(key) is None else None
         if target is None or pattern is None:
             result[target or find(key) or key] = stored[key]
         else:

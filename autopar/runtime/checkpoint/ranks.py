@@ -30,6 +30,10 @@ class Ranks:
             return Ranks(peers().rank, peers().size, failure)
         return Ranks(0, 1, failure)
 
+    def exchange(self, mine: Result) -> list[Result]:
+        """Every rank's value."""
+        return peers().objects(mine) if self.size > 1 else [mine]
+
     def together(self, work: Callable[[], Result]) -> list[Result]:
         """Runs `work`, which must not communicate, and gives every rank's result."""
         result, problem, cause = None, None, None
@@ -37,7 +41,7 @@ class Ranks:
             result = work()
         except Exception as error:
             problem, cause = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}", error
-        outcomes = peers().objects((result, problem)) if self.size > 1 else [(result, problem)]
+        outcomes = self.exchange((result, problem))
         problems = {rank: problem for rank, (_, problem) in enumerate(outcomes) if problem is not None}
         if problems:
             where = "" if len(problems) == self.size else f" on rank {min(problems)}"

@@ -1,5 +1,6 @@
 """A tensor in a file, read box by box: the one thing that `load` needs from any format."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -15,6 +16,11 @@ _SLABS = 4
 
 def box_at(offsets: Sequence[int], sizes: Sequence[int]) -> Box:
     return tuple(slice(offset, offset + size) for offset, size in zip(offsets, sizes))
+
+
+def stamp_of(file: os.stat_result) -> tuple[int, ...]:
+    """Equal for one file seen from two hosts; different for a copy of it, and after it is rewritten."""
+    return file.st_ino, file.st_size, file.st_mtime_ns
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,15 @@ class Stored:
 
     def read(self) -> torch.Tensor:
         tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        self.copy_to(tensor)
+        return tensor
+
+    def read_like(self, like: object) -> torch.Tensor:
+        """Sharded as `like` is, if that is a sharded tensor of this shape; otherwise in full."""
+        if not isinstance(like, ShardedTensor) or self.shape != like.shape:
+            return self.read().to(like.device) if isinstance(like, torch.Tensor) and not like.is_meta else self.read()
+        tensor = torch.empty_like(like, dtype=self.dtype)
+        tensor.memory.local = tensor.local.contiguous()  # it has no memory of its own if `like` has no values yet
         self.copy_to(tensor)
         return tensor
 

@@ -52,14 +52,18 @@ class Weights:
 
 
 def match_weights(
-    module: nn.Module, stored: Mapping[str, Any], strict: bool, tied: Iterable[Sequence[str]] = ()
+    module: nn.Module,
+    stored: Mapping[str, Any],
+    strict: bool,
+    tied: Iterable[Sequence[str]] = (),
+    published: bool = False,
 ) -> Weights:
-    """`tied` names the tensors that were one when they were saved."""
+    """`tied` names the tensors that were one when they were saved. `published` is for Hugging Face's files."""
     state, compiled = module.state_dict(keep_vars=True), hasattr(module, "defer")
     stored = dict(stored)
     for first, *others in (group for group in tied if group[0] in stored):
         stored |= dict.fromkeys(others, stored[first])
-    stored = under_model_names(stored, module.module if compiled else module, state)  # type: ignore[arg-type]
+    stored = under_model_names(stored, module.module if compiled else module, state, published)  # type: ignore[arg-type]
     sources, names, missing = {}, [], []
     for group in tied_groups(state):
         present = [name for name in group if name in stored]
