@@ -5,6 +5,7 @@ whole, and each rank is lent its part.
 """
 
 import copy
+import itertools
 import operator
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,9 +19,11 @@ from autopar.errors import CaptureError, ExecutionError
 from autopar.ir.geometry import Split
 from autopar.ir.mesh import Mesh
 from autopar.ir.storage import Storage, locate
+from autopar.runtime.aliasing import check_parameters_unshared, sharing_memory
 from autopar.runtime.awaiting import Awaiting, become
 from autopar.runtime.deferred import is_deferred, replay
-from autopar.runtime.takeover import HOOKS, check_free, supersede
+from autopar.runtime.sharded import as_plain
+from autopar.runtime.takeover import HOOKS, Detached, check_free, supersede
 from autopar.torch_private import foreach_add_, tree_leaves, tree_map_only
 
 _MODULES_OWN = frozenset(vars(nn.Module()))
@@ -31,6 +34,20 @@ def aliases_of(module: nn.Module) -> dict[str, str]:
     first: dict[int, str] = {}
     named = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
     return {name: first[id(tensor)] for name, tensor in named if first.setdefault(id(tensor), name) != name}
+
+
+def _views_of_parameters(module: nn.Module) -> list[tuple[dict[str, Any], str, str, str]]:
+    """Each plain attribute that shares a parameter's memory: its table, key and full name, and the parameter's name."""
+    places = {
+        f"{prefix}.{key}".lstrip("."): (vars(inner), key)
+        for prefix, inner in module.named_modules()
+        for key, value in vars(inner).items()
+        if type(value) is Tensor
+    }
+    parameters = dict(module.named_parameters())
+    pairs = sharing_memory([*parameters.items(), *((path, table[key]) for path, (table, key) in places.items())])
+    both_ways = (each for pair in pairs for each in (pair, pair[::-1]))
+    return [(*places[path], path, name) for path, name in both_ways if path in places and name in parameters]
 
 
 def check_agreement(name: str, first: Tensor, second: Tensor) -> None:
@@ -55,31 +72,56 @@ class Weights:
 
     def __init__(self, module: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
         check_free(module)
+        check_parameters_unshared(module)
         self.device, self.stored_dtype = device, dtype
         self.storage: Mapping[str, Storage] = {}
         self.aliases = aliases_of(module)
         self.own_dtypes = {name: parameter.dtype for name, parameter in module.named_parameters()}
         named = [*module.named_parameters(), *module.named_buffers()]
         self.absent: dict[str, Tensor] = {name: tensor for name, tensor in named if tensor.is_meta}
-        self.buffer_names = [name for name, _ in module.named_buffers()]
         self._index(module)
+        self._views = _views_of_parameters(module)
 
     def _index(self, module: nn.Module) -> None:
         self.module = module
+        self._find_tables()
+        self._fills: list[Callable[[], None]] = []
+        self._filled: set[str] = set()
+
+    def _find_tables(self) -> None:
         self._tables: dict[str, tuple[Any, str]] = {
             f"{prefix}.{key}" if prefix else key: (table, key)
-            for prefix, inner in module.named_modules(remove_duplicate=False)
+            for prefix, inner in self.module.named_modules(remove_duplicate=False)
             for table in (inner._parameters, inner._buffers, inner._modules)
             for key in table
         }
-        self._fills: list[Callable[[], None]] = []
-        self._filled: set[str] = set()
+        self._prefixes = [f"{prefix}." if prefix else "" for prefix, _ in self.module.named_modules()]
+        self._buffer_tables = [inner._buffers for inner in self.module.modules()]
+
+    def buffers(self) -> dict[str, Tensor]:
+        """As `named_buffers`, but quick enough for every step. Between steps a buffer may be set, added or removed."""
+        found: dict[int, tuple[str, Tensor]] = {}
+        for prefix, table in itertools.compress(zip(self._prefixes, self._buffer_tables), self._buffer_tables):
+            for key, buffer in table.items():
+                if buffer is not None:
+                    if type(buffer) is not Tensor:  # one that was computed from parameters is sharded like them
+                        buffer = table[key] = as_plain(buffer)
+                    found.setdefault(id(buffer), (prefix + key, buffer))
+        return dict(found.values())
+
+    @property
+    def buffer_names(self) -> list[str]:
+        return list(self.buffers())
 
     def _seal(self) -> None:
         """Ends the take-over: from here on, the model keeps its modules and parameters."""
         for name in self.absent.keys() & self.buffer_names:
             if is_deferred(buffer := self.get(name)):
                 self.put(name, Awaiting.of(buffer, buffer.dtype, self.device, self.materialize))
+        for table, key, path, name in self._views:
+            if not any(sharing_memory([(path, table[key]), (name, self.get(name))])):
+                table[key] = Detached.of(table[key], path, name)
+        self._views = []
         self._holders = [
             table for each in self.module.modules() for table in (each._parameters, each._modules) if table
         ]
@@ -114,17 +156,18 @@ class Weights:
                 f"{name} was added, replaced or removed after compile, which had already laid out the model. Make such "
                 "changes (adapters, a new head, resized embeddings) before compile; copy new values in with copy_."
             )
-        buffers = [(x.dtype, x.shape) for x in map(self.get, self.buffer_names) if x is not None]
+        buffers = [(name, buffer.dtype, buffer.shape) for name, buffer in self.buffers().items()]
         return *[(parameter.requires_grad, parameter.dtype) for parameter in self._parameters], *buffers
 
     def refresh(self) -> None:
-        """Before a trace: the user may have cast the model."""
+        """Before a trace: the user may have cast the model, or registered a buffer."""
+        self._find_tables()
         if self.stored_dtype is None:
             self.own_dtypes = {name: self.get(name).dtype for name in self.own_dtypes}
 
     def convert(self, function: Callable[[Tensor], Tensor]) -> None:
         """`Module.to` and its kin. The mesh decides the device."""
-        dtypes = {self.get(name).dtype for name in (*self.own_dtypes, *self.buffer_names)}
+        dtypes = {tensor.dtype for tensor in (*self._parameters, *self.buffers().values())}
         results = {dtype: function(torch.empty(0, dtype=dtype, device=self.device)) for dtype in dtypes}
         for result in results.values():
             if result.device != torch.empty(0, device=self.device).device:

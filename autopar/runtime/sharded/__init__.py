@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from autopar.errors import PlanError
 from autopar.ir.storage import Storage
+from autopar.runtime.sharded.assignment import as_plain
 from autopar.runtime.sharded.layout import (
     Distribution,
     Memory,
@@ -23,7 +24,7 @@ from autopar.runtime.sharded.layout import (
 from autopar.runtime.sharded.ops import choose_handler
 from autopar.runtime.sharded.tensor import HANDLERS, ShardedTensor, laid_out, over
 
-__all__ = ["ShardedTensor", "as_parameter", "local_part", "relay"]
+__all__ = ["ShardedTensor", "as_parameter", "as_plain", "local_part", "relay"]
 
 HANDLERS.choose = choose_handler
 

@@ -55,8 +55,6 @@ def choose_handler(op: OpOverload) -> Handler:
         return lambda op, args, kwargs: args[0].shape == args[1].shape
     if op is aten.is_pinned.default:
         return lambda op, args, kwargs: op(args[0].memory.local, *args[1:], **kwargs)
-    if op is aten._has_compatible_shallow_copy_type.default:  # `.data = ...` asks this in inference mode
-        return lambda op, args, kwargs: type(args[0]) is type(args[1])
     if op is aten._amp_foreach_non_finite_check_and_unscale_.default:
         return _check_overflow
     if op in REDUCTIONS:

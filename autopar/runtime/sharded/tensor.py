@@ -138,7 +138,20 @@ class ShardedTensor(_Base):
                 "compiled model's parameters keep their shapes. Resize the model before `autopar.compile`."
             )
         memory = laid_out(value, self.memory.distribution)
-        memory.of_parameter |= self.memory.of_parameter
+        theirs = getattr(value, "memory", self.memory)
+        if (
+            theirs is not self.memory
+            and theirs.of_parameter
+            and (memory is not theirs or theirs.distribution.provisional)
+        ):
+            raise ExecutionError(
+                f"`.data` of shape {tuple(self.shape)} was assigned another parameter's, but the two may be sharded "
+                "differently, and cannot share memory. Assign a `.clone()`, or tie them before `autopar.compile`."
+            )
+        of_parameter = self.memory.of_parameter
+        if isinstance(self, torch.nn.Parameter):  # whoever kept the old `.data` now has it alone
+            self.memory.of_parameter = False
+        memory.of_parameter |= of_parameter
         _data.__set__(self, over(memory))
         self.memory = memory
 
@@ -161,7 +174,9 @@ class ShardedTensor(_Base):
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> torch.Tensor:
         _check_gradient_placements(grad_placements, self.placements)
         local = values_of(self.memory)
-        return _ToLocal.apply(self) if self.requires_grad and torch.is_grad_enabled() else local
+        return (
+            _ToLocal.apply(self, self.memory.distribution) if self.requires_grad and torch.is_grad_enabled() else local
+        )
 
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> torch.Tensor:
         _check_gradient_placements(grad_placements, [Replicate()] * self.device_mesh.ndim)
@@ -190,6 +205,7 @@ class ShardedTensor(_Base):
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedTensor":
         if id(self.memory) not in memo:
             memo[id(self.memory)] = Memory(values_of(self.memory).clone(), self.memory.distribution)
+        memo[id(self.memory)].of_parameter |= isinstance(self, torch.nn.Parameter)
         result = memo[id(self)] = over(memo[id(self.memory)]).requires_grad_(self.requires_grad)
         vars(result).update(copy.deepcopy({key: value for key, value in vars(self).items() if key != "memory"}, memo))
         if self.is_leaf and not isinstance(self, torch.nn.Parameter):
@@ -294,15 +310,27 @@ def _check_gradient_placements(given: Sequence[Placement] | None, expected: Sequ
 
 
 class _ToLocal(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: ShardedTensor) -> torch.Tensor:
-        ctx.distribution = tensor.memory.distribution
-        return tensor.local.detach()
+    """This and `_FromLocal` are each other's backward, so derivatives of any order work."""
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: torch.Tensor) -> ShardedTensor:
-        return over(Memory(gradient.clone(memory_format=torch.contiguous_format), ctx.distribution))
+    def forward(ctx: Any, tensor: torch.Tensor, distribution: Distribution) -> torch.Tensor:
+        ctx.distribution = distribution
+        return laid_out(tensor, distribution).local.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[ShardedTensor, None]:
+        return _FromLocal.apply(gradient, ctx.distribution), None
+
+
+class _FromLocal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: torch.Tensor, distribution: Distribution) -> ShardedTensor:
+        ctx.distribution = distribution
+        return over(Memory(local.clone(memory_format=torch.contiguous_format), distribution))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return _ToLocal.apply(gradient, ctx.distribution), None
 
 
 class _ToWhole(torch.autograd.Function):
