@@ -7,6 +7,7 @@ If they differ, the step runs again with every intermediate value recorded, to f
 
 import contextlib
 import copy
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ from autopar.ir.graph import Graph, Source, Value
 from autopar.ir.mesh import FakeMesh, Mesh
 from autopar.planner.plan import Plan
 from autopar.planner.strategy import Strategy
+from autopar.runtime.aliasing import check_parameters_unshared
 from autopar.runtime.module import CompiledModel
 from autopar.runtime.probes import Probes
 
@@ -75,6 +77,9 @@ def verify(
         raise PlanError(f"verify() takes an nn.Module that is not compiled yet, not a {type(model).__name__}.")
     if not isinstance(mesh, Mesh | int):
         raise PlanError(f"verify() takes a FakeMesh or a device count, not {mesh!r}.")
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise PlanError(f"tolerance={tolerance!r} cannot tell right from wrong. Give a finite number, 0 or more.")
+    check_parameters_unshared(model)  # the copies that are compared would hide it
     step = _Step(model, (args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {}), target, options)
     for name, tensor in [*model.named_parameters(), *model.named_buffers(), *step.inputs().items()]:
         if tensor.is_meta:
@@ -167,6 +172,7 @@ def _verify(step: _Step, mesh: FakeMesh, given: float | None, against_eager: boo
     dtype = max((each for each in dtypes if each and each.is_floating_point), key=lambda each: torch.finfo(each).eps)
     tolerance = torch.finfo(dtype).eps ** 0.5 if given is None else given
     expected = step.compiled(None)[2]() if random else step.eager()
+    _check_finite(expected, step.model)
     try:
         found = run()
     except ExecutionError as error:
@@ -189,6 +195,20 @@ def _verify(step: _Step, mesh: FakeMesh, given: float | None, against_eager: boo
             reference += ", and eager PyTorch in evaluation mode"
     losses = (float(results["the loss"]) for results in (found, expected))  # type: ignore[arg-type]
     return Verification(next(losses), next(losses), errors, tolerance, dtype, reference, plan)
+
+
+def _check_finite(expected: Results, model: nn.Module) -> None:
+    """NaN on both sides proves nothing. A buffer may hold infinities, and the NaNs that it started with."""
+    buffers = {f"the buffer {name!r}": buffer for name, buffer in model.named_buffers()}
+    for name, value in expected.items():
+        if value is None:
+            continue
+        value = value.to_dense()
+        if value.isnan().sum() > buffers[name].isnan().sum() if name in buffers else not value.isfinite().all():
+            raise VerificationError(
+                f"On one device {name} is {'NaN' if value.isnan().any() else 'infinite'}, so a match would prove "
+                "nothing. Verify with weights and a batch for which the model's results are finite."
+            )
 
 
 def _noise(tolerance: float) -> float:

@@ -99,3 +99,33 @@ def test_code_that_differs_when_traced_is_caught():
 def test_a_model_without_values_is_refused():
     with pytest.raises(autopar.Error, match=r"'0\.weight' has none"):
         check(network().to("meta"))
+
+
+class Ending(nn.Module):
+    def __init__(self, loss):
+        super().__init__()
+        self.linear, self.loss = nn.Linear(4, 4), loss
+        self.register_buffer("unset", torch.tensor([torch.nan, torch.inf]))
+
+    def forward(self, x):
+        return self.loss(self.linear(x))
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (lambda y: (-y.square()).log().mean(), "the loss is NaN"),
+        (lambda y: y.mean() + torch.inf, "the loss is infinite"),
+        (lambda y: (0 * y).sqrt().mean(), "the gradient of 'linear.bias' is NaN"),
+    ],
+)
+def test_results_that_are_not_finite_prove_nothing(loss, message):
+    with pytest.raises(autopar.errors.VerificationError, match=message):
+        autopar.verify(Ending(loss), 2, torch.ones(4, 4))
+
+
+def test_a_buffer_may_keep_its_nans_but_the_tolerance_must_be_finite():
+    assert "the buffer 'unset'" in autopar.verify(Ending(torch.mean), 2, torch.ones(4, 4)).errors
+    for tolerance in (torch.nan, torch.inf, -1.0):
+        with pytest.raises(autopar.Error, match="tolerance"):
+            autopar.verify(Ending(torch.mean), 2, torch.ones(4, 4), tolerance=tolerance)
