@@ -7,12 +7,15 @@ most two neighbours are removed, and the core that remains goes to HiGHS as an i
 
 import heapq
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from autopar.errors import PlanError
 from autopar.planner.space import Pairwise
 
 LARGEST_TABLE = 1 << 23
+SOLVER_SECONDS = 120.0
 
 _Table = tuple[tuple[int, ...], np.ndarray]  # its variables, ascending, and its values
 
@@ -81,7 +84,8 @@ def _integer_program(tables: list[_Table], counts: list[int]) -> dict[int, int]:
     columns = {scope: starts[scope] + np.arange(v.size, dtype=np.int32).reshape(v.shape) for scope, v in merged.items()}
     costs = np.concatenate([(values - values.min()).ravel() for values in merged.values()])
     solver = highspy.Highs()
-    for option, setting in {"output_flag": False, "threads": 1, "mip_rel_gap": 0.0, "mip_abs_gap": 0.0}.items():
+    options = {"output_flag": False, "threads": 1, "mip_rel_gap": 0.0, "mip_abs_gap": 0.0, "time_limit": SOLVER_SECONDS}
+    for option, setting in options.items():
         solver.setOptionValue(option, setting)
     solver.addVars(len(costs), np.zeros(len(costs)), np.ones(len(costs)))
     # The solver's tolerances are absolute.
@@ -94,6 +98,14 @@ def _integer_program(tables: list[_Table], counts: list[int]) -> dict[int, int]:
         for variable, lines in zip(scope, (own, own.T)):
             for indicator, line in zip(columns[(variable,)], lines):
                 solver.addRow(0, 0, line.size + 1, np.append(line, indicator), np.append(np.ones(line.size), -1))
-    solver.run()
+    # HiGHS keeps a pool of workers for each thread that calls it, and fails if a later solve asks for another size.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(solver.run).result()
+    # The best answer so far depends on the clock, and would differ between ranks. Only the optimum is taken.
+    if (status := solver.getModelStatus()) != highspy.HighsModelStatus.kOptimal:
+        raise PlanError(
+            f"The exact search found no optimal layout: its solver, HiGHS, which gets {SOLVER_SECONDS:g} s, ended with "
+            f'"{solver.modelStatusToString(status)}". Use Strategy(search="mcmc"), which needs no solver.'
+        )
     solution = np.array(solver.getSolution().col_value)
     return {scope[0]: int(solution[own].argmax()) for scope, own in columns.items() if len(scope) == 1}

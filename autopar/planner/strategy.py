@@ -11,6 +11,7 @@ from autopar.planner.cluster import parse_bytes
 from autopar.schedules import Schedule
 
 MAX_MICROBATCHES = 4096
+MAX_SEARCH_BUDGET = 1_000_000
 
 
 def _dtype(value: Any) -> torch.dtype:
@@ -58,9 +59,8 @@ class Strategy(BaseModel):
 
     search: Annotated[Literal["exact", "mcmc", "none"], _Word] = "exact"
     search_seed: int = 0  # of "mcmc", which leaves the global generators alone
-    search_budget: int | None = Field(
-        None, ge=1
-    )  # the steps of each of its chains; by default, in step with their size
+    # The steps of each of its chains; by default, in step with their size.
+    search_budget: int | None = Field(None, ge=1, le=MAX_SEARCH_BUDGET)
     param_dtype: Dtype | None = None
     master_dtype: Dtype | None = None
     reduce_dtype: Dtype | None = None

@@ -16,6 +16,7 @@ from autopar.ir.graph import Op
 from autopar.ir.layout import Role
 from autopar.ir.mesh import PIPELINE, Mesh
 from autopar.planner.cuts import Limits
+from autopar.planner.limits import MAX_PIPELINE_RANKS, MAX_SEARCHED_TP, pipeline_fault
 from autopar.planner.outline import Outline
 from autopar.planner.problem import Problem
 from autopar.planner.summary import Segment, describe_segments
@@ -57,22 +58,27 @@ class Staging(NamedTuple):
 class Survey:
     def __init__(self, problem: Problem) -> None:
         self.problem, self._errors = problem, list[PlanError]()
-        meshes = list(shapes(problem)) if problem.mesh.unshaped else [problem.mesh]
-        self.base = self._first_context(meshes)
-        self._meshes = meshes[meshes.index(self.base.mesh) :]
+        self._shapes = list(shapes(problem)) if problem.mesh.unshaped else []
+        self.base = self._first_context()
         self._stagings: dict[object, Staging] = {}
         self._segments: dict[tuple[int, ...], list[Segment]] = {}
         self.outline = Outline(self.base, problem.trainable)
 
-    def _first_context(self, meshes: list[Mesh]) -> DistributedContext:
-        """The pins may name dimensions that only some shapes of a device count have."""
+    def _first_context(self) -> DistributedContext:
+        """The pins may name dimensions that only some shapes of a device count have. Earlier shapes are dropped."""
+        if not self.problem.mesh.unshaped:
+            return self.problem.context()
         failures: dict[tuple[str, ...], PlanError] = {}
-        for mesh in meshes:
+        for index, sizes in enumerate(self._shapes):
             try:
-                if mesh.dim_names not in failures:
-                    return self.problem.context(mesh)
+                if tuple(sizes) not in failures:
+                    context = self.problem.context(self.problem.mesh.reshaped(**sizes))
+                    del self._shapes[:index]
+                    return context
             except PlanError as error:
-                failures[mesh.dim_names] = error
+                failures[tuple(sizes)] = error
+        if not failures:
+            raise self.refusal()
         raise failures[max(failures, key=lambda names: ("tp" in names, "dp" in names))]
 
     def refuse(self, error: PlanError) -> None:
@@ -99,9 +105,10 @@ class Survey:
     def venues(self) -> list[Venue]:
         """A freely named dimension may cut the batch and take ZeRO, unless a pin has it cut something else."""
         found = []
-        for mesh in self._meshes:
-            if self.problem.mesh.unshaped and mesh.size(PIPELINE) > max(self.blocks, self._demanded_stages):
-                continue
+        longest = max(self.blocks, self._demanded_stages) if self._shapes else 0
+        # A mesh lists its ranks, so only those that will be tried are made.
+        others = (self.problem.mesh.reshaped(**each) for each in self._shapes[1:] if each.get(PIPELINE, 1) <= longest)
+        for mesh in (self.base.mesh, *others):
             try:
                 context = self.base if mesh is self.base.mesh else self.context(mesh)
             except PlanError as error:
@@ -119,7 +126,7 @@ class Survey:
     @property
     def _demanded_stages(self) -> int:
         schedule = self.problem.strategy.schedule
-        return schedule.ranks if isinstance(schedule, Schedule) else max(2, self._meshes[0].size(PIPELINE))
+        return schedule.ranks if isinstance(schedule, Schedule) else max(2, self.base.mesh.size(PIPELINE))
 
     @cached_property
     def rows(self) -> int:
@@ -178,7 +185,11 @@ class Survey:
                 more = (c for c in _CHUNKS if usual > 1 and c in schedules.chunk_counts(name) and not pinned)
                 counts = [count for count in more if count * ranks <= self.blocks]
                 counts = counts or ([usual] if given.schedule or usual == 1 else [])
-            found += [(name, count) for count in counts]
+            for count in counts:
+                if fault := pipeline_fault(ranks, count, given):
+                    self.refuse(PlanError(fault))
+                else:
+                    found.append((name, count))
         return found[:1] if ranks == 1 else sorted(found, key=lambda pair: pair[1])
 
     @cached_property
@@ -216,22 +227,21 @@ class Survey:
         return self._stagings[key]
 
 
-def shapes(problem: Problem) -> Iterator[Mesh]:
-    """The meshes of one to three dimensions over a device count, with `tp` innermost. The likelier come first."""
-    mesh, host, given = problem.mesh, problem.cluster.devices_per_host, problem.strategy
-    count = mesh.size()
+def shapes(problem: Problem) -> Iterator[dict[str, int]]:
+    """The shapes of one to three dimensions over a device count, with `tp` innermost. The likelier come first."""
+    count, host, given = problem.mesh.size(), problem.cluster.devices_per_host, problem.strategy
     if problem.strategy.search == "none" or count == 1:
-        yield mesh.reshaped(dp=count)
+        yield {"dp": count}
         return
-    for pp in _divisors(count)[1 if given.schedule or (given.chunks or 1) > 1 else 0 :]:
-        for tp in _divisors(count // pp):
+    for pp in _divisors(count, MAX_PIPELINE_RANKS)[1 if given.schedule or (given.chunks or 1) > 1 else 0 :]:
+        for tp in _divisors(count // pp, MAX_SEARCHED_TP):
             dp, within = count // pp // tp, host // tp
             found = [{"pp": pp, "dp": dp, "tp": tp}]
             if pp == 1 and given.zero != 0 and 1 < within < dp and host % tp == 0 and dp % within == 0:
                 found.append({"dp_replicate": dp // within, "dp_shard": within, "tp": tp})
             for sizes in found:
-                yield mesh.reshaped(**{name: size for name, size in sizes.items() if size > 1})
+                yield {name: size for name, size in sizes.items() if size > 1}
 
 
-def _divisors(count: int) -> list[int]:
-    return [divisor for divisor in range(1, count + 1) if count % divisor == 0]
+def _divisors(count: int, largest: int) -> list[int]:
+    return [divisor for divisor in range(1, min(count, largest) + 1) if count % divisor == 0]
