@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from autopar.cli.options import Options, with_options
+from autopar.cli.paths import check_file, check_folder
 from autopar.cli.progress import Event, follow
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -59,6 +60,7 @@ def plan(
     diff: Annotated[str | None, _option("FILE", "Shows how a saved plan differs from this one.")] = None,
 ) -> None:
     """Plans a model without allocating it, and shows the result. MODEL may also be a saved plan."""
+    check_file(save, "--save")
     from autopar.cli.planning import show_plan
 
     show_plan(options, save, why or [], diff)
@@ -83,6 +85,7 @@ def dump(
     timings: Annotated[bool, _option(None, "Adds the time of each phase and pass.", "--timings")] = False,
 ) -> None:
     """Prints the annotated graph, a rank's programs, the visual report, or the timeline as a Chrome trace."""
+    check_file(output, "--output")
     from autopar.cli.dumping import View, show_dump
 
     show_dump(options, View(format, module or [], phase or [], fold, after, rank, timings), output)
@@ -118,6 +121,7 @@ def run(
     """Trains on the example batch. It starts the ranks on this host, unless torchrun has."""
     from autopar.cli.launch import on_ranks
 
+    check_folder(save, "--save")
     work = functools.partial(_train, options, fake, steps, lr, seed, timeout, load, save)
     # Optimizers import dynamo, which takes seconds on each rank unless it is done beforehand.
     preload = ["autopar.cli.training", "torch._dynamo"]
@@ -134,6 +138,7 @@ def calibrate(
     """Measures compute and communication here, and writes a file for --cluster."""
     from autopar.cli.launch import on_ranks
 
+    check_file(output, "--output")
     follow(on_ranks(functools.partial(_measure, output, timeout), ranks, timeout, ["autopar.cli.calibrating"]))
 
 

@@ -12,12 +12,14 @@ from autopar.errors import Error
 from autopar.ir.mesh import FakeMesh, ProcessMesh
 from autopar.models import Example, load_model
 from autopar.planner.cluster import Cluster
+from autopar.planner.limits import check_limits
 from autopar.planner.plan import Plan
 from autopar.planner.strategy import Strategy
 from autopar.runtime.fake_world import MAX_RUNNING_RANKS
 from autopar.runtime.module import CompiledModel
 
 AnyMesh = TypeVar("AnyMesh", FakeMesh, ProcessMesh)
+_MAX_TOKENS = 1 << 32  # so that the size of a step's tensors fits torch's 64 bits
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 
 
@@ -49,9 +51,13 @@ def load_job(options: Options, mesh: FakeMesh | ProcessMesh, *, meta: bool, seed
     overrides = parse_pairs(options.overrides or (), "--set", "num_hidden_layers=4", read_literal)
     batch = None if options.batch is None else parse_count(options.batch, "--batch")
     sequence = None if options.sequence is None else parse_count(options.sequence, "--sequence")
+    if (batch or 1) * (sequence or 1) > _MAX_TOKENS:
+        raise Error(
+            f"--batch {batch} times --sequence {sequence} is too large. A step has at most {_MAX_TOKENS} tokens."
+        )
     dtype = None if options.dtype is None else _dtype(options.dtype, "--dtype")
     fields = _strategy_fields(options)
-    Strategy(**fields)
+    check_limits(mesh, Strategy(**fields))
     given: dict[str, Any] = {}
     if options.cluster is not None:
         given["cluster"] = Cluster.resolve(options.cluster.strip())

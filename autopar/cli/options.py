@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import inspect
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import typer
 
-from autopar.cli.parsing import parse_mesh
+from autopar.cli.parsing import mesh_notes, parse_mesh
 from autopar.errors import Error
 
 
@@ -89,7 +90,10 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def gathered(**flags: Any) -> None:
-        command(Options(**{name: flags.pop(name) for name in names}), **flags)
+        options = Options(**{name: flags.pop(name) for name in names})
+        for note in mesh_notes(options.mesh) if options.mesh else ():
+            print(note, file=sys.stderr)
+        command(options, **flags)
 
     shared, own = (list(inspect.signature(each).parameters.values()) for each in (Options, command))
     gathered.__signature__ = inspect.Signature([*shared, *own[1:]])  # type: ignore[attr-defined]

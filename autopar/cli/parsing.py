@@ -11,9 +11,11 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from autopar.errors import Error
+from autopar.errors import Error, nearest
 
 T = TypeVar("T")
+MAX_COUNT = 1 << 24
+_NAMED = ("dp", "tp", "pp", "dp_shard", "dp_replicate")  # the mesh dimensions whose names say what they do
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20}
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
@@ -22,7 +24,9 @@ def parse_count(text: str, flag: str) -> int:
     match = re.fullmatch(r"([0-9]{1,12})\s*([km]?)", text.strip().lower().replace("_", ""))
     if not match or not int(match[1]):
         raise Error(f"{flag} {text!r} is not a count. Write a whole number, 1 or more, such as 512 or 8k.")
-    return int(match[1]) * _UNITS[match[2]]
+    if (count := int(match[1]) * _UNITS[match[2]]) > MAX_COUNT:
+        raise Error(f"{flag} {text!r} is too large. Write at most {MAX_COUNT >> 20}m.")
+    return count
 
 
 def parse_mesh(text: str) -> dict[str, int] | int:
@@ -39,6 +43,17 @@ def parse_mesh(text: str) -> dict[str, int] | int:
             raise Error(f"--mesh {text!r} has {name!r} twice. Give each dimension once.")
         sizes[name] = parse_count(size, f"--mesh {text!r}: the size of {name},")
     return sizes
+
+
+def mesh_notes(text: str) -> list[str]:
+    """Any name makes a mesh dimension, so a slip of the finger would pass unnoticed."""
+    sizes = parse_mesh(text)
+    return [
+        f"note: {name!r} is a free mesh dimension, which the planner may use to shard anything. "
+        f"If you meant one with a fixed role, the nearest names are {nearest(name, _NAMED)}."
+        for name in (sizes if isinstance(sizes, dict) else ())
+        if name not in _NAMED
+    ]
 
 
 def parse_pairs(texts: Iterable[str], flag: str, example: str, read: Callable[[str], T]) -> dict[str, T]:
@@ -83,6 +98,8 @@ def read_literal(text: str) -> Any:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):
         return text
+    except (TypeError, MemoryError, RecursionError, OverflowError) as error:  # such as a list as a dictionary's key
+        raise ValueError(text) from error
 
 
 def read_recompute(text: str) -> bool | tuple[str, ...]:
