@@ -174,7 +174,7 @@ def load_different_folders(root):
         assert values_in(model) == {0} and extra.get("value", 0) == 0
     with pytest.raises(CheckpointError, match="a different one"):
         autopar.load(root / ("own1", "published1")[rank], model)
-    with pytest.raises(CheckpointError, match="on rank 1: .* is damaged"):
+    with pytest.raises(CheckpointError, match=r"on rank 1: .* is damaged"):
         autopar.load(root / ("own1", "damaged")[rank], model)
     optimizer = torch.optim.SGD(model.parameters()) if rank else None
     for call in (autopar.load, autopar.save):
