@@ -6,7 +6,7 @@ import random
 import time
 import warnings
 from collections import Counter
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from itertools import islice
 from unittest import mock
 
@@ -20,6 +20,10 @@ from tests.rules.cuts import Call, SizedByData, Tally, check
 # Their results are not defined, or are not tensors that torch can compare.
 UNDEFINED = ("empty", "new_empty", "resize", "jiterator", "sparse", "to_sparse", "chalf")
 LARGEST = 20_000
+# The only functions whose samples may go unchecked. The size of each one's result can depend on its input's values.
+REFUSED = {"linalg.lstsq", "linalg.lstsq.grad_oriented", "nn.functional.one_hot"}
+SIZED_BY_DATA = {"argwhere", "bincount", "combinations", "masked_select", "nonzero", "unique", "unique_consecutive"}
+SIZED_BY_DATA |= {"__getitem__", "index_fill", "narrow"}  # given a mask, or a tensor in place of a number
 
 
 def name_of(info):
@@ -53,9 +57,19 @@ def runs_eagerly(info, sample):
 
 
 def check_sample(info, sample, tally):
-    function, arguments = info.op, (sample.input, *sample.args)
-    with warnings.catch_warnings(action="ignore"):
-        return check(unseeded(function), arguments, sample.kwargs, tally)
+    """Says how the sample ended. Raises on a mismatch, and on a refusal that is not listed."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            check(unseeded(info.op), (sample.input, *sample.args), sample.kwargs, tally)
+    except CaptureError:
+        if name_of(info) not in REFUSED:
+            raise
+        return "refused"
+    except SizedByData:
+        if name_of(info) not in SIZED_BY_DATA:
+            raise
+        return "sized by data"
+    return "equal"
 
 
 def unseeded(function):
@@ -77,9 +91,16 @@ def test_a_seeded_part(part):
     tally = Tally()
     for info in PART[part::6]:
         for sample in samples_of(info, 1):
-            with suppress(CaptureError, SizedByData):
-                check_sample(info, sample, tally)
+            check_sample(info, sample, tally)
     assert tally.cuts.total() > 50
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", sorted(REFUSED | SIZED_BY_DATA))
+def test_a_listed_function_still_needs_its_listing(name):
+    info = next(info for info in op_db if name_of(info) == name)
+    outcomes = {check_sample(info, sample, Tally()) for sample in samples_of(info, 2)}
+    assert ("refused" if name in REFUSED else "sized by data") in outcomes
 
 
 def main():
@@ -95,16 +116,13 @@ def main():
         if not options.names or any(part in name_of(info) for part in options.names):
             for sample in samples_of(info, options.samples):
                 try:
-                    check_sample(info, sample, tally)
-                    outcomes["equal"][name_of(info)] += 1
-                except SizedByData:
-                    outcomes["sized by data"][name_of(info)] += 1
+                    outcome = check_sample(info, sample, tally)
                 except Exception as error:
-                    outcome = "refused" if isinstance(error, CaptureError) else "mismatched"
+                    outcome = "mismatched"
                     if not outcomes[outcome][name_of(info)]:
-                        text = " ".join(str(error).split())[:330]
+                        text = " ".join(repr(error).split())[:330]
                         print(f"{outcome} {name_of(info)} {sample.summary()[12:200]}: {text}", flush=True)
-                    outcomes[outcome][name_of(info)] += 1
+                outcomes[outcome][name_of(info)] += 1
     for outcome, counts in outcomes.items():
         print(f"{outcome}: {counts.total()} samples of {len(counts)} functions")
     print(f"cuts: {tally.cuts.total()}, of {len(tally.cuts)} ops, in {time.process_time() - start:.0f} s of CPU time")
