@@ -46,6 +46,40 @@ def test_no_fixed_cut_and_strategy_is_faster():
         assert plan_chain(widths, 1024, mesh, search=search, chunks=1).cost.step_seconds <= slack * min(seconds)
 
 
+@pytest.mark.parametrize(
+    "sizes",
+    [{}, {"width": 512, "rows": 16, "length": 128}, {"width": 4096, "rows": 2, "length": 64, "cluster": "h100"}],
+    ids=["small", "many tokens", "wide"],
+)
+def test_no_plan_made_by_hand_beats_the_winner(sizes):
+    """The alternatives are written here and compiled with no search, so the search has no say in their times."""
+    alternatives = [
+        (FakeMesh(dp=4), {"zero": 0}),
+        (FakeMesh(dp=4), {"zero": 2}),
+        (FakeMesh(tp=4), {"shardings": LLAMA_PINS}),
+        (FakeMesh(dp=2, tp=2), {"shardings": LLAMA_PINS, "zero": 2}),
+        (FakeMesh(pp=2, dp=2), {"microbatches": 1, "schedule": "1f1b", "zero": 0}),
+        (FakeMesh(pp=4), {"microbatches": 2, "schedule": "zb-h1"}),
+    ]
+    seconds = [plan_transformer(mesh, search="none", **sizes, **each).cost.step_seconds for mesh, each in alternatives]
+    assert max(seconds) > 1.2 * min(seconds)
+    assert plan_transformer(FakeMesh(4), **sizes).cost.step_seconds <= SEARCHES["exact"] * min(seconds)
+
+
+def test_a_runner_up_takes_the_time_that_the_plan_gives_for_it():
+    """Each is compiled anew from its description, such as `pp=4: microbatches=2, zero=0, schedule=zb-h1, chunks=1`."""
+    sizes = {"width": 512, "rows": 16, "length": 128}
+    winner = plan_transformer(FakeMesh(4), **sizes)
+    assert len({each.description for each in winner.runners_up}) == 5
+    for each in winner.runners_up:
+        mesh, fields = (
+            {name: int(text) if text.isdigit() else text for name, text in re.findall(r"(\w+)=([\w-]+)", part)}
+            for part in each.description.split(":")
+        )
+        seconds = plan_transformer(FakeMesh(**mesh), **sizes, **fields).cost.step_seconds
+        assert winner.cost.step_seconds <= seconds == pytest.approx(each.step_seconds, rel=0.05)
+
+
 def test_two_free_dimensions_are_solved_together():
     mesh, widths = FakeMesh(a=2, b=2), (2048, 8192, 2048)
     plan = plan_chain(widths, 2, mesh)
