@@ -4,11 +4,15 @@ import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
 
+from autopar.capture.derivatives import first_derivative
+from autopar.capture.patches import patched
+from autopar.capture.provenance import stack, users_line
+from autopar.errors import CaptureError
+from autopar.ir.graph import where
 from autopar.rules.losses import ELEMENTWISE, ELEMENTWISE_GRADIENTS, ctc, ctc_backward
 from autopar.rules.pointwise import checked
 from autopar.torch_private import named_arguments
@@ -88,13 +92,20 @@ class _Alignment(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
         ctx.save_for_backward(*args[:4])
-        ctx.options = args[4:]
+        ctx.options, ctx.place = args[4:], where("", users_line(stack()))
         return ctc(*args[:5])
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        return ctc_backward(gradient, *ctx.saved_tensors, *ctx.options), *[None] * 5
+        tensors, place = (gradient, *ctx.saved_tensors), ctx.place
+
+        def refusal() -> CaptureError:
+            return CaptureError(
+                f"The ctc_loss in {place} is differentiated twice, and torch has no second derivative of it. "
+                "Take its gradient without create_graph=True."
+            )
+
+        return *first_derivative(lambda: [ctc_backward(*tensors, *ctx.options)], tensors, refusal), *[None] * 5
 
 
 def ctc_loss(
@@ -133,7 +144,7 @@ def gaussian_nll_loss(input: Tensor, target: Tensor, var: Any, *args: Any, **kwa
     """Torch's own, with its check for a negative variance moved from Python into the graph."""
     if isinstance(var, Tensor):
         var = _Checked.apply(var, var >= 0, "var has negative entry/entries")
-    with mock.patch.object(torch, "any", lambda _: False):
+    with patched(torch, "any", lambda _: False):
         return F.gaussian_nll_loss(input, target, var, *args, **kwargs)
 
 

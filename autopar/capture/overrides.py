@@ -4,14 +4,16 @@ import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from autopar.capture.derivatives import is_transformed
+from autopar.capture.encoders import encoder_forward
 from autopar.capture.losses import cross_entropy, ctc_loss, gaussian_nll_loss
+from autopar.capture.patches import patched
 from autopar.capture.statistics import batch_norm_forward
 from autopar.errors import CaptureError
 from autopar.rules.attention import attention, attention_backward
@@ -28,12 +30,25 @@ class _Attention(torch.autograd.Function):
         output, logsumexp = attention(query, key, value, mask, *options)
         ctx.save_for_backward(query, key, value, output, logsumexp, mask)
         ctx.options = options
-        return output
+        return output.clone()  # The model may write to it. The graph keeps no such copy.
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        return *attention_backward(gradient, *ctx.saved_tensors, *ctx.options), None, None, None
+        if not torch.is_grad_enabled():
+            return *attention_backward(gradient, *ctx.saved_tensors, *ctx.options), None, None, None
+        # With create_graph=True the gradients need a derivative of their own, which the fused kernels lack.
+        *saved, _, _, mask = ctx.saved_tensors
+        # Each gets a gradient of its own, even if they are one tensor.
+        inputs = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in saved]
+        causal, scale = ctx.options
+        with torch.autocast(gradient.device.type, enabled=False):
+            output = _unfused(*inputs, mask, 0.0, causal, scale=scale, enable_gqa=True)
+            return *torch.autograd.grad(output, inputs, gradient, create_graph=True), None, None, None
+
+
+def _unfused(*args: Any, **kwargs: Any) -> Tensor:
+    with sdpa_kernel(SDPBackend.MATH):
+        return _native_attention(*args, **kwargs)
 
 
 def _autocast(x: Tensor) -> Tensor:
@@ -60,12 +75,11 @@ def _attention(
         and dropout_p == 0
         and query.numel() != 0 != key.numel()
         and (attn_mask is None or not (attn_mask.requires_grad or is_causal))
+        and not any(map(is_transformed, (query, key, value)))
         and not (query.is_cuda and (query.dtype == torch.float64 or query.shape[3] % 8))
     )
     if not fused:
-        with sdpa_kernel(SDPBackend.MATH):
-            options = {"scale": scale, "enable_gqa": enable_gqa}
-            return _native_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)  # type: ignore[arg-type]
+        return _unfused(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     if attn_mask is not None:
         attn_mask = _autocast(attn_mask)[(None,) * (4 - attn_mask.ndim)]
     return _Attention.apply(_autocast(query), _autocast(key), _autocast(value), attn_mask, bool(is_causal), scale)
@@ -73,7 +87,7 @@ def _attention(
 
 def _multi_head_attention(*args: Any, **kwargs: Any) -> Any:
     """A function's own calls are hidden from the mode that caught it, so the one that matters is redirected."""
-    with mock.patch.object(F, "scaled_dot_product_attention", _attention):
+    with patched(F, "scaled_dot_product_attention", _attention):
         return F.multi_head_attention_forward(*args, **kwargs)
 
 
@@ -140,7 +154,8 @@ class Overrides(TorchFunctionMode):
         # Every batch norm sees the whole batch here, so one that would synchronise is traced as a plain one.
         self._patches, self._windows = ExitStack(), list[tuple[Tensor, int]]()
         for kind in (BatchNorm, torch.nn.SyncBatchNorm):
-            self._patches.enter_context(mock.patch.object(kind, "forward", batch_norm_forward))
+            self._patches.enter_context(patched(kind, "forward", batch_norm_forward))
+        self._patches.enter_context(patched(torch.nn.TransformerEncoder, "forward", encoder_forward))
         return super().__enter__()
 
     def __exit__(self, *exception: Any) -> None:

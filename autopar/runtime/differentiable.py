@@ -11,10 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopar.capture.derivatives import first_derivative
 from autopar.errors import ExecutionError
+from autopar.ir.graph import Value
 from autopar.runtime.calls import Call, Mode
-from autopar.runtime.driver import Driver
+from autopar.runtime.driver import Driver, Sources
 from autopar.runtime.executor import Run
+from autopar.torch_private import version_of
 
 
 class Invocation:
@@ -33,9 +36,8 @@ class Invocation:
         return {name: tensor for (_, name), tensor in zip(self.keys, results)}
 
     def forward(self) -> tuple[Tensor, ...]:
-        for key, tensor in self.sources.items() if self.captured.differentiated else ():
-            if key[0] == "input" or key in self.captured.graph.outputs:
-                self.sources[key] = tensor.clone()  # the backward pass needs it as it was
+        if self.captured.differentiated:  # The backward pass needs them as they are now.
+            self.sources = {key: tensor.clone() for key, tensor in self.sources.items()}
         self.runs = self.driver.start(self.call, self.sources)
         outputs = self.driver.forward(self.call, self.runs)
         results = tuple(outputs[key].clone(memory_format=torch.contiguous_format) for key in self.keys)
@@ -43,20 +45,39 @@ class Invocation:
         self.versions = self._versions()
         return results
 
-    def _versions(self) -> list[int]:
-        return [tensor._version for tensor in self.leaves[: len(self.parameters)]]
+    def _versions(self) -> dict[str, int]:
+        return {name: version_of(self.driver.weights.get(name)) for name in self.driver.weights.own_dtypes}
+
+    def _check_parameters(self, recomputes: bool) -> None:
+        """A frozen one may change if the backward pass does not read it, as a teacher's that follows the student."""
+        graph = self.captured.graph
+        for name, version in self._versions().items():
+            if version != self.versions[name] and (
+                name in self.parameters
+                or recomputes
+                or any(op.checkpoint for op in graph.ops)
+                or _read_in_backward(graph.parameters[name])
+            ):
+                raise ExecutionError(
+                    f"The parameter {name!r} was changed in place between a forward and its backward. Update after it."
+                )
+
+    def _constants(self, call: Call) -> Sources:
+        """Those of another program, which may name them differently, with the values that the forward saw."""
+        seen = {id(x): self.sources["constant", name] for name, x in self.captured.graph.constants.items()}
+        constants = call.bound.executable.graph.constants
+        return {("constant", name): seen.get(id(x), x.detach()) for name, x in constants.items()}
 
     def backward(self, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
-        if self.versions != self._versions():
-            raise ExecutionError(
-                "A parameter was changed in place between a forward and its backward. Update after it."
-            )
-        driver, call, runs, self.runs = self.driver, self.call, self.runs, None
+        driver, call, runs, plan = self.driver, self.call, self.runs, self.driver.compiler.plan
         given = {key: cotangent for key, cotangent in zip(self.keys, cotangents) if cotangent is not None}
         mode = Mode(False, True, tuple(given), True)
-        if runs is None or tuple(given) != self.captured.differentiated:
+        guessed = tuple(given) == self.captured.differentiated
+        self._check_parameters(runs is None or not guessed or bool(plan and plan.strategy.recompute))
+        self.runs = None
+        if runs is None or not guessed:
             call, part = self.reopen(mode, list(given.values())), Run.whole
-            runs = driver.start(call, self.sources | driver.cotangents(call, given))
+            runs = driver.start(call, self.sources | self._constants(call) | driver.cotangents(call, given))
         else:
             call = call._replace(exchange=driver.dispatcher.confirm(call, mode, list(given.values())))
             part = Run.backward
@@ -69,6 +90,19 @@ class Invocation:
         return [*map(gradients.get, self.parameters), *map(found.get, self.inputs)]
 
 
+def _read_in_backward(value: Value) -> bool:
+    """Whether the backward pass reads the value, or what may be a view of it."""
+    return any(op.backward or (len(op.operands) == 1 and any(map(_read_in_backward, op.results))) for op in value.users)
+
+
+def _second_derivative() -> ExecutionError:
+    return ExecutionError(
+        "A gradient that was taken through a compiled model with create_graph=True is differentiated again, and the "
+        "model's backward pass has no derivative. Call torch.autograd.grad(..., create_graph=True) inside forward, "
+        "and return the gradient or the penalty from there."
+    )
+
+
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, invocation: Invocation, *leaves: Tensor) -> tuple[Tensor, ...]:
@@ -79,6 +113,7 @@ class _Node(torch.autograd.Function):
         return results
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
-        return None, *ctx.invocation.backward(cotangents)
+        invocation = ctx.invocation
+        depends_on = [*invocation.leaves, *cotangents]
+        return None, *first_derivative(lambda: invocation.backward(cotangents), depends_on, _second_derivative)

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, fx, nn
 
+from autopar.capture.derivatives import is_transformed
 from autopar.capture.request import LOSS, Key
 from autopar.capture.trees import unflatten
 from autopar.errors import CheckpointError, ExecutionError, PlanError
@@ -135,6 +136,11 @@ class CompiledModel(nn.Module):
         for name, tensor in arguments.tensors.items() if what != "prepare" else ():
             if tensor.is_meta:
                 raise ExecutionError(f"The argument {name!r} is a meta tensor. Only prepare() takes those.")
+            if is_transformed(tensor):
+                raise ExecutionError(
+                    f"The argument {name!r} comes from forward-mode autograd or a torch.func transform, and a compiled "
+                    "model has only a backward pass. Use torch.autograd.grad, or apply the transform inside forward."
+                )
         call = self._dispatcher.open(what, arguments, mode, factors)
         vars(self)["_latest"] = call.bound
         return call
