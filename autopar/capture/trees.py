@@ -3,24 +3,54 @@
 >>> tensors, template = flatten({"x": torch.ones(2), "pair": (torch.ones(3), "text")})
 >>> list(tensors)
 ['x', 'pair.0']
+
+Containers come apart as torch's pytree says, and other Python objects by their attributes. Anything else is a leaf,
+which must be hashable and hold no tensor. `unflatten` keeps order, types and which parts are one object.
 """
 
-import dataclasses
+import collections
 import enum
+import functools
+import gc
+import logging
 import types
-from collections.abc import Hashable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from autopar.capture.pytrees import pytree_node
 from autopar.capture.refusals import check_traceable
 from autopar.errors import CaptureError
 from autopar.ir.graph import Source
 
 _MAX_DEPTH = 32
-_SCALARS = (type(None), bool, int, float, str)
-_OPAQUE = (type, enum.Enum, torch.nn.Module, types.FunctionType, types.MethodType, types.ModuleType)
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE, which no class written in Python has
+_SCALARS = frozenset({type(None), bool, int, str, bytes, torch.dtype, torch.device})
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# These stand for themselves. The guards watch what the forward reads of them.
+_BY_IDENTITY = (
+    *(type, enum.Enum, torch.nn.Module, logging.Logger, types.ModuleType),
+    *(types.FunctionType, types.MethodType, type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor)),
+)
+# The built-in classes that can be made again, also as the base of a subclass, with their constructors' arguments.
+_CONSTRUCTOR_ARGUMENTS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
+    object: lambda node: (),
+    types.SimpleNamespace: lambda node: (),
+    dict: lambda node: (dict(dict.items(node)),),
+    collections.OrderedDict: lambda node: (dict(collections.OrderedDict.items(node)),),
+    collections.defaultdict: lambda node: (node.default_factory, dict(dict.items(node))),
+    collections.deque: lambda node: (list(collections.deque.__iter__(node)), node.maxlen),
+    list: lambda node: (list(list.__iter__(node)),),
+    tuple: lambda node: (list(tuple.__iter__(node)),),
+    torch.Size: lambda node: (list(node),),
+    set: lambda node: (list(node),),
+    frozenset: lambda node: (list(node),),
+    slice: lambda node: (node.start, node.stop, node.step),
+    functools.partial: lambda node: (node.func, node.args, node.keywords),
+}
 
 
 class Template(NamedTuple):
@@ -30,18 +60,30 @@ class Template(NamedTuple):
     children: "tuple[Template, ...]" = ()
 
 
-class _Held:
-    """A value that cannot be hashed, compared by its content if it is an array and by its text otherwise."""
+class _Original:
+    """An object without tensors, which the forward gets as it is. Its attributes are compared, so it need not be."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        self.key = (value.shape, value.dtype, value.tobytes()) if isinstance(value, np.ndarray) else repr(value)
 
     def __hash__(self) -> int:
-        return hash(self.key)
+        return 0
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Held) and self.key == other.key
+        return isinstance(other, _Original)
+
+
+class _Array(tuple[np.ndarray]):
+    """A copy of an array, compared by its content. As a tuple it lets the tracer see a write to the array."""
+
+    def _content(self) -> tuple[Any, ...]:
+        return self[0].shape, self[0].dtype, self[0].tobytes()
+
+    def __hash__(self) -> int:
+        return hash(self._content())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Array) and self._content() == other._content()
 
 
 def is_cache(value: Any) -> bool:
@@ -49,68 +91,202 @@ def is_cache(value: Any) -> bool:
     return hasattr(value, "get_seq_length") and hasattr(value, "update")
 
 
-def flatten(tree: Any, *, output: bool = False) -> tuple[dict[str, torch.Tensor], Template]:
-    """In an `output`, a key-value cache becomes None."""
-    tensors: dict[str, torch.Tensor] = {}
+@functools.cache
+def _built_in_base(cls: type) -> type:
+    """The class that says what an instance holds besides its attributes."""
+    return next(
+        base
+        for base in cls.__mro__
+        if base.__flags__ & _IMMUTABLE_TYPE or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+    )
 
-    def children(items: Any, path: str, depth: int) -> tuple[Template, ...]:
-        if depth > _MAX_DEPTH:
-            raise CaptureError(
-                f"{path[:60]!r} is nested over {_MAX_DEPTH} deep, or holds itself. Pass tensors instead."
-            )
-        return tuple([visit(item, f"{path}.{key}" if path else str(key), depth + 1) for key, item in items])
 
-    def visit(node: Any, path: str, depth: int) -> Template:
+def _attributes(node: Any, base: type) -> dict[str, Any]:
+    slots = [
+        name
+        for cls in type(node).__mro__[: type(node).__mro__.index(base)]
+        for name, member in vars(cls).items()
+        if isinstance(member, types.MemberDescriptorType) and hasattr(node, name)
+    ]
+    return {name: getattr(node, name) for name in slots} | getattr(node, "__dict__", {})
+
+
+def _hides_tensor(root: Any) -> bool:
+    pending, seen = [root], set()
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Tensor):
+            return True
+        if id(value) not in seen and not isinstance(value, _BY_IDENTITY):
+            seen.add(id(value))
+            pending += gc.get_referents(value)
+    return False
+
+
+def _joined(path: str, key: Any) -> str:
+    return f"{path}.{key}" if path and key != "" else path or str(key)
+
+
+class _Flattener:
+    def __init__(self, output: bool) -> None:
+        self.output = output
+        self.tensors: dict[str, Tensor] = {}
+        self._first: dict[int, tuple[Any, int]] = {}  # by id, each object that was taken apart, with its number
+        self._count = 0  # of the tensors met so far, repeats included
+
+    def visit(self, node: Any, path: str, depth: int) -> Template:
         kind = type(node)
-        if isinstance(node, torch.Tensor):
-            if not output and (kind is not torch.Tensor or node.layout is not torch.strided or node.is_nested):
-                check_traceable(Source.INPUT, path, node)
-            while path in tensors:
-                path += "'"
-            tensors[path] = node
-            return Template("tensor", None, path)
         if kind in _SCALARS:
             return Template("leaf", kind, node)
-        if kind is dict:
-            return Template("dict", kind, tuple(node), children(node.items(), path, depth))
-        if isinstance(node, (tuple, list)):
-            return Template("sequence", kind, None, children(enumerate(node), path, depth))
+        if kind is float:
+            return Template("float", None, node.hex())  # 0.0 equals -0.0, and NaN nothing
+        if depth > _MAX_DEPTH:
+            raise self._refusal(path, f"is nested over {_MAX_DEPTH} deep, or holds itself")
+        if id(node) in self._first:
+            # Pins may use any of an argument's names, so it is listed again. The forward gets the first alone.
+            number = self._first[id(node)][1]
+            return Template("same", None, number, () if self.output else (self._apart(node, path, depth),))
+        template = self._apart(node, path, depth)
+        if template.kind == "leaf" or kind is tuple:  # Python shares equal tuples, or not, as it likes.
+            return template
+        self._first[id(node)] = node, len(self._first)
+        return Template("first", None, len(self._first) - 1, (template,))
+
+    def _children(self, items: Iterable[tuple[Any, Any]], path: str, depth: int) -> tuple[Template, ...]:
+        return tuple([self.visit(item, _joined(path, key), depth + 1) for key, item in items])
+
+    def _apart(self, node: Any, path: str, depth: int) -> Template:
+        kind = type(node)
+        if isinstance(node, Tensor):
+            return self._tensor(node, path, depth)
+        if kind is dict and all(type(key) is str for key in node):
+            return Template("dict", None, tuple(node), self._children(node.items(), path, depth))
+        if issubclass(kind, _BY_IDENTITY):
+            return Template("leaf", kind, node)
+        if issubclass(kind, _SYMBOLIC):
+            raise self._refusal(path, "is a number that differs from call to call")
         if is_cache(node):
-            if output:
+            if self.output:
                 return Template("leaf", type(None), None)
             raise CaptureError(
                 f"The argument {path!r} is a key-value cache, which the model would update in place. "
                 "Pass None with the whole sequence, and use_cache=False."
             )
-        if isinstance(node, _OPAQUE) or not (hasattr(node, "__dict__") or dataclasses.is_dataclass(node)):
-            return Template("leaf", kind, node if isinstance(node, Hashable) else _Held(node))
-        items = dict(node) if isinstance(node, dict) else {}
-        names = vars(node) if hasattr(node, "__dict__") else [field.name for field in dataclasses.fields(node)]
-        fields = {name: getattr(node, name) for name in names}
-        mirrored = tuple(name for name in fields if name in items and fields[name] is items[name])
-        fields = {name: value for name, value in fields.items() if name not in mirrored}
-        keys = (tuple(fields), tuple(items), mirrored)
-        return Template("object", kind, keys, children([*fields.items(), *items.items()], path, depth))
+        base = _built_in_base(kind)
+        # Pytree would lose the attributes that were set on a container, and make a tuple of a size.
+        lossy = base is torch.Size or (base is not object and getattr(node, "__dict__", None))
+        if not lossy and (registered := pytree_node(node)):
+            items, context = registered.flatten_fn(node)
+            keys = node if isinstance(node, dict) else range(len(items)) if base is not object else None
+            named = zip(keys, items) if keys is not None else self._named(registered, node, items)
+            return Template(
+                "pytree", registered.unflatten_fn, None, self._children([("", context), *named], path, depth)
+            )
+        if base in _CONSTRUCTOR_ARGUMENTS and not issubclass(kind, Iterator):
+            return self._object(node, base, path, depth)
+        return self._leaf(node, path)
 
-    return tensors, visit(tree, "", 0)
+    def _named(self, registered: Any, node: Any, items: list[Any]) -> Iterable[tuple[Any, Any]]:
+        """The items of a class that the user has registered, by their attributes' names where it gives those."""
+        if registered.flatten_with_keys_fn is None:
+            return enumerate(items)
+        keyed = registered.flatten_with_keys_fn(node)[0]
+        return [(str(key).strip(".[]'"), item) for key, item in keyed]
+
+    def _tensor(self, node: Tensor, path: str, depth: int) -> Template:
+        if not self.output and (type(node) is not Tensor or node.layout is not torch.strided or node.is_nested):
+            check_traceable(Source.INPUT, path, node)
+        while self.tensors.setdefault(path, node) is not node:
+            path += "'"
+        self._count += 1
+        # The attributes of traced and of sharded tensors are torch's and ours.
+        own = {} if self.output or type(node).__module__.startswith("autopar.") else vars(node)
+        return Template("tensor", tuple(own), path, self._children(own.items(), path, depth) if own else ())
+
+    def _object(self, node: Any, base: type, path: str, depth: int) -> Template:
+        kind, before = type(node), self._count
+        arguments, attributes = _CONSTRUCTOR_ARGUMENTS[base](node), _attributes(node, base)
+        children = self._children([*(("", each) for each in arguments), *attributes.items()], path, depth)
+        if base in (set, frozenset) and self._count > before:
+            raise self._refusal(path, "is a set that holds tensors, whose order differs from call to call")
+        if not (arguments or attributes) and kind.__eq__ is object.__eq__:
+            return Template("leaf", kind, node)  # a sentinel
+        as_it_is = not (self.output or arguments or self._count > before)
+        return Template("object", kind, (tuple(attributes), _Original(node) if as_it_is else None), children)
+
+    def _leaf(self, node: Any, path: str) -> Template:
+        kind = type(node)
+        if kind is np.ndarray and not node.dtype.hasobject:
+            return Template("array", None, _Array([node.copy()]))
+        if issubclass(kind, Iterator):
+            raise self._refusal(path, f"is an iterator ({kind.__name__}), which a compiled program cannot advance")
+        if _hides_tensor(node):
+            raise self._refusal(path, f"is a {kind.__name__}, which holds tensors where autopar cannot replace them")
+        try:
+            hash(node)
+        except (TypeError, ValueError):
+            raise self._refusal(path, f"is a {kind.__name__}, in which autopar could not see a change") from None
+        return Template("leaf", kind, node)
+
+    def _refusal(self, path: str, why: str) -> CaptureError:
+        what = f"The {'output' if self.output else 'argument'} {path[:60]!r}" if path else "The output"
+        return CaptureError(
+            f"{what} {why}. Use tensors and plain values in lists, tuples, dicts or dataclasses, or register the "
+            "class with torch.utils._pytree.register_pytree_node."
+        )
+
+
+def flatten(tree: Any, *, output: bool = False) -> tuple[dict[str, Tensor], Template]:
+    """In an `output`, a key-value cache becomes None, and a tensor that occurs twice is listed once."""
+    flattener = _Flattener(output)
+    return flattener.tensors, flattener.visit(tree, "", 0)
+
+
+def reordered(template: Template, keys: tuple[str, ...]) -> Template:
+    """The template of a dict with its keys in another order. Its tensors keep their names."""
+    return Template("reordered", None, keys, (template,))
 
 
 def unflatten(template: Template, tensors: Mapping[str, Any]) -> Any:
-    kind, cls, keys, _ = template
-    if kind == "tensor":
-        return tensors[keys]
-    if kind == "leaf":
-        return keys.value if isinstance(keys, _Held) else keys
-    children = [unflatten(child, tensors) for child in template.children]
-    if kind == "dict":
-        return dict(zip(keys, children))
-    if kind == "sequence":
-        return cls._make(children) if hasattr(cls, "_make") else cls(children)
-    fields, item_keys, mirrored = keys
-    node: MutableMapping[Any, Any] = cls.__new__(cls)
-    items = dict(zip(item_keys, children[len(fields) :]))
-    for name, value in [*zip(fields, children), *((name, items[name]) for name in mirrored)]:
+    built: dict[int, Any] = {}
+
+    def build(template: Template) -> Any:
+        kind, cls, keys, _ = template
+        if kind == "leaf":
+            return keys
+        if kind == "same":
+            return built[keys]
+        children = [build(child) for child in template.children]
+        if kind == "first":
+            return built.setdefault(keys, children[0])
+        if kind == "tensor":
+            vars(tensors[keys]).update(zip(cls, children))
+            return tensors[keys]
+        if kind == "dict":
+            return dict(zip(keys, children))
+        if kind == "reordered":
+            return {key: children[0][key] for key in keys}
+        if kind == "pytree":
+            return cls(children[1:], children[0])
+        if kind == "object":
+            return _rebuilt(cls, *keys, children)
+        return float.fromhex(keys) if kind == "float" else keys[0]
+
+    return build(template)
+
+
+def _rebuilt(cls: type, names: tuple[str, ...], original: _Original | None, children: list[Any]) -> Any:
+    """Runs none of a subclass's constructors, whose arguments are not known."""
+    base: Any = _built_in_base(cls)
+    arguments, values = children[: len(children) - len(names)], children[len(children) - len(names) :]
+    if base is functools.partial:
+        node = base.__new__(cls, arguments[0], *arguments[1], **arguments[2])
+    else:
+        immutable = base in (tuple, frozenset, slice, torch.Size)
+        node = base.__new__(cls, *arguments) if immutable else base.__new__(cls)
+    for name, value in zip(names, values):
         object.__setattr__(node, name, value)
-    for key, value in items.items():
-        node[key] = value
-    return node
+    if arguments and base.__init__ is not object.__init__:
+        base.__init__(node, *arguments)
+    # The original may have changed since, if this is for the backward pass of an earlier call.
+    return original.value if original and flatten(original.value)[1] == flatten(node)[1] else node

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from autopar.capture import capture
 from autopar.capture.request import TARGET, Key, Request
-from autopar.capture.trees import Template, flatten
+from autopar.capture.trees import Template, flatten, reordered, unflatten
 from autopar.capture.watch import Watch
 from autopar.completion import batch_dims
 from autopar.errors import Error, ExecutionError
@@ -23,20 +24,27 @@ from autopar.runtime.announcement import announce, check_whole_inputs
 from autopar.runtime.compiler import Compiler
 from autopar.runtime.families import Bound, Family
 from autopar.runtime.feeding import Deal, data_ranks, deal, row_dims
-from autopar.runtime.numbers import as_tensors, may_be_tensors, numbers_in
+from autopar.runtime.input_strides import StridePattern, example_input, stride_pattern
+from autopar.runtime.numbers import as_tensors, may_be_tensor, numbers_in
 from autopar.runtime.peers import peers
+from autopar.runtime.sample_order import check_sample_order
 
 __all__ = ["Arguments", "Bound", "Call", "Dispatcher", "Mode"]
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _REMEMBERED = 64
+_SIMPLIFIED = (0, 1, 2)  # Ops on these numbers may be traced as simpler ones.
 
 
 class Arguments(NamedTuple):
+    """A call's arguments, with the keywords sorted by name. `order` is the caller's, in which the forward gets them."""
+
     tensors: dict[str, Tensor]
     template: Template
     positional: tuple[str, ...]
     named: dict[str, Any]  # as they were passed
+    order: tuple[str, ...]
+    strides: dict[str, StridePattern]  # of the tensors that are not contiguous
 
 
 class Mode(NamedTuple):
@@ -73,6 +81,7 @@ class Dispatcher:
         self._varied: dict[Hashable, list[Deal]] = {}
         self._numbers: dict[str, Any] = {}  # each numeric argument's value at the latest compile
         self._lifted: dict[str, bool] = {}  # for those that have changed, whether they are passed as tensors
+        self._strides: dict[Hashable, dict[str, StridePattern]] = {}  # of the whole batch, by the ranks' checksums
         self.real = not isinstance(compiler.mesh, FakeMesh)
         ranks = data_ranks(compiler.mesh) if self.real else [0]
         self.data_rank, self.data_size = ranks[peers().rank if self.real else 0], max(ranks) + 1
@@ -88,8 +97,14 @@ class Dispatcher:
         if len(named) < len(args) + len(kwargs):
             raise ExecutionError(f"{min(kwargs.keys() & names)!r} was passed both by position and by name. Drop one.")
         if target is not None and (self.loss_fn or self.metrics):
-            named[TARGET] = target
-        return self._flattened(named, names)
+            named[TARGET] = self._kept_apart(target) if self.compiler.strategy.param_dtype else target
+        order = tuple(dict.fromkeys([*names, *kwargs, *named]))
+        return self._flattened(named, names, order, [name for name, lifted in self._lifted.items() if lifted])
+
+    def _kept_apart(self, target: Any) -> Any:
+        """The forward's inputs are cast to `param_dtype` and the target is not, even if it is one of them."""
+        tensors, template = flatten({TARGET: target})
+        return unflatten(template, {name: x.view_as(x) for name, x in tensors.items()})[TARGET]
 
     def _with_target(self, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any) -> tuple[Any, Any]:
         """Without a loss_fn, `target=` is for a forward that has an argument of that name."""
@@ -102,15 +117,26 @@ class Dispatcher:
         between = [kwargs.pop(name, self._defaults[name]) for name in rest[: rest.index(TARGET)]]
         return (*args, *between, target), kwargs
 
-    def _flattened(self, named: dict[str, Any], positional: tuple[str, ...]) -> Arguments:
-        lifted = [name for name, is_tensor in self._lifted.items() if is_tensor]
-        return Arguments(*flatten(as_tensors(named, lifted) if lifted else named), positional, named)
+    def _flattened(
+        self, named: dict[str, Any], positional: tuple[str, ...], order: tuple[str, ...], lifted: Sequence[str]
+    ) -> Arguments:
+        tensors, template = flatten(as_tensors(named, lifted) if lifted else named)
+        strides = {name: pattern for name, x in tensors.items() if (pattern := stride_pattern(x))}
+        return Arguments(tensors, template, positional, named, order, strides)
 
-    def open(self, what: str, arguments: Arguments, mode: Mode, factors: Sequence[Tensor] = ()) -> Call:
-        """`what` is the user's name for the call, and `factors` are the cotangents or the loss's scale."""
+    def _with_lifted(self, arguments: Arguments, lifted: Sequence[str]) -> Arguments:
+        return self._flattened(arguments.named, arguments.positional, arguments.order, lifted)
+
+    def open(
+        self, what: str, arguments: Arguments, mode: Mode, factors: Sequence[Tensor] = (), checked: bool = False
+    ) -> Call:
+        """`what` is the user's name for the call, and `factors` are the cotangents or the loss's scale.
+
+        With `checked`, it is already decided which numbers are passed as tensors.
+        """
         weights, tensors = self.compiler.weights, arguments.tensors
         device = weights.device.type
-        key = (
+        key: Hashable = (
             mode,
             arguments.template,
             arguments.positional,
@@ -119,32 +145,39 @@ class Dispatcher:
             torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
             self._watch.fingerprint(),
         )
-        family = self._families.get(key) or Family(self._varied.setdefault(types, []), self.data_rank)
+        family = self._families.get(key)
+        if family and not family.serves(self.compiler.module, arguments.order, _in_callers_order(arguments)):
+            family = self._families.get(key := (key, arguments.order))
+        family = family or Family(self._varied.setdefault(types, []), self.data_rank)
         draws = what not in ("prepare", "backward")
         seed = _draw() if draws and family.random else 0
         exchange = self._announce(what, arguments, mode, factors, family.digest, seed)
-        brought = self._brought(arguments, exchange)
+        sizes, strides = self._brought(arguments, exchange)
+        brought = sizes, *strides.items()
         if found := family.bound.get(brought):
             bound, dealt = found
         else:
-            dealt = self._deal(tensors, brought)
+            dealt = replace(self._deal(tensors, sizes), strides=strides)
             bound = family.find(brought, dealt)  # type: ignore[assignment]
         if self.local and exchange and len(dealt.dims) < len(tensors):
             check_whole_inputs(tensors, dealt, exchange)
         if bound is None:
             if exchange:
                 exchange.check()
-            request = self._request(arguments, mode, dealt)
-            if not family.executables and what != "backward" and self._lift(arguments, request):
-                return self.open(what, self._flattened(arguments.named, arguments.positional), mode, factors)
+            if what != "backward" and not checked:
+                lifted = self._lift(arguments, mode, dealt)
+                if set(lifted) != numbers_in(arguments.named).keys() & tensors.keys():
+                    return self.open(what, self._with_lifted(arguments, lifted), mode, factors, checked=True)
             drawn = family.random
-            self._compile(family, request, dealt)
+            self._compile(family, self._request(arguments, mode, dealt), dealt, arguments.order)
             if key not in self._families and len(self._families) == _REMEMBERED:
                 del self._families[next(iter(self._families))]
             self._families[key], bound = family, family.find(brought, dealt)
             if draws and family.random and not drawn:
                 seed = _draw()
                 exchange = self._announce(what, arguments, mode, factors, family.digest, seed)
+        if bound.executable.written_inputs:
+            arguments = _without_repeats(arguments)
         return Call(arguments, bound, dealt, seed, exchange)
 
     def _announce(
@@ -153,6 +186,12 @@ class Dispatcher:
         if not self.real:
             return None
         training = self.compiler.module.training
+        if self.local:  # Strides may differ, as sizes may. Their checksum travels as the first size.
+            carrier = torch.empty(digest(arguments.strides), device="meta")
+            arguments = arguments._replace(tensors={"": carrier} | arguments.tensors)
+        elif arguments.strides:
+            flags = {f"{name}.stride()": digest(pattern) for name, pattern in arguments.strides.items()}
+            arguments = arguments._replace(named=arguments.named | flags)
         return announce(what, arguments, mode, training, factors, programs, seed, self._alike)
 
     def confirm(self, call: Call, mode: Mode, cotangents: Sequence[Tensor]) -> Exchange | None:
@@ -162,13 +201,20 @@ class Dispatcher:
             exchange.sizes()
         return exchange
 
-    def _brought(self, arguments: Arguments, exchange: Exchange | None) -> tuple[tuple[int, ...], ...]:
-        """Each data rank's sizes, end to end."""
+    def _brought(
+        self, arguments: Arguments, exchange: Exchange | None
+    ) -> tuple[tuple[tuple[int, ...], ...], dict[str, StridePattern]]:
+        """Each data rank's sizes, end to end, and the strides of the whole batch."""
         mine = tuple([size for tensor in arguments.tensors.values() for size in tensor.shape])
         if not (self.local and exchange):
-            return (mine,)
+            return (mine,), arguments.strides
         sizes = exchange.sizes()
-        return tuple([tuple(sizes[leader][: len(mine)]) for leader in self.leaders])
+        checksums = tuple([each[0] for each in sizes])
+        if checksums not in self._strides:
+            # A part with one sample, or a slice that takes everything, is contiguous by chance. The others decide.
+            parts = peers().objects(arguments.strides)
+            self._strides[checksums] = {name: pattern for part in parts for name, pattern in part.items()}
+        return tuple([tuple(sizes[leader][1 : 1 + len(mine)]) for leader in self.leaders]), self._strides[checksums]
 
     def _deal(self, tensors: Mapping[str, Tensor], brought: Sequence[Sequence[int]]) -> Deal:
         given = self.compiler.pins.batch_dims
@@ -180,16 +226,25 @@ class Dispatcher:
             return deal(shapes, row_dims(tensors, given), given)
         return Deal(tuple(shapes), batch_dims(shapes[0], given))
 
-    def _lift(self, arguments: Arguments, request: Request) -> bool:
-        """Decides which of the numbers that have changed are passed as tensors. Says whether that is news."""
-        numbers, before = numbers_in(arguments.named), dict(self._lifted)
+    def _lift(self, arguments: Arguments, mode: Mode, dealt: Deal) -> list[str]:
+        """The numbers to pass as tensors. Each new program is checked, as it may take another path through Python."""
+        numbers, module = numbers_in(arguments.named), self.compiler.module
         changing = [n for n, x in numbers.items() if self._lifted.get(n, self._numbers.get(n, x) != x)]
         self._numbers |= numbers
+        if not changing:
+            return []
+        try:
+            plain = capture(module, self._request(self._with_lifted(arguments, []), mode, dealt))
+        except Error:  # The compile raises it again, on all ranks.
+            return []
         for name in changing:
-            self._lifted[name] = may_be_tensors(self.compiler.module, request, arguments.named, [name])
-        return any(self._lifted[name] != before.get(name, False) for name in changing)
+            request = self._request(self._with_lifted(arguments, [name]), mode, dealt)
+            self._lifted[name] = may_be_tensor(module, plain, request, name, numbers[name])
+            if not self._lifted[name] and numbers[name] in _SIMPLIFIED:
+                del self._lifted[name]  # The next value is tried again.
+        return [name for name in changing if self._lifted.get(name)]
 
-    def _compile(self, family: Family, request: Request, dealt: Deal) -> None:
+    def _compile(self, family: Family, request: Request, dealt: Deal, order: tuple[str, ...]) -> None:
         """If it fails on one rank, or gives another program there, all ranks raise."""
         compiler, weights = self.compiler, self.compiler.weights
         before = compiler.plan, weights.storage, compiler.compiles
@@ -197,12 +252,13 @@ class Dispatcher:
         weights.refresh()
         try:
             try:
-                executable = family.compile(
+                executable, request = family.compile(
                     compiler,
                     replace(request, watch=self._watch),
                     dealt,
                     lambda b: b.executable.for_rank(rank).sized(b.grid),
                 )
+                check_sample_order(executable.context)
             except Exception as error:
                 if self.real:
                     peers().objects((str(error) if isinstance(error, Error) else repr(error), None, None))
@@ -216,7 +272,7 @@ class Dispatcher:
             compiler.plan, weights.storage, compiler.compiles = before
             raise
         weights.arrange()
-        family.add(executable, dealt)
+        family.add(executable, request, dealt, order)
         family.digest = digest(family.digest, executable.digest) if self.real else 0
 
     def as_now(self, arguments: Arguments) -> Callable[[Mode, Sequence[Tensor]], Call]:
@@ -246,13 +302,26 @@ class Dispatcher:
 
     def _request(self, arguments: Arguments, mode: Mode, dealt: Deal) -> Request:
         inputs = {
-            name: torch.empty(dealt.longest[name], dtype=x.dtype, device="meta", requires_grad=x.requires_grad)
+            name: example_input(x, dealt.longest.get(name, x.shape), dealt.strides.get(name, ()))
             for name, x in arguments.tensors.items()
         }
-        request = Request(arguments.template, arguments.positional, inputs, self.compiler.weights.device, *mode)
+        request = Request(
+            _in_callers_order(arguments), arguments.positional, inputs, self.compiler.weights.device, *mode
+        )
         return replace(
             request, loss_fn=self.loss_fn, metrics=self.metrics, param_dtype=self.compiler.strategy.param_dtype
         )
+
+
+def _in_callers_order(arguments: Arguments) -> Template:
+    return reordered(arguments.template, arguments.order)
+
+
+def _without_repeats(arguments: Arguments) -> Arguments:
+    """Programs read a tensor that was passed twice by its first name, so a write to it cannot be missed."""
+    first = {id(x): name for name, x in reversed(arguments.tensors.items())}
+    tensors = {name: x if first[id(x)] == name else x.clone() for name, x in arguments.tensors.items()}
+    return arguments._replace(tensors=tensors)
 
 
 def _draw() -> int:

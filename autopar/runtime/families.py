@@ -1,4 +1,4 @@
-"""The programs for calls that differ only in their tensors' sizes.
+"""The programs for calls that differ only in their tensors' sizes and strides, or in the order of their keywords.
 
 The first shape is traced statically. From the second on, the sizes that have varied are symbols, and so are the rows:
 
@@ -10,11 +10,15 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import sympy
+from torch import nn
 
+from autopar.capture import capture
 from autopar.capture.request import Request
+from autopar.capture.trees import Template
 from autopar.errors import Error, PlanError
 from autopar.ir.geometry import Grid
 from autopar.runtime.compiler import Compiler
+from autopar.runtime.equivalence import same_computation
 from autopar.runtime.executable import Executable
 from autopar.runtime.feeding import Deal
 from autopar.runtime.ragged import Ragged
@@ -45,31 +49,46 @@ class Family:
 
     def __init__(self, varied: list[Deal], data_rank: int) -> None:
         self.varied, self.data_rank = varied, data_rank
-        self.executables: list[Executable] = []
+        self.executables: dict[Executable, tuple[Request, Deal]] = {}  # with what each was traced for
         self.digest = 0  # of its programs, for real ranks to compare
         self.random = False
         self.bound: dict[Hashable, tuple[Bound, Deal]] = {}  # by the inputs' shapes
         self._first: Deal | None = None
+        self._orders: dict[tuple[str, ...], bool] = {}  # whether all programs hold for each order of the keywords
         self._failed: list[Symbolic] = []
         self._specialised: dict[tuple[str, int], set[int]] = {}
 
     def find(self, shapes: Hashable, deal: Deal) -> Bound | None:
-        bound = next(filter(None, (self._bind(executable, deal) for executable in self.executables)), None)
+        suited = (each for each, (_, traced) in self.executables.items() if traced.strides == deal.strides)
+        bound = next(filter(None, (self._bind(executable, deal) for executable in suited)), None)
         if bound:
             if len(self.bound) == _REMEMBERED_SHAPES:
                 del self.bound[next(iter(self.bound))]
             self.bound[shapes] = bound, deal
         return bound
 
-    def add(self, executable: Executable, deal: Deal) -> None:
+    def serves(self, module: nn.Module, order: tuple[str, ...], template: Template) -> bool:
+        """Whether the programs hold with the keywords in this order. A new order is traced to find out."""
+        if order not in self._orders:
+            try:
+                self._orders[order] = all(
+                    same_computation(executable.captured, capture(module, replace(request, template=template)))
+                    for executable, (request, _) in self.executables.items()
+                )
+            except Error:
+                self._orders[order] = False
+        return self._orders[order]
+
+    def add(self, executable: Executable, request: Request, deal: Deal, order: tuple[str, ...]) -> None:
+        self._orders = {each: False for each, holds in self._orders.items() if not holds} | {order: True}
         if self._first or deal.ragged:
             self.varied += [each for each in (self._first, deal) if each and each not in self.varied]
             del self.varied[:-_REMEMBERED_PROGRAMS]
         self._first = self._first or deal
         if len(self.executables) == _REMEMBERED_PROGRAMS:
-            del self.executables[0]
+            del self.executables[next(iter(self.executables))]
             self.bound.clear()
-        self.executables.append(executable)
+        self.executables[executable] = request, deal
         self.random |= executable.random
 
     def _bind(self, executable: Executable, deal: Deal) -> Bound | None:
@@ -84,17 +103,19 @@ class Family:
         uneven = deal.rows if deal.rows and len(set(deal.rows)) > 1 else None
         return Bound(executable, executable.bound(own, uneven))
 
-    def compile(self, compiler: Compiler, request: Request, deal: Deal, emit: Callable[[Bound], object]) -> Executable:
-        """The most general program that can be had. `emit` makes a rank's code, which may yet fail on symbols."""
+    def compile(
+        self, compiler: Compiler, request: Request, deal: Deal, emit: Callable[[Bound], object]
+    ) -> tuple[Executable, Request]:
+        """The most general program, and its request. `emit` makes a rank's code, which may yet fail on symbols."""
         failed, refusal = [], None
         for symbolic in self._attempts(deal):
             try:
-                executable = compiler.compile(replace(request, symbolic=symbolic))
+                executable = compiler.compile(general := replace(request, symbolic=symbolic))
                 self._allow_ragged(executable, deal, symbolic)
                 if bound := self._bind(executable, deal):
                     emit(bound)
                     self._note_specialised(executable, deal, symbolic)
-                    return executable
+                    return executable, general
             except Exception as error:  # whatever is wrong with the call itself is raised by the static trace
                 refusal = refusal or error
             failed.append(symbolic)
@@ -102,7 +123,7 @@ class Family:
             raise refusal if isinstance(refusal, Error) else _unlike(deal) from refusal
         executable = compiler.compile(request)
         self._failed += failed
-        return executable
+        return executable, request
 
     def _attempts(self, deal: Deal) -> Iterator[Symbolic]:
         deals = [*self.varied, *([self._first] if self._first else []), deal]

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from autopar.errors import ExecutionError, PlanError
 from autopar.ir.layout import Role, axes_of
 from autopar.ir.mesh import Mesh
+from autopar.runtime.input_strides import StridePattern
 from autopar.runtime.peers import Peers, peers
 from autopar.runtime.process_world import own_group
 
@@ -66,6 +67,7 @@ class Deal:
     shapes: tuple[Mapping[str, Shape], ...]  # by data rank: its own lengths, with the rows of all
     dims: Mapping[str, int]  # of the inputs that have rows
     rows: tuple[int, ...] | None = None
+    strides: Mapping[str, StridePattern] = field(default_factory=dict)  # of the inputs that are not contiguous
 
     @cached_property
     def longest(self) -> dict[str, Shape]:

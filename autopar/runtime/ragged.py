@@ -4,6 +4,7 @@ Rank 0 brings 3 rows of 5 and rank 1 brings 2 rows of 9. Both bind `rows` to 5, 
 
     x.sum() / (rows * length)       a count over the batch becomes the sum over the ranks: 3 * 5 + 2 * 9
     an output [rows, length]        is padded with zeros to the longest before it is gathered
+    dropout on [rows * length]      draws from a stream of the rank's own, since the ranks' indices overlap
     arange(length)                  is private: said to be replicated, but different on each rank
 
 A private value may take part in a rank's own rows. It may not be sent to another data rank or end up in a result.
@@ -25,8 +26,11 @@ from autopar.ir.layout import REPLICATED, Dims, Role, factors_of
 from autopar.ir.program import Instruction, Local, Query, scalar
 from autopar.passes.collectives import RESHARDS
 from autopar.passes.lowered import Lowered
+from autopar.rules.random import hashed_bits, random_bits, sample
 
 _SCALAR = scalar(0).function
+_STREAM_OFFSET = sympy.Symbol("stream_offset", integer=True, nonnegative=True)
+_STREAMS = 1 << 32  # that a data rank may use
 
 
 def repadded(x: Tensor, have: Sequence[int], want: Sequence[int], shape: Sequence[int]) -> Tensor:
@@ -70,7 +74,8 @@ class Ragged:
         own = [{**each, self.rows: count} for each, count in zip(symbols, rows)]
         totals = {name: sum(int(count.xreplace(each)) for each in own) for count, name in self._totals.items()}
         longest = {name: max(each[symbol] for each in symbols) for symbol, name in self._longest.items()}
-        return {**symbols[mine], **totals, **longest}
+        alike = all(each == symbols[0] for each in symbols)  # Then the draws are those of every other mesh.
+        return {**symbols[mine], **totals, **longest, _STREAM_OFFSET: 0 if alike else mine * _STREAMS}
 
     def cropped(self, whole: Tensor, dims: Dims, grid: Grid) -> Tensor:
         """A tensor that was padded to the longest, at this rank's lengths."""
@@ -181,9 +186,20 @@ class Ragged:
             raise self._refuse(gather, "needs other ranks' rows together with its own")
         self._padded += chain
 
+    def _draws_by_own_index(self, instruction: Instruction) -> bool:
+        """Whether random numbers follow from an index that counts both the samples and this rank's length."""
+        op = instruction.op
+        if op is None or op.target not in (random_bits, sample) or instruction.target not in (hashed_bits, sample):
+            return False
+        sizes = op.results[0].shape if op.target is random_bits else [op.results[0].numel]
+        return any(self._is_ragged(size) and self.rows in _symbols(size) for size in sizes)
+
     def apply(self) -> None:
         for instruction, (args, kwargs) in self._counted.items():
             instruction.args, instruction.kwargs = args, kwargs
+        for instruction in filter(self._draws_by_own_index, self.lowered.instructions):
+            seed, stream, *rest = instruction.args
+            instruction.args = seed, stream + _STREAM_OFFSET, *rest
         made = {result for instruction in self._padded for result in instruction.results}
         for instruction in self._padded:
             instruction.args = substitute(instruction.args, Query, lambda query: _replaced(query, self._longest))

@@ -81,7 +81,7 @@ def test_loss_scale_gives_the_mean_over_several_steps_in_full_precision():
 
 @pytest.mark.parametrize(
     ("function", "compiles"),
-    [(lambda y, n: y.sum() / n, 2), (lambda y, n: y.sum() * (n if isinstance(n, int) else 0), 4)],
+    [(lambda y, n: y.sum() / n, 2), (lambda y, n: y.sum() * (n if n > 4 else 0), 4)],
 )
 def test_a_changing_number_needs_a_program_only_if_the_model_looks_at_it(function, compiles):
     models = both(function)
