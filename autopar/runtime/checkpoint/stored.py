@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -52,7 +53,7 @@ class Stored:
         """Sharded as `like` is, if that is a sharded tensor of this shape; otherwise in full."""
         if not isinstance(like, ShardedTensor) or self.shape != like.shape:
             return self.read().to(like.device) if isinstance(like, torch.Tensor) and not like.is_meta else self.read()
-        tensor = torch.empty_like(like, dtype=self.dtype)
+        tensor: Any = torch.empty_like(like, dtype=self.dtype)
         tensor.memory.local = tensor.local.contiguous()  # it has no memory of its own if `like` has no values yet
         self.copy_to(tensor)
         return tensor
