@@ -17,12 +17,14 @@ from typing import Any
 
 import sympy
 import torch
+from autopar.passes.draws import without_draws
 from torch import fx
 
 from autopar.ir.geometry import Coordinates, Grid
 from autopar.ir.graph import substitute
 from autopar.ir.layout import PARTIAL_MAX, PARTIAL_MIN, placed
 from autopar.ir.program import Instruction, Local, Query, emptiness, scalar
+from autopar.rules.registry import is_opaque
 from autopar.torch_private import LazyGraphModule
 
 aten = torch.ops.aten
@@ -101,7 +103,9 @@ class Program:
             if isinstance(instruction.target, str):
                 node = graph.create_node("call_method", instruction.target, (rank, *args), kwargs, name)
             else:
-                node = graph.create_node("call_function", instruction.target, args, kwargs, name)
+                op, target = instruction.op, instruction.target
+                target = without_draws(op, self.device) if op and is_opaque(target) else target
+                node = graph.create_node("call_function", target, args, kwargs, name)
             node.meta["instruction"] = instruction
             if instruction.slots is None:
                 nodes.update(dict.fromkeys(results, node))

@@ -12,6 +12,7 @@ from autopar.passes.lowered import Lowered
 from autopar.completion.pins import enclosing, matching
 from autopar.completion.stages import block_of
 from autopar.ir.program import Instruction, Local, Section
+from autopar.rules.registry import is_opaque
 
 
 def recompute(lowered: Lowered) -> None:
@@ -69,6 +70,8 @@ def _regions(lowered: Lowered) -> dict[Instruction, Hashable]:
     regions: dict[Instruction, Hashable] = {}
     for instruction in lowered.instructions:
         if instruction.place.section is Section.FORWARD and (op := instruction.op) and instruction.results:
+            if instruction.rule is None and is_opaque(instruction.target):
+                continue  # Nothing says that a second call would give the same result.
             found = region(op.module)
             if found is not None or op.checkpoint:
                 regions[instruction] = op.checkpoint if found is None else found

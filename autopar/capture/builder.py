@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from autopar.ir.graph import Op, Value, ancestors
+from autopar.rules.registry import is_opaque
 
 
 def _freeze(argument: Any, operands: list[Value]) -> Hashable:
@@ -47,7 +48,7 @@ class Builder:
         for result in results:
             result.producer = op
         self.ops.append(op)
-        if operands and torch.Tag.nondeterministic_seeded not in getattr(target, "tags", ()):
+        if operands and not is_opaque(target) and torch.Tag.nondeterministic_seeded not in getattr(target, "tags", ()):
             self._known[key] = op
         return results
 

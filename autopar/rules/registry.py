@@ -47,13 +47,24 @@ def rule_function(op: Op) -> RuleFunction | None:
     return next((TAGGED[tag] for tag in op.target.tags if tag in TAGGED), None)
 
 
+def is_opaque(target: Any) -> bool:
+    """Whether this is a custom op, whose kernel may do anything. Two calls of one need not give the same result."""
+    if getattr(target, "namespace", "aten") in ("aten", "prims", "autopar"):
+        return False
+    return target.name() not in RULES
+
+
+def drawing_refusal(op: Op) -> str:
+    return (
+        f"{op.name} in {op.where} draws random numbers inside its kernel, so ranks that must agree would not. "
+        "Draw them with torch.rand, torch.randn or dropout, and pass them to the op."
+    )
+
+
 def _refuse_if_random(op: Op) -> None:
     """Torch's own random ops are gone by now. Any other would draw apart on each replica, and on recomputation."""
     if torch.Tag.nondeterministic_seeded in getattr(op.target, "tags", ()) and op.arguments.get("dropout_p") != 0:
-        raise CaptureError(
-            f"{op.name} in {op.where} draws random numbers inside its kernel, so ranks that must agree would not. "
-            "Draw them with torch.rand, torch.randn or dropout, and pass them to the op."
-        )
+        raise CaptureError(drawing_refusal(op))
 
 
 def _rule_of(op: Op) -> Rule | None:
