@@ -19,6 +19,7 @@ _WRITABLE = {"add", "sub", "mul", "div", "neg", "exp", "rsqrt", "addcmul", "scat
 _COMMUTING = (aten.add.Tensor, aten.mul.Tensor)
 _FRESH = _WRITABLE | {"mm", "addmm", "bmm", "cat", "sum", "mean", "amax", "pow", "gather", "embedding", "where"}
 _FRESH |= {"silu", "silu_backward", "gelu", "gelu_backward", "tanh_backward", "threshold_backward", "slice_backward"}
+_WIDE_RANGE = (torch.bfloat16, torch.float32, torch.float64)
 _DENSE_VIEWS = (aten.reshape.default, aten.permute.default)
 _READERS = ("accumulate", "accumulate_rows")
 
@@ -39,7 +40,8 @@ def fuse_multiply_add(graph: fx.Graph) -> None:
                 and total is not term
             ):
                 operands, dtype = [_local(x) for x in (total, *term.args)], _local(node).dtype
-                if dtype.is_floating_point and all(x and x.dtype == dtype for x in operands):
+                # In float16 the product alone may overflow, which the fused op would hide.
+                if dtype in _WIDE_RANGE and all(x and x.dtype == dtype for x in operands):
                     node.target, node.args = aten.addcmul.default, (total, *term.args)
                     graph.erase_node(term)
                     break

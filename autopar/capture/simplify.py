@@ -120,7 +120,8 @@ def _scaling(target: Any) -> Rewrite:
     """A product, quotient or power is taken before its operands are broadcast, as in the gradient of a mean."""
 
     def scale(builder: Builder, result: Value, x: Any, other: Any) -> Value | None:
-        if isinstance(other, (int, float)) and other == 1 and isinstance(x, Value) and _same(x, result):
+        neutral = isinstance(other, (int, float)) and other == 1 and not result.dtype.is_complex  # inf * 0j is NaN
+        if neutral and isinstance(x, Value) and _same(x, result):
             return x
         tensors = [each for each in (x, other) if isinstance(each, Value)]
         if not any(made_by(each, aten.expand.default) for each in tensors) or {t.dtype for t in tensors} != {
@@ -140,6 +141,8 @@ def _scaling(target: Any) -> Rewrite:
 def _constant_on_smaller(builder: Builder, small: Any, large: Any) -> tuple[Any, Any]:
     op = made_by(large, aten.mul.Scalar)
     doubling = op is not None and op.args[1] == 2 and op.operands[0].dtype == large.dtype  # which rounds nothing
+    # In float16, twice a scaled gradient may well overflow.
+    doubling = doubling and builder.context["backward"] and large.dtype != torch.float16
     if op and doubling and isinstance(small, Value) and small.shape.count(1) > large.shape.count(1):
         return builder.call(aten.mul.Scalar, small, small, 2), op.operands[0]
     return small, large
@@ -165,16 +168,17 @@ def _halves(builder: Builder, result: Value, first: Any, second: Any) -> Value |
 def _add(builder: Builder, result: Value, x: Any, other: Any, alpha: Any = 1) -> Value | None:
     if alpha != 1 or not isinstance(x, Value):
         return None
-    if isinstance(other, int) and other == 0 and _same(x, result):
-        return x
     for dense, sparse in ((x, other), (other, x)):
-        # The gradient of a gather is scattered straight into the rest, not into zeros first.
+        # The gradient of a gather is scattered straight into the rest, not into zeros first. That takes one
+        # term an element: several small ones would each be lost in rounding.
         op = made_by(sparse, aten.scatter_add.default)
         zeros = op and made_by(op.operands[0], aten.full.default)
         if (
             op
             and zeros
             and zeros.args[1] == 0
+            and op.operands[1].ndim
+            and op.operands[1].shape[op.args[1]] == 1
             and isinstance(dense, Value)
             and _same(dense, result)
             and _same(sparse, result)

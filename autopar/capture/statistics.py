@@ -35,8 +35,11 @@ def _spread(
     if x.is_complex() or not x.ndim or x.numel() == 0:
         return NotImplemented
     dims = _dims(x, dim)
-    mean, count = x.mean(dims, dtype=_precise(x)), math.prod(x.shape[dim] for dim in dims)
-    variance = variance_about(x, mean, dims, torch.sym_max(count - (1 if correction is None else correction), 0))
+    divisor = math.prod(x.shape[dim] for dim in dims) - (1 if correction is None else correction)
+    if divisor <= 0:  # One part's 0 / 0 would hide another's infinity.
+        return NotImplemented
+    mean = x.mean(dims, dtype=_precise(x))
+    variance = variance_about(x, mean, dims, divisor)
     shape = [1 if dim in dims else size for dim, size in enumerate(x.shape)] if keepdim else mean.shape
     spread, mean = (each.to(x.dtype).reshape(shape) for each in (variance.sqrt() if root else variance, mean))
     return (spread, mean) if with_mean else spread

@@ -25,11 +25,32 @@ def _is_itself(x: Tensor, size: Sequence[int], stride: Sequence[int], offset: in
     return offset in (None, x.storage_offset()) and kept[0] == kept[1]
 
 
+def _memory_order(strides: Sequence[int]) -> list[int]:
+    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+
+
+def _covers(x: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None) -> bool:
+    """Whether the view has each element of `x` once, so that it is a reshape between two permutations."""
+    count = 1
+    for dim in reversed(_memory_order(stride)):
+        if size[dim] != 1 and stride[dim] != count:
+            return False
+        count *= size[dim]
+    dense = x.permute(_memory_order(x.stride())).is_contiguous()
+    return dense and count == x.numel() and offset in (None, x.storage_offset())
+
+
+def _reread(x: Tensor, order: list[int], size: Sequence[int], new_order: list[int]) -> Tensor:
+    """`x`, written to memory with its dimensions in `order`, and read back with those of `size` in `new_order`."""
+    memory = x.permute(order).reshape([size[dim] for dim in new_order])
+    return memory.permute([new_order.index(dim) for dim in range(len(size))])
+
+
 def _address(
     x: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None
 ) -> tuple[list[int], Tensor, tuple[Any, ...]]:
     """The dimensions of `x` in the order of memory, `x` flattened in that order, and the view as an index into that."""
-    order = sorted(range(x.ndim), key=lambda dim: -x.stride()[dim])
+    order = _memory_order(x.stride())
     memory, start = x.permute(order), 0 if offset is None else offset - x.storage_offset()
     reach = [(length - 1) * step for length, step in zip(size, stride)]
     if not memory.is_contiguous() or start < 0 or start + sum(reach) >= x.numel():
@@ -51,6 +72,8 @@ def _as_strided(x: Tensor, size: Sequence[int], stride: Sequence[int], offset: i
         return x.new_empty(size)
     if _is_itself(x, size, stride, offset):
         elements = x.reshape(size)
+    elif _covers(x, size, stride, offset):
+        elements = _reread(x, _memory_order(x.stride()), size, _memory_order(stride))
     else:
         _, flat, index = _address(x, size, stride, offset)
         elements = aten.index.Tensor(flat, index)
@@ -64,6 +87,8 @@ def _as_strided_scatter(
         return x.clone()
     if _is_itself(x, size, stride, offset):
         elements = source.reshape(x.shape).to(x.dtype)
+    elif _covers(x, size, stride, offset):
+        elements = _reread(source, _memory_order(stride), x.shape, _memory_order(x.stride())).to(x.dtype)
     else:
         order, flat, index = _address(x, size, stride, offset)
         written = aten.index_put.default(flat, index, source.to(x.dtype)).reshape([x.shape[dim] for dim in order])

@@ -29,7 +29,8 @@ class _Kernel:
 
     def function(self, number: int) -> Callable[..., Any]:
         def kernel(*args: Any) -> Any:
-            key = tuple([(x.shape, x.stride(), x.device) if isinstance(x, Tensor) else x for x in args])
+            # 1, 1.0 and True are equal in Python, and so are 0.0 and -0.0.
+            key = tuple([(x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else repr(x) for x in args])
             return (self.variants.get(key) or self._compile(key, args))(*args)
 
         kernel.__name__ = f"kernel_{number}"
@@ -63,7 +64,17 @@ def _fusable(node: fx.Node) -> bool:
         return False
     plain = all(x.dtype and not x.dtype.is_complex for x in (*instruction.operands, *instruction.results))
     pointwise = bool(name) and torch.Tag.pointwise in instruction.target.tags
-    return plain and (pointwise or name in _FUSABLE or node.target is hashed_bits)
+    return plain and (pointwise or name in _FUSABLE or node.target is hashed_bits) and not _undoes_rounding(node)
+
+
+def _undoes_rounding(node: fx.Node) -> bool:
+    """As in `x.bfloat16().float()`. Within a kernel Inductor would leave out both casts, and so the rounding."""
+    source: Any = node.args[0] if op_name(node) == "_to_copy" else None
+    while isinstance(source, fx.Node) and _is_view(source):
+        source = source.args[0]
+    if not isinstance(source, fx.Node) or op_name(source) != "_to_copy":
+        return False
+    return source.kwargs.get("dtype") in (torch.bfloat16, torch.float16)
 
 
 def fuse(source: fx.Graph) -> fx.Graph:
