@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from autopar.passes.lowered import Lowered
 from autopar.passes.nest import nest
+from autopar.passes.shares import loss_shares, steps_to
 from autopar.passes.versions import Versions
 
 from autopar.errors import ExecutionError
@@ -246,11 +247,17 @@ class _Partitioner:
         result = Local(Value(function.__name__, shape, dtype), tuple((Factor(n),) for n in shape), self.whole, dtype)
         return self.emit(Call(function, (local,)), [result], place, op)[0]
 
+    def each_part(self, value: Value) -> Local:
+        """A number that is a partial sum over the micro-batches, as a whole tensor with one entry for each."""
+        parts = self.leave(self.in_loop(value), COLLECT, value.producer, each=True)
+        return self.versions.reshard(parts, self.whole, COLLECT, value.producer)
+
     def give(self, kind: str, name: str, value: Value, place: Place) -> None:
         local: Any = self.made.get(value)
         if kind == "loss" and local and local.layout[-1] == PARTIAL and self.place(value.producer):  # type: ignore[arg-type]
-            local = self.leave(local, place, value.producer, each=True)
-            kind, local = "losses", self.versions.reshard(local, self.whole, place, value.producer)
+            kind, local = "losses", self.each_part(value)
+        elif kind == "loss" and (steps := steps_to(self.context, value)):
+            kind, local = "losses", loss_shares(self.versions, steps, place, self.each_part)
         else:
             local = self.fetch(value, self.whole, place, value.producer)
         call = Call(raise_if, (local, name)) if kind == "check" else Call("give", (kind, name, local))

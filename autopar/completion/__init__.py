@@ -7,11 +7,12 @@ complete_stages(context, (0, 1), balanced(context, 2))
 complete_storage(context, zero=0)
 """
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from autopar.completion.batch import batch_dims as batch_dims
+from autopar.completion.batch import tables
 from autopar.completion.decisions import Decisions
 from autopar.completion.factors import factorize
 from autopar.completion.layouts import complete_axis
@@ -37,22 +38,6 @@ class Pins:
     aliases: Mapping[str, str] = field(default_factory=dict)  # each further name of a tied tensor, with its first
 
 
-def batch_dims(shapes: Mapping[str, Sequence[Any]], given: Mapping[str, int | None]) -> dict[str, int]:
-    """The inputs that have rows, with the dimension. By default it is the first, if that is as long as most are."""
-    found, assumed = {}, {}
-    for name, shape in shapes.items():
-        key = name if name in given else name.partition(".")[0]
-        if key not in given:
-            assumed.update({name: 0} if shape else {})
-        elif (dim := given[key]) is not None:
-            if not -len(shape) <= dim < len(shape):
-                raise PlanError(f"batch_dims gives {name!r} dimension {dim}, but its shape is {tuple(shape)}.")
-            found[name] = dim % len(shape)
-    sizes = Counter(shapes[name][dim] for name, dim in (found or assumed).items())
-    rows = sizes.most_common(1)[0][0] if sizes else None
-    return found | {name: 0 for name in assumed if shapes[name][0] == rows}
-
-
 def make_context(
     graph: Graph, mesh: Mesh, pins: Pins, local_inputs: bool = False, earlier: Decisions | None = None
 ) -> DistributedContext:
@@ -64,9 +49,13 @@ def make_context(
     batch = {graph.inputs[name]: dim for name, dim in batch_dims(shapes, pins.batch_dims).items()}
     settled = {value: earlier.parameters[name].dims for name, value in graph.parameters.items()} if earlier else {}
     rules = _rules(graph)
-    context = DistributedContext(
-        graph, mesh, rules, factorize(graph, rules, batch, settled, local_inputs), local_inputs
-    )
+    while True:
+        factoring = factorize(graph, rules, batch, settled, local_inputs)
+        context = DistributedContext(graph, mesh, rules, factoring, local_inputs)
+        unbatched = batch.keys() & tables(context, pins.batch_dims)
+        if not unbatched:
+            break
+        batch = {value: dim for value, dim in batch.items() if value not in unbatched}
     pin_shardings(context, pins.shardings, pins.aliases, strict=earlier is None)
     find_early(context)
     return context

@@ -16,9 +16,9 @@ _Found = dict[Any, dict[int, dict[tuple[Any, Factor], int]]]
 
 
 def choices_of(
-    rule: Rule | None, operands: int, dims: tuple[Dims, ...]
+    rule: Rule | None, operands: int, dims: tuple[Dims, ...], passing: tuple[tuple[int, ...], ...]
 ) -> tuple[tuple[Choice, ...], list[tuple[int, int]]]:
-    """The choices, and the factors (tensor, index) that none of them cuts."""
+    """The choices, and the factors (tensor, index) that none of them cuts. `passing` sets may be partial sums."""
     count = len(dims)
     choices = [Choice((REPLICATED,) * operands, (REPLICATED,) * (count - operands))]
     if rule is not None:
@@ -37,7 +37,7 @@ def choices_of(
             position, index = slot = next(iter(cut.items()))
             batch = factors_of(dims[position])[index][1].batch
             choices.append(Choice(tuple(placements[:operands]), tuple(placements[operands:]), slot, batch))
-        for linear in rule.linear:
+        for linear in passing:
             needs = tuple(PARTIAL if position in linear else REPLICATED for position in range(operands))
             choices.append(Choice(needs, (PARTIAL,) * (count - operands)))
     cuttable = {pair for choice in choices for pair in enumerate(choice.needs + choice.gives)}

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from autopar.completion.choices import choices_of
+from autopar.completion.linearity import passing
 from autopar.ir.factoring import Factoring
-from autopar.ir.graph import Graph, Value
+from autopar.ir.graph import Graph, Value, ancestors
 from autopar.ir.layout import Dims, Factor, Size
 from autopar.ir.sizes import divide, plain
 from autopar.rules.rule import Rule
@@ -135,9 +136,12 @@ def factorize(
     factored = [tuple([describe(atom)[0] for atom in atoms_of]) for atoms_of in dims]
     families = [tuple([leaf for atom in atoms_of for leaf in describe(atom)[1]]) for atoms_of in dims]
     choices, blocked, known = [], set[int](), dict[Any, Any]()
+    per_sample = (value for value in graph.values if not rows.isdisjoint(families[value.index]))
+    exact = ancestors([*graph.outputs.values(), *per_sample])  # the rest serve only the parameters' gradients
     for op, rule in zip(graph.ops, rules):
         values = (*op.operands, *op.results)
-        key = (rule, len(op.operands), tuple([factored[value.index] for value in values]))
+        sets = passing(op, rule, op not in exact) if rule and rule.linear else ()
+        key = (rule, len(op.operands), tuple([factored[value.index] for value in values]), sets)
         found = known.get(key) or known.setdefault(key, choices_of(*key))
         choices.append(found[0])
         if op.operands:

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
+from autopar.completion.linearity import is_zero
 from autopar.ir.context import DistributedContext, Reason
 from autopar.ir.factoring import Choice
 from autopar.ir.graph import Op, Source, Value
@@ -200,7 +201,7 @@ class _Completer:
         """Whether reducing after `op` costs no more than before it. Gradient buckets reduce the batch anyway."""
         if self.cuts_batch:
             return True
-        passed = [value for value, need in zip(op.operands, choice.needs) if need == PARTIAL and not _is_zero(value)]
+        passed = [value for value, need in zip(op.operands, choice.needs) if need == PARTIAL and not is_zero(value)]
         alone = all(len(value.users) == 1 and self.placements[value.index] == PARTIAL for value in passed)
         return alone and sum(map(self.graph.nbytes, op.results)) <= sum(map(self.graph.nbytes, passed))
 
@@ -248,8 +249,3 @@ class _Completer:
 
     def slices(self, op: Op) -> float:
         return _SLICE * sum(map(self.graph.nbytes, op.operands)) * 1.001
-
-
-def _is_zero(value: Value) -> bool:
-    op = value.producer
-    return op is not None and op.target is torch.ops.aten.full.default and op.args[1] == 0

@@ -53,14 +53,36 @@ def complete_microbatches(context: DistributedContext, count: int, strict: bool 
         found = found or _repeated(context)
     if found and strict:
         why = "lets samples interact" if context.rules[found.index] else "has no rule that cuts the batch"
+        several = sum(value.ndim > 0 for value in context.graph.inputs.values()) > 1
         raise PlanError(
             f"microbatches={count} would change the result: {found.name} in {found.where} {why}, so it needs the "
             "whole batch at once. Use microbatches=1, or leave it to the planner."
+            + (" If an argument does not hold samples, say so with batch_dims={name: None}." if several else "")
         )
     state.microbatches = count if has_rows and not found else 1
     if state.microbatches == 1:
         state.choices[-1] = [choices[0] for choices in context.factoring.choices]
-        state.placements[-1], state.late = [REPLICATED] * len(context.graph.values), frozenset()
+        state.placements[-1], state.late = [REPLICATED] * len(context.graph.values), _reporting(context)
+
+
+def _reporting(context: DistributedContext) -> frozenset[Op]:
+    """The last steps to a loss or a metric, from one that needs a sum first, as `total / count` does.
+
+    Run late, they leave that sum's all-reduce until after the backward pass, which then does not wait for it.
+    """
+    last, predicates = set[Op](), {op.guard for op in context.graph.ops}
+    for op in reversed(context.graph.ops):
+        if op.backward or op.loops or op.guard or any(value.ndim for value in (*op.operands, *op.results)):
+            continue
+        users = (user for value in op.results for user in value.users)
+        if context.rules[op.index] and last.issuperset(users) and predicates.isdisjoint(op.results):
+            last.add(op)
+    late: set[Op] = set()
+    for op in sorted(last, key=lambda op: op.index):
+        waits = context.rules[op.index].linear and len(context.factoring.choices[op.index]) == 1
+        if (waits and not context.floats(op)) or any(value.producer in late for value in op.operands):
+            late.add(op)
+    return frozenset(late)
 
 
 def _complete(context: DistributedContext) -> Op | None:
