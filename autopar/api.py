@@ -16,9 +16,9 @@ from autopar.planner.plan import Plan
 from autopar.planner.strategy import Strategy
 from autopar.runtime.calls import Dispatcher
 from autopar.runtime.compiler import Compiler
+from autopar.runtime.devices import local_device
 from autopar.runtime.module import CompiledModel
 from autopar.runtime.peers import peers
-from autopar.runtime.process_world import local_device
 from autopar.runtime.sharded_weights import ShardedWeights
 from autopar.runtime.weights import Weights, WholeWeights
 
@@ -45,6 +45,7 @@ def compile(
         raise PlanError(f"compile() takes an nn.Module that is not compiled yet, not a {type(model).__name__}.")
     if not isinstance(strategy, Strategy | None):
         raise PlanError(f"strategy= takes an autopar.Strategy, not {strategy!r}.")
+    device_type = mesh.device_type if isinstance(mesh, DeviceMesh) else None
     mesh, machine = _mesh(mesh, timeout), Cluster.resolve(cluster)
     if plan is not None:
         plan = plan if isinstance(plan, Plan) else Plan.load(plan)
@@ -52,7 +53,9 @@ def compile(
     strategy = strategy or Strategy()
     if mesh.unshaped and strategy.inputs == "local":
         raise PlanError('A device count needs inputs="global": the data ranks are not known until the plan is made.')
-    weights = _take_over(model, mesh, strategy.stored_dtype)
+    weights = _take_over(model, mesh, device_type, strategy)
+    if cluster is None and isinstance(mesh, ProcessMesh):
+        machine = Cluster.local(weights.device)
     pins = Pins(dict(shardings or {}), dict(stages or {}), dict(batch_dims or {}), weights.aliases)
     compiler = Compiler(model, weights, mesh, pins, strategy, machine, plan)
     return CompiledModel(Dispatcher(compiler, loss_fn, dict(metrics or {})))
@@ -81,9 +84,11 @@ def _planned_strategy(plan: Plan, mesh: Mesh, strategy: Strategy | None) -> Stra
     return plan.strategy
 
 
-def _take_over(model: nn.Module, mesh: Mesh, dtype: torch.dtype | None) -> Weights:
-    if isinstance(mesh, ProcessMesh):
-        peers(mesh.timeout)
-        return ShardedWeights(model, mesh, local_device(), dtype)
+def _take_over(model: nn.Module, mesh: Mesh, device_type: str | None, strategy: Strategy) -> Weights:
     device = next((p.device for p in model.parameters() if not p.is_meta), torch.device("cpu"))
-    return WholeWeights(model, mesh, device, dtype)
+    if not isinstance(mesh, ProcessMesh):
+        return WholeWeights(model, mesh, device, strategy.stored_dtype)
+    peers(mesh.timeout)
+    device = local_device(device_type, device)
+    replicated = strategy.zero == 0 and mesh.size("dp") * mesh.size("dp_replicate") == mesh.size()
+    return ShardedWeights(model, mesh, device, strategy.stored_dtype, spread=device.type != "cpu" and not replicated)

@@ -68,3 +68,10 @@ def training(forward_backward: Step, parameters: Iterable[torch.Tensor]) -> Step
         return loss
 
     return step
+
+
+class Silent:
+    """A communicator that moves nothing."""
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda first, *_: lambda: first

@@ -21,19 +21,12 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import autopar
 from autopar.runtime.executor import Run
-from benchmarks.harness import row
+from benchmarks.harness import Silent, row
 from benchmarks.peers import blocks_of, compile_blocks, cut_tensors
 from benchmarks.workloads import Transformer
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 VOCABULARY = 32768
-
-
-class Silent:
-    """A communicator that moves nothing."""
-
-    def __getattr__(self, name: str) -> Any:
-        return lambda first, *_: lambda: first
 
 
 def measured(step: Callable[[], Any]) -> list[str]:
@@ -69,8 +62,10 @@ def ours(options: argparse.Namespace, ids: torch.Tensor) -> None:
         ("cotangent", "loss:"): torch.ones((), device=DEVICE),
     }
 
+    buckets: Any = {}
+
     def step() -> None:
-        Run(executable.for_rank(0), executable.grid, Silent(), shards, sources).whole()
+        Run(executable.for_rank(0), executable.grid, Silent(), shards, sources, buckets).whole()
 
     memory = cost.memory[0]
     row(

@@ -4,11 +4,10 @@ import enum
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from autopar.passes.lowered import Lowered
-
 from autopar.ir.graph import Op
 from autopar.ir.mesh import PIPELINE
 from autopar.ir.program import EVERYWHERE, LOOP, Instruction, Section
+from autopar.passes.lowered import Lowered
 
 
 class CollectiveKind(enum.StrEnum):
@@ -38,7 +37,8 @@ def transfers(lowered: Lowered) -> Iterator[Transfer]:
     context = lowered.context
     for rank, groups in lowered.groups.items():
         for index in range(0 if lowered.gathers_in_programs else len(groups)):
-            yield from _gathers(lowered, rank, index, "parameters", 1)
+            calls = lowered.settings.gathers[groups[index].stage] if lowered.gathers_by_stage else 1
+            yield from _gathers(lowered, rank, index, "parameters", calls)
     for instruction in lowered.instructions:
         if isinstance(instruction.target, str):
             yield from instruction_transfers(lowered, instruction)

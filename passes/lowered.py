@@ -9,7 +9,9 @@ import torch
 from autopar.ir.context import DistributedContext
 from autopar.ir.program import Instruction, Local, Place
 
-# How the runtime treats gradients, which the cost model must know too.
+# What the runtime holds, which the cost model must know too.
+GATHERS_IN_FLIGHT = 2
+SENDS_IN_FLIGHT = 2
 REDUCTIONS_IN_FLIGHT = 2  # under ZeRO, where each holds its whole gradients until it is done
 # A product's operands wait for later micro-batches' while they are this small beside the gradient, each and in all.
 THIN_SHARE, HELD_SHARE = 1 / 8, 1 / 4
@@ -23,6 +25,7 @@ class Settings:
     recompute: bool | tuple[str, ...] = False
     split_backward: bool = False
     reduce_dtype: torch.dtype | None = None
+    gathers: tuple[int, ...] = ()  # under ZeRO-3 in a pipeline, how often a step gathers each stage
 
 
 class Bucket(NamedTuple):
@@ -60,6 +63,10 @@ class Lowered:
         """ZeRO-3 gathers layer by layer; in a pipeline the schedule gathers stage by stage, for all micro-batches."""
         return self.settings.zero == 3 and len(self.context.state.stage_ranks) == 1
 
+    @property
+    def gathers_by_stage(self) -> bool:
+        return self.settings.zero == 3 and not self.gathers_in_programs
+
     def programs(self) -> dict[Place, list[Instruction]]:
         programs = defaultdict(list)
         for instruction in self.instructions:
@@ -91,7 +98,7 @@ def batched(sizes: dict[str, int], total: int) -> list[tuple[str, ...]]:
     runs: list[list[str]] = []
     filled = limit
     for name, size in sizes.items():
-        if filled >= limit:
+        if filled >= limit or size >= limit:  # a tensor that travels alone seldom needs packing
             runs.append([])
             filled = 0
         runs[-1].append(name)

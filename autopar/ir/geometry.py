@@ -13,6 +13,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +24,18 @@ Runs = tuple[tuple[int, int], ...]  # ascending half-open ranges
 Coordinates = tuple[int, ...]  # one index an axis
 
 
-class Split(NamedTuple):
+class Band(NamedTuple):
+    """Consecutive members whose runs are the first one's, each run moved on by its stride for each member."""
+
+    first: int
+    members: int
+    strides: tuple[int, ...]
+    length: int  # of each one's runs together
+    runs: Runs
+
+
+@dataclass(frozen=True)
+class Split:
     """How one axis divides a local tensor: seen as (outer, extent, inner), `dim` gives each member some runs."""
 
     dim: int
@@ -31,6 +43,24 @@ class Split(NamedTuple):
     extent: int
     inner: int
     members: tuple[Runs, ...]
+
+    @cached_property
+    def bands(self) -> tuple[Band, ...]:
+        bands: list[Band] = []
+        for member, runs in enumerate(self.members):
+            if bands and len(runs) == len((last := bands[-1]).runs):
+                strides = tuple(a[0] - b[0] for a, b in zip(runs, last.runs)) if last.members == 1 else last.strides
+                moved = ((a + step * last.members, b + step * last.members) for (a, b), step in zip(last.runs, strides))
+                if runs == tuple(moved) and min(strides, default=0) >= 0:
+                    bands[-1] = last._replace(members=last.members + 1, strides=strides)
+                    continue
+            bands.append(Band(member, 1, (0,) * len(runs), _length(runs), runs))
+        return tuple(bands)
+
+    @cached_property
+    def longest(self) -> int:
+        """The largest `length` of any member."""
+        return self.outer * self.inner * max(band.length for band in self.bands)
 
     def length(self, member: int) -> int:
         return self.outer * self.inner * _length(self.members[member])

@@ -5,20 +5,17 @@
 (2, 3)
 """
 
-import atexit
 import math
-import os
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 import numpy as np
-import torch
 import torch.distributed as dist
 
 from autopar.errors import PlanError, nearest
+from autopar.ir.launcher import start_process_group
 
 PIPELINE = "pp"
 UNSHAPED = "devices"
@@ -137,28 +134,9 @@ class ProcessMesh(Mesh):
         if not isinstance(self.timeout, int | float) or not 0 < self.timeout < 1e9:
             raise PlanError(f"timeout={timeout!r} must be a number of seconds, above 0 and under 1e9.")
         if not dist.is_initialized():
-            self._start()
+            start_process_group(str(self), self.size(), self.timeout)
         if sorted(self.process_ids) != list(range(dist.get_world_size())):
             raise PlanError(
                 f"The mesh ({self}) has {self.size()} ranks, and must hold each of the {dist.get_world_size()} "
                 f"processes once. Change its sizes, or start {self.size()} processes."
             )
-
-    def _start(self) -> None:
-        if "RANK" not in os.environ and self.size() > 1:
-            raise PlanError(
-                f"ProcessMesh({self}) needs {self.size()} processes. Start the script with "
-                f"`torchrun --nproc-per-node {self.size()}`, or use FakeMesh({self}) in one process."
-            )
-        if torch.cuda.is_available():
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-        alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-        backend = "nccl" if torch.cuda.is_available() else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(seconds=self.timeout), **alone)
-        atexit.register(_stop)
-
-
-def _stop() -> None:
-    # After an exception the others may still be in a collective, and NCCL's orderly shutdown would wait for them.
-    if dist.is_initialized() and not hasattr(sys, "last_value"):
-        dist.destroy_process_group()

@@ -4,6 +4,7 @@ All of it is sums over segments' summaries, so a candidate costs far less than l
 """
 
 import math
+import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -16,7 +17,7 @@ from autopar import schedules
 from autopar.completion.storage import zero_axes
 from autopar.errors import PlanError
 from autopar.ir.mesh import PIPELINE
-from autopar.passes.lowered import batched
+from autopar.passes.lowered import GATHERS_IN_FLIGHT, batched
 from autopar.planner.cost import Accounts, Holdings, Work, by_rank, combined
 from autopar.planner.cuts import Cut, cheapest_cut, spans
 from autopar.planner.outline import Site
@@ -28,6 +29,7 @@ from autopar.planner.strategy import Strategy
 from autopar.planner.summary import Summary, Weights
 from autopar.planner.survey import Staging, Survey, Venue
 from autopar.schedules import Costs, Schedule
+from autopar.schedules.lowering import RESIDENT_STAGES, gather_counts
 
 _ACTIVATIONS, _WORKING, _MESSAGE = map(Work._fields.index, ("activations", "working", "message"))
 _OVERFLOW = 20  # how much slower a stage is taken to be for each share of the limit by which it does not fit
@@ -82,12 +84,11 @@ class Arranger:
         self._even: dict[tuple[int, tuple[int, ...]], Cut] = {}
 
     def settings(self, microbatches: int) -> list[Setting]:
-        """Those that can hold, simplest first. ZeRO 1 and 2 run alike, and in a pipeline 3 saves no more."""
-        given = self.survey.problem.strategy
-        zeros = [0, 2, 3][: 1 if not self._zero else 3 if self.ranks == 1 else 2]
-        zeros = zeros[1:] if any(axis.name == "dp_shard" for axis in self._zero) else zeros
-        found = []
+        """Those that can hold, simplest first. ZeRO 1 and 2 run alike, and so does 3 if all chunks stay gathered."""
+        given, found = self.survey.problem.strategy, []
         for schedule, chunks in self.survey.schedules(self.ranks):
+            zeros = [0, 2, 3][: 1 if not self._zero else 3 if self.ranks == 1 or chunks > RESIDENT_STAGES else 2]
+            zeros = zeros[1:] if any(axis.name == "dp_shard" for axis in self._zero) else zeros
             options = [
                 Setting(microbatches, schedule, chunks, z) for z in (zeros if given.zero is None else [given.zero])
             ]
@@ -246,8 +247,14 @@ class Arranger:
             rest = (axis for axis in self._batch if others and axis not in cutting)
             return count * (seconds + sum(self.prices.collective(others, size, axis.name) for axis in rest))
 
-        copies = weights.used if cutting else weights.cast
-        gathers = 2 * setting.microbatches if self._accounts(setting).layerwise else 1
+        copies, gathers, accounts = weights.used if cutting else weights.cast, 1.0, self._accounts(setting)
+        group = run(copies)
+        if accounts.layerwise:
+            copies, gathers = min(copies, GATHERS_IN_FLIGHT * group), 2 * setting.microbatches
+        elif accounts.regathers and (chunks := len(self.stage_ranks(setting)) / self.ranks) > RESIDENT_STAGES:
+            copies *= RESIDENT_STAGES / chunks
+            gathers = _gathers(setting.schedule, self.ranks, setting.chunks, setting.microbatches)
+        copies += min(group, copies / GATHERS_IN_FLIGHT) if cutting else 0
         shared = weights.shared and self.prices.collective("send", weights.shared / parts, PIPELINE)
         reducing = calls(weights.gradients - weights.thin, "reduce_scatter", "all_reduce")
         size = weights.thin_operands / max(weights.thin_gathers, 1)
@@ -265,7 +272,6 @@ class Arranger:
             tensors=weights.tensors,
             largest=weights.largest / parts,
             copies=copies,
-            group=run(copies),
             gradients=weights.gradients - weights.thin * (1 - 1 / parts),
             bucket=run(weights.gradients - weights.thin),
             gather_seconds=gathers * calls(weights.used, "all_gather", ""),
@@ -300,6 +306,15 @@ def _runs(total: int, tensors: int) -> int:
 @lru_cache(maxsize=1024)
 def _named(name: str, ranks: int, chunks: int, microbatches: int) -> tuple[float, tuple[float, ...]]:
     return _played(schedules.build(name, ranks, chunks, microbatches))
+
+
+@lru_cache(maxsize=1024)
+def _gathers(schedule: str | Schedule, ranks: int, chunks: int, microbatches: int) -> float:
+    """How often ZeRO-3 gathers a stage, on average. A named schedule's count is scaled up from a few rounds."""
+    if isinstance(schedule, Schedule):
+        return statistics.mean(gather_counts(schedule))
+    short = min(microbatches, 4 * ranks)
+    return statistics.mean(gather_counts(schedules.build(schedule, ranks, chunks, short))) * microbatches / short
 
 
 def _played(schedule: Schedule) -> tuple[float, tuple[float, ...]]:

@@ -15,6 +15,7 @@ import torch
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter, field_validator
 
 from autopar.errors import PlanError, nearest
+from autopar.ir.launcher import ranks_on_this_host
 from autopar.planner.files import read_json, write_json
 
 CollectiveName = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send", "broadcast"]
@@ -22,6 +23,7 @@ Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 _BYTE_SIZE = TypeAdapter(ByteSize)
+_RESERVED_BYTES, _FRAGMENTATION = 5 << 29, 0.05
 
 
 def parse_bytes(size: int | float | str) -> int:
@@ -39,6 +41,11 @@ def _bytes_field(size: int | float | str) -> int:
         return parse_bytes(size)
     except PlanError as error:
         raise ValueError(str(error)) from None
+
+
+def _device_type(text: object) -> object:
+    name = text.strip().lower() if isinstance(text, str) else text
+    return "cuda" if name == "gpu" else name
 
 
 class Link(BaseModel):
@@ -62,7 +69,7 @@ class Cluster(BaseModel):
 
     version: Literal[1] = 1
     name: str = "custom"
-    device_type: str = "cuda"
+    device_type: Annotated[Literal["cuda", "cpu"], BeforeValidator(_device_type)] = "cuda"
     devices_per_host: int = Field(gt=0)
     memory_bytes: Annotated[int, BeforeValidator(_bytes_field), Field(gt=0)]
     # Floating-point operations in a dense matrix product, by the dtype's name, such as "bfloat16".
@@ -109,7 +116,7 @@ class Cluster(BaseModel):
     def resolve(cls, value: "Cluster | str | os.PathLike[str] | None") -> "Cluster":
         """The cluster that a user means by a `Cluster`, a preset's name, a JSON file, or None for this machine."""
         if value is None:
-            return _local_gpus() if torch.cuda.is_available() else _local_cpus()
+            return cls.local(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
         if isinstance(value, Cluster):
             return value
         if isinstance(value, str) and value.lower() in PRESETS:
@@ -122,6 +129,18 @@ class Cluster(BaseModel):
             f"cluster={value!r} is neither a preset nor a file. Give one of {', '.join(map(repr, PRESETS))}, "
             "a Cluster, or the JSON file that `autopar calibrate` writes."
         )
+
+    @classmethod
+    def local(cls, device: torch.device) -> "Cluster":
+        """Hosts like this one, with ranks on such devices."""
+        return _local_gpus(device) if device.type == "cuda" else _local_cpus()
+
+    @property
+    def usable_bytes(self) -> int:
+        """What a plan may fill by default. A GPU also holds CUDA's context and NCCL's buffers, and fragments."""
+        if self.device_type == "cpu":
+            return self.memory_bytes
+        return int(self.memory_bytes * (1 - _FRAGMENTATION) - min(_RESERVED_BYTES, self.memory_bytes / 5))
 
     def compute_rate(self, dtype: torch.dtype) -> float:
         """Operations a second in `dtype`; one that is not listed gets the slowest rate that is."""
@@ -177,23 +196,33 @@ PRESETS = {
 }
 
 
-def _local_gpus() -> Cluster:
-    """The preset that the device's name mentions, or else the oldest, with this host's own count and memory."""
-    device = torch.cuda.get_device_properties(0)
-    preset = next((preset for name, preset in PRESETS.items() if name in device.name.lower()), PRESETS["a100"])
-    own = {"name": device.name, "devices_per_host": torch.cuda.device_count(), "memory_bytes": device.total_memory}
-    return preset.model_copy(update=own)
+def _local_gpus(device: torch.device) -> Cluster:
+    """The preset that the device's name mentions, with this host's own count and memory.
+
+    Any other card gets the oldest preset's rates, and PCIe between devices, since most have no NVLink.
+    """
+    card = torch.cuda.get_device_properties(device)
+    words = re.findall(r"[a-z0-9]+", card.name.lower())
+    known = next((preset for name, preset in PRESETS.items() if name in words), None)
+    own: dict[str, object] = {
+        "name": card.name if known else f"{card.name} (unknown: rates are an A100's)",
+        "devices_per_host": ranks_on_this_host() or torch.cuda.device_count(),
+        "memory_bytes": card.total_memory,
+    }
+    if known is None or "pcie" in words or "nvl" in words:
+        own["within_host"] = Link(latency=5e-6, bandwidth=25e9)  # what 16 lanes of PCIe 4.0 reach
+    return (known or PRESETS["a100"]).model_copy(update=own)
 
 
 def _local_cpus() -> Cluster:
     """Typical figures for one core a rank and Gloo. Nothing here varies between ranks or with the machine's load."""
-    ranks = os.environ.get("LOCAL_WORLD_SIZE")
+    ranks = ranks_on_this_host()
     return Cluster(
         name="cpu",
         device_type="cpu",
         # Without torchrun, as on a fake mesh, any number of ranks stay on this host.
-        devices_per_host=int(ranks or 2**20),
-        memory_bytes=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // int(ranks or 1),
+        devices_per_host=ranks or 2**20,
+        memory_bytes=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (ranks or 1),
         flops={"bfloat16": 1e11, "float16": 5e10, "float32": 1e11, "float64": 5e10},
         memory_bandwidth=2e10,
         op_overhead_seconds=5e-6,

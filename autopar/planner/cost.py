@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pydantic import BaseModel, ConfigDict, Field
 
 from autopar.ir.mesh import PIPELINE
-from autopar.passes.lowered import REDUCTIONS_IN_FLIGHT
+from autopar.passes.lowered import REDUCTIONS_IN_FLIGHT, SENDS_IN_FLIGHT
 from autopar.planner.prices import Prices
 from autopar.planner.strategy import MAX_MICROBATCHES, Strategy
 from autopar.schedules import Costs
@@ -20,8 +20,7 @@ from autopar.schedules.zero_bubble import memory_limits
 _SGD_PASSES, _ADAMW_PASSES = 3, 7
 _UPDATE_OPS = 12  # a tensor: to hand it its gradient, to count its steps, and to take the gradient away
 _PACKING_OPS = 4
-_MESSAGES_IN_FLIGHT = 4  # two receives posted ahead, and two sends not yet known to have arrived
-_GROUPS_IN_FLIGHT = 3  # one in use, one being gathered, and the latter's staging copy
+_USUAL_RECEIVES = 2  # posted ahead, until the lowered table says
 
 
 class Frozen(BaseModel):
@@ -87,8 +86,7 @@ class Holdings(NamedTuple):
     trained_elements: float
     tensors: float
     largest: float
-    copies: float
-    group: float  # the largest run of copies that is made at once
+    copies: float  # the most that is gathered or cast at once, with the flat buffer that is being unpacked
     gradients: float  # before ZeRO cuts them
     bucket: float
     gather_seconds: float
@@ -100,7 +98,7 @@ class Accounts:
 
     def __init__(self, prices: Prices, strategy: Strategy, zero: int, microbatches: int, stages: int) -> None:
         self.prices, self.optimizer, self.zero, self.microbatches = prices, strategy.optimizer, zero, microbatches
-        self.layerwise = zero == 3 and stages == 1
+        self.layerwise, self.regathers = zero == 3 and stages == 1, zero == 3
 
     def memory(self, held: Holdings, activations: float, working: float) -> tuple[float, ...]:
         """The fields of a `Memory`: at the step's peak, or in the update if that is higher."""
@@ -121,14 +119,13 @@ class Accounts:
         if self.zero:
             # One micro-batch fills and reduces a bucket at a time. With several, all stay until the last.
             gradients = (held.trained if self.microbatches == 1 else gradients) + held.bucket
-        copies = min(held.copies, _GROUPS_IN_FLIGHT * held.group) if self.layerwise else held.copies
-        return held.stored, gradients, state, copies
+        return held.stored, gradients, state, held.copies
 
     def exposed(self, held: Holdings, work: Work) -> float:
         """The seconds of gathers and reductions that do not hide. `work` is one micro-batch on the rank's stages."""
         overlap, backward = self.prices.cluster.overlap, work.input_gradient + work.weight_gradient
         hidden = min(overlap * held.reduce_seconds, backward)
-        cover = self.microbatches * work.seconds - hidden if self.layerwise else work.forward
+        cover = self.microbatches * work.seconds - hidden if self.regathers else work.forward
         hidden += min(overlap * held.gather_seconds, cover)
         cluster, passes = self.prices.cluster, 1 + (2 * self.microbatches if self.layerwise else 1)
         # Where the host is the device, it also pays for packing and unpacking each tensor.
@@ -159,13 +156,18 @@ class Accounts:
         return replace(costs, memory_limit=tuple(min(most, max(free, 0.0)) for most, free in zip(usual, room)))
 
 
-def by_rank(works: Sequence[Work], stage_ranks: Sequence[int], microbatches: int) -> list[Work]:
+def by_rank(
+    works: Sequence[Work], stage_ranks: Sequence[int], microbatches: int, receives: Sequence[int] = ()
+) -> list[Work]:
     """Each pipeline rank's stages together, with the messages that it has on their way in and out."""
     ranks = range(max(stage_ranks) + 1)
-    in_flight = min(_MESSAGES_IN_FLIGHT, microbatches)  # a micro-batch is in one place at a time
-    buffers = in_flight * max(work.message for work in works[:-1]) if len(ranks) > 1 else 0.0
+    message = max(work.message for work in works[:-1]) if len(ranks) > 1 else 0.0
     totals = (combined([work for work, owner in zip(works, stage_ranks) if owner == rank]) for rank in ranks)
-    return [total._replace(working=total.working + buffers) for total in totals]
+    return [
+        # A micro-batch is in one place at a time.
+        total._replace(working=total.working + message * min(posted + SENDS_IN_FLIGHT, microbatches))
+        for total, posted in zip(totals, receives or [_USUAL_RECEIVES] * len(ranks))
+    ]
 
 
 def combined(works: Sequence[Work]) -> Work:

@@ -2,9 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import accumulate
 
+from autopar.ir.graph import Source
 from autopar.ir.layout import Dims, Layout, factors_of
 from autopar.ir.mesh import PIPELINE
 from autopar.ir.program import EVERYWHERE, LOOP, Instruction, Local, Place
@@ -12,10 +13,11 @@ from autopar.passes.collectives import Transfer, instruction_transfers
 from autopar.passes.lowered import Lowered
 from autopar.planner.cluster import collective_traffic
 from autopar.planner.cost import Accounts, Cost, Holdings, Memory, Work, by_rank
-from autopar.planner.prices import Prices, accumulated, aliased, flops, is_view, touched
+from autopar.planner.prices import Prices, accumulated, aliased, flops, is_view, together, touched
 from autopar.planner.problem import Problem, table
 from autopar.planner.strategy import Strategy
-from autopar.schedules import simulate
+from autopar.schedules import lower, simulate
+from autopar.schedules.lowering import RESIDENT_STAGES, receive_buffers
 
 # Methods of the running rank that hand over a tensor which exists already.
 _HANDING = frozenset({"parameter", "read", "kept", "restore", "stash", "keep", "give", "send", "unshard", "reshard"})
@@ -35,10 +37,14 @@ def estimate(problem: Problem, strategy: Strategy, lowered: Lowered, transfers: 
     held = [meter.holdings(rank, moved[rank]) for rank in ranks]
     room = [limit - sum(accounts.resident(holdings)) - work.working for holdings, work in zip(held, own)]
     costs = accounts.costs(works, state.stage_ranks, room)
-    timeline = simulate(table(strategy, context.mesh, count, costs), costs)
+    schedule = table(strategy, context.mesh, count, costs)
+    timeline = simulate(schedule, costs)
+    if len(ranks) > 1:
+        own = by_rank(works, state.stage_ranks, count, receive_buffers(lower(schedule, costs=costs)))
+    standing = [meter.standing(rank) for rank in ranks]
     memory = tuple(
-        Memory(**dict(zip(Memory.model_fields, map(round, accounts.memory(holdings, peak, work.working)))))
-        for holdings, peak, work in zip(held, timeline.peak_bytes, own)
+        Memory(**dict(zip(Memory.model_fields, map(round, accounts.memory(holdings, peak, work.working + extra)))))
+        for holdings, peak, work, extra in zip(held, timeline.peak_bytes, own, standing)
     )
     outside = sum(
         sum(meter.seconds(instruction))
@@ -171,10 +177,80 @@ class _Meter:
                 else:
                     owners[result], last[result] = result, index
                     changes[2 * index + 1] += self.nbytes(result)
+            if staging := self.staging(instruction):
+                changes[2 * index + 1] += staging
+                changes[2 * index + 2] -= staging
         for owner, index in last.items():
             if owner is not None:
                 changes[2 * index + 2] -= self.nbytes(owner)
         return list(accumulate(changes))
+
+    def staging(self, instruction: Instruction) -> int:
+        """The flat buffers of a reshard. It needs none where the shards lie end to end in the full tensor."""
+        if instruction.target not in ("all_gather", "reduce_scatter", "all_to_all"):
+            return 0
+        ends = instruction.operands[0], instruction.results[0]
+        moved = [max(pair) for pair in zip(ends[0].layout, ends[1].layout) if pair[0] != pair[1]]
+        if instruction.target == "all_to_all":
+            return sum(map(self.nbytes, ends))
+        return max(map(self.nbytes, ends)) if any(moved) else 0
+
+    def standing(self, rank: int) -> float:
+        """What a rank holds through the step beside its weights: the call's tensors, results, and waiting operands."""
+        sources = (
+            value
+            for source, values in self.graph.sources.items()
+            if source is not Source.PARAMETER
+            for value in values.values()
+        )
+        total, count, ranks = (
+            float(sum(map(self.graph.nbytes, sources))),
+            self.sizes[-1],
+            self.context.state.stage_ranks,
+        )
+        for instruction in self.lowered.instructions:
+            section, stage = instruction.place
+            if not isinstance(instruction.target, str) or section not in LOOP or ranks[stage] != rank:
+                continue
+            if instruction.target == "keep":
+                total += self.nbytes(instruction.operands[0]) * (count if instruction.args[2] == "list" else 1)
+            elif instruction.target == "accumulate_product":
+                operands, size = (
+                    sum(map(self.nbytes, instruction.operands)),
+                    self.nbytes(self._parameter(instruction.args[0])),
+                )
+                total += operands * (min(together(size, operands), count) - 1)
+        return total
+
+    def copies(self, rank: int) -> int:
+        """The most bytes of parameters that are gathered or cast at once, with the flat buffer of one gather."""
+        lowered, groups = self.lowered, self.lowered.groups.get(rank, [])
+        sizes = [
+            self.size(group.names, group.dtype.itemsize)
+            * bool(group.gathered or group.dtype.itemsize != self.problem.itemsize(group.names[0]))
+            for group in groups
+        ]
+
+        def held(indices: Collection[int]) -> int:
+            packed = (sizes[index] for index in indices if groups[index].gathered and len(groups[index].names) > 1)
+            return sum(sizes[index] for index in indices) + max(packed, default=0)
+
+        if lowered.gathers_in_programs:
+            live, peak = set[int](), 0
+            for instruction in (each for each in lowered.instructions if each.target in ("unshard", "reshard")):
+                live ^= {instruction.args[0]}
+                peak = max(peak, held(live))
+            return peak
+        stages: dict[int, list[int]] = defaultdict(list)
+        for index, group in enumerate(groups):
+            stages[group.stage].append(index)
+        largest = sorted(stages.values(), key=held, reverse=True)[
+            : RESIDENT_STAGES if lowered.gathers_by_stage else None
+        ]
+        return held([index for indices in largest for index in indices])
+
+    def size(self, names: Sequence[str], itemsize: int) -> int:
+        return itemsize * sum(self.elements(x.dims, x.layout) for x in map(self._parameter, names))
 
     def holdings(self, rank: int, transfers: Sequence[Transfer]) -> Holdings:
         problem, lowered = self.problem, self.lowered
@@ -185,17 +261,8 @@ class _Meter:
         }
         stored = {name: count * problem.itemsize(name) for name, count in elements.items()}
         trained = [name for name in elements if name in problem.trainable]
-
-        def size(names: Sequence[str], itemsize: int) -> int:
-            return itemsize * sum(self.elements(x.dims, x.layout) for x in map(self._parameter, names))
-
-        groups = [
-            size(group.names, group.dtype.itemsize)
-            for group in lowered.groups.get(rank, [])
-            if group.gathered or group.dtype.itemsize != problem.itemsize(group.names[0])
-        ]
         buckets = lowered.buckets.get(rank, [])
-        whole = [size(bucket.names, bucket.dtype.itemsize) for bucket in buckets if bucket.scattered]
+        whole = [self.size(bucket.names, bucket.dtype.itemsize) for bucket in buckets if bucket.scattered]
         kept = sum(b.dtype.itemsize * elements.get(name, 0) for b in buckets if not b.scattered for name in b.names)
         once = [each for each in transfers if each.op is None]
         return Holdings(
@@ -204,8 +271,7 @@ class _Meter:
             trained_elements=sum(elements[name] for name in trained),
             tensors=len(trained),
             largest=max((stored[name] for name in trained), default=0),
-            copies=sum(groups),
-            group=max(groups, default=0),
+            copies=self.copies(rank),
             gradients=sum(whole) + kept,
             bucket=max(whole, default=0),
             gather_seconds=sum(t.calls * self.call(t) for t in once if t.kind == "all_gather"),

@@ -52,10 +52,14 @@ def touched(op: Op | None, operands: Sequence[float], results: Sequence[float]) 
     return 2 * sum(results) if op and op.target in _LOOK_UPS else sum(operands) + sum(results)
 
 
+def together(size: float, operands: float) -> int:
+    """How many micro-batches' operands wait to be multiplied into a gradient of `size` bytes at once. Thin ones do."""
+    return int(HELD_SHARE * size / operands) + 1 if 0 < operands <= THIN_SHARE * size else 1
+
+
 def accumulated(size: float, operands: float, microbatches: int) -> float:
-    """The bytes of a gradient that one micro-batch's product touches. Thin ones wait, and are multiplied together."""
-    together = int(HELD_SHARE * size / operands) + 1 if 0 < operands <= THIN_SHARE * size else 1
-    return size * (2 * -(-microbatches // together) - 1) / microbatches
+    """The bytes of a gradient that one micro-batch's product touches."""
+    return size * (2 * -(-microbatches // together(size, operands)) - 1) / microbatches
 
 
 class Prices:

@@ -20,6 +20,7 @@ from autopar.passes.lowered import Settings
 from autopar.planner.cluster import Cluster
 from autopar.planner.strategy import Strategy
 from autopar.schedules import Action, Costs, Kind, Schedule
+from autopar.schedules.lowering import gather_counts
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Problem:
 
     @property
     def memory_limit(self) -> int:
-        return self.strategy.memory_limit or self.cluster.memory_bytes
+        return self.strategy.memory_limit or self.cluster.usable_bytes
 
     def itemsize(self, name: str) -> int:
         return self.stored_bytes.get(name, self.graph.parameters[name].dtype.itemsize)
@@ -76,7 +77,8 @@ def table(strategy: Strategy, mesh: Mesh, microbatches: int, costs: Costs | None
 def settings(strategy: Strategy, schedule: Schedule) -> Settings:
     recompute: bool | Sequence[str] = strategy.recompute or False
     recompute = recompute if isinstance(recompute, bool) else tuple(recompute)
-    return Settings(strategy.zero or 0, recompute, schedule.splits_backward, strategy.gradient_dtype)
+    gathers = gather_counts(schedule) if strategy.zero == 3 else ()
+    return Settings(strategy.zero or 0, recompute, schedule.splits_backward, strategy.gradient_dtype, gathers)
 
 
 def lay_out(

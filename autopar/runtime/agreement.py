@@ -2,19 +2,24 @@
 
 Each rank posts a `Note` of checksums as it starts. The `Gate` holds back the call's first other message until the notes
 are compared, since ranks that disagree would send each other tensors of the wrong size, or add up the wrong ones.
+
+Reading a checksum from a GPU would wait for the device. So the values of inputs that are there are compared one call
+late: their `LateValues` go with the next note, whatever that is for, a checkpoint included.
 """
 
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from autopar.errors import ExecutionError
+from autopar.runtime.checksums import device_checksum
 from autopar.runtime.peers import WORDS, Peers
 
-_READ_WHOLE, _BLOCK = 1 << 14, 256
+Leaders = Sequence[int] | None  # for each rank, the rank that it must agree with; by default, rank 0
 
 
 class Note(NamedTuple):
@@ -31,35 +36,38 @@ class Fact(NamedTuple):
     subject: str
     value: str
     advice: str = ""
-    own: bool = False
+    leaders: Leaders = None
 
 
 SAME_CALLS = "All ranks must make the same calls in the same order, with the same flags and settings."
-_ROOM = WORDS - len(Note._fields) - 1
+# The words of a message: the count of failures, the two late checksums, the note, and then sizes.
+_FAILURES, _LATE_SHARED, _LATE_OWN, _CALL, _PROGRAMS, _SHARED, _OWN, _SEED, _SIZES = range(9)
 
 
 def digest(*parts: Any) -> int:
-    """Of values whose text is the same in every process."""
+    """A checksum of values that print alike on every rank."""
     return zlib.crc32(repr(parts).encode())
 
 
-def checksum(tensors: Iterable[Tensor], start: int = 0) -> int:
-    """Of the tensors' bits. A large one is summed in blocks first, which takes one pass at the speed of memory."""
-    for tensor in tensors:
-        if tensor.is_meta or not tensor.numel():
-            continue
-        flat = tensor.detach().contiguous().view(-1)
-        bits = flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # a single element may have any stride
-        if len(bits) > _READ_WHOLE:
-            bits = bits.clone() if bits.storage_offset() % 4 else bits
-            whole = len(bits) - len(bits) % (4 * _BLOCK)
-            words = bits[:whole].view(torch.int32)
-            # Sums do not see a reordering within a block; the sample does.
-            sample = words[:: len(words) // 1024 | 1]
-            sums = words.view(-1, _BLOCK).sum(1, dtype=torch.int32)
-            bits = torch.cat([torch.cat([sums, sample]).view(torch.uint8), bits[whole:]])
-        start = zlib.crc32(bits.cpu().numpy(), start)  # type: ignore[arg-type]
-    return start
+class LateValues:
+    """Checksums of inputs, on their way from the device. Those named in `shared` must be equal on all ranks."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], leaders: Leaders, advice: str) -> None:
+        self.names, self.leaders, self.advice, self.shared = list(tensors), leaders, advice, dict[str, str]()
+        device = next(iter(tensors.values())).device
+        sums = torch.stack([device_checksum(tensor).to(device) for tensor in tensors.values()])
+        self._sums, module = sums.to("cpu", non_blocking=True), torch.get_device_module(device)
+        self._copied = module.Event()
+        self._copied.record(module.current_stream(device))
+
+    def facts(self) -> list[Fact]:
+        if not self._copied.query():  # only if the host is a whole step ahead, and then the device has work enough
+            self._copied.synchronize()
+        return [
+            Fact(f"the values of {name!r} in the latest step", f"checksum {total & 0xFFFFFFFF:08x}", *checked)
+            for name, total in zip(self.names, (each ^ each >> 32 for each in self._sums.tolist()))
+            for checked in [(self.shared[name], None) if name in self.shared else (self.advice, self.leaders)]
+        ]
 
 
 class Exchange:
@@ -70,12 +78,15 @@ class Exchange:
         peers: Peers,
         note: Note,
         facts: Callable[[], Iterable[Fact]],
-        leaders: Sequence[int] | None = None,
+        leaders: Leaders = None,
         sizes: Sequence[int] = (),
     ) -> None:
-        self.peers, self._facts, self._sizes = peers, facts, sizes
-        self._leaders = leaders or [0] * peers.size
-        self._pending: Any = peers.post([peers.failures, *note, *sizes[:_ROOM]])
+        self.peers, self._facts, self._sizes, self._leaders = peers, facts, sizes, leaders
+        late, peers.late = peers.late, None
+        self._late: list[Fact] = late.facts() if late else []
+        self._late_leaders = late and late.leaders
+        sums = [[fact.value for fact in self._late if (fact.leaders is None) is shared] for shared in (True, False)]
+        self._pending: Any = peers.post([peers.failures, *map(digest, sums), *note, *sizes[: WORDS - _SIZES]])
         self._error: ExecutionError | None = None
         self._everyones: list[list[int]] = []
 
@@ -85,38 +96,47 @@ class Exchange:
             pending, self._pending = self._pending, None
             try:
                 self._rows = rows = pending()
-                if any(row[:4] != rows[0][:4] or row[4] != rows[first][4] for row, first in zip(rows, self._leaders)):
-                    self.peers.failures = max(row[0] for row in rows) + any(row[0] != rows[0][0] for row in rows)
-                    raise ExecutionError(self._explain([row[0] for row in rows]))
+                if (rows[:, :_SEED] != rows[0, :_SEED]).any() and (rows[:, :_SEED] != self._expected(rows)).any():
+                    failures = rows[:, _FAILURES].tolist()
+                    self.peers.failures = max(failures) + (len(set(failures)) > 1)
+                    raise ExecutionError(self._explain(failures))
             except ExecutionError as error:
                 self._error = error
         if self._error:
             raise self._error
 
+    def _expected(self, rows: np.ndarray) -> np.ndarray:
+        expected = np.tile(rows[0, :_SEED], (len(rows), 1))
+        for word, leaders in ((_OWN, self._leaders), (_LATE_OWN, self._late_leaders)):
+            expected[:, word] = rows[leaders or 0, word]
+        return expected
+
     def seed(self) -> int:
         self.check()
-        return int(self._rows[0][5])
+        return int(self._rows[0, _SEED])
 
     def sizes(self) -> list[list[int]]:
         """Every rank's. Ranks that agree on the call have equally many."""
         self.check()
         if not self._everyones:
-            pages = [self.peers.post(self._sizes[i : i + WORDS])() for i in range(_ROOM, len(self._sizes), WORDS)]
-            self._everyones = [row[6:] + [n for page in pages for n in page[r]] for r, row in enumerate(self._rows)]
+            starts = range(WORDS - _SIZES, len(self._sizes), WORDS)
+            pages = [self.peers.post(self._sizes[start : start + WORDS])() for start in starts]
+            self._everyones = np.hstack([self._rows[:, _SIZES:], *pages]).tolist()
         return self._everyones
 
     def _explain(self, failures: list[int]) -> str:
         if len(set(failures)) > 1:
             return f"Rank {failures.index(max(failures))} failed in the call before this one. See its output."
-        facts: list[Mapping[str, Fact]] = self.peers.objects({fact.subject: fact for fact in self._facts()})
-        for subject, fact in {subject: fact for each in facts for subject, fact in each.items()}.items():
-            values = [each[subject].value if subject in each else "absent" for each in facts]
+        mine = {fact.subject: fact for fact in (*self._late, *self._facts())}
+        everyones = self.peers.objects({subject: (fact.value, fact.advice) for subject, fact in mine.items()})
+        for subject, (_, advice) in {subject: said for each in everyones for subject, said in each.items()}.items():
+            values = [each[subject][0] if subject in each else "absent" for each in everyones]
+            leaders = mine[subject].leaders if "absent" not in values else None
             for rank, value in enumerate(values):
-                first = self._leaders[rank] if fact.own else 0
-                if value != values[first]:
+                if value != values[first := leaders[rank] if leaders else 0]:
                     return (
                         f"The ranks disagree on {subject}: {values[first]} on rank {first}, {value} on rank {rank}. "
-                        f"{fact.advice or SAME_CALLS}"
+                        f"{advice or SAME_CALLS}"
                     )
         return f"The ranks disagree. {SAME_CALLS}"
 

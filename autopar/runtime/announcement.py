@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from autopar.errors import ExecutionError
-from autopar.runtime.agreement import Exchange, Fact, Note, checksum, digest
+from autopar.runtime.agreement import Exchange, Fact, LateValues, Note, digest
+from autopar.runtime.checksums import checksum
 from autopar.runtime.feeding import Deal
 from autopar.runtime.peers import peers
 
@@ -32,36 +33,49 @@ def announce(
     alike: Sequence[int] | None,
 ) -> Exchange:
     tensors, local = arguments.tensors, alike is not None
-    sums = [checksum([tensor]) for tensor in tensors.values()]
+    advice = _FEED_LOCAL if local else _FEED_GLOBAL
+    late = {name: tensor for name, tensor in tensors.items() if _on_a_device(tensor)}
+    sums = [0 if name in late else checksum([tensor]) for name, tensor in tensors.items()]
     shapes = [tuple(tensor.shape) for tensor in tensors.values()]
     flags = {name: value for name, value in arguments.named.items() if isinstance(value, (int, float))}
-    kinds = [(name, tensor.dtype, tensor.ndim) for name, tensor in tensors.items()]
+    kinds = [(name, tensor.dtype, tensor.ndim, name in late) for name, tensor in tensors.items()]
     call = digest(what, mode, training, flags, kinds)
     scale = checksum(x for x in factors if x.is_cpu)  # GPUs add in no fixed order, so their bits may differ
 
     def facts() -> Iterator[Fact]:
-        advice = _FEED_LOCAL if local else _FEED_GLOBAL
         yield Fact("the call", f"{what}{' with its output' * (mode.loss and mode.output)}")
         yield Fact("model.training", str(training))
         yield Fact("whether gradients are enabled", str(mode.grad_enabled))
         yield from (Fact(f"the argument {name!r}", repr(value)) for name, value in flags.items())
-        for (name, dtype, ndim), shape, total in zip(kinds, shapes, sums):
-            yield Fact(f"the argument {name!r}", f"a {ndim}-dimensional tensor of {dtype}")
-            yield Fact(f"the shape of {name!r}", str(shape), advice, own=True)
-            yield Fact(f"the values of {name!r}", f"checksum {total:08x}", advice, own=True)
+        for (name, dtype, ndim, on_gpu), shape, total in zip(kinds, shapes, sums):
+            yield Fact(f"the argument {name!r}", f"a {ndim}-dimensional tensor of {dtype}{' on a GPU' * on_gpu}")
+            yield Fact(f"the shape of {name!r}", str(shape), advice, alike)
+            yield Fact(f"the values of {name!r}", f"checksum {total:08x}", advice, alike)
         yield Fact("the outputs that get a gradient", str(mode.differentiate))
         yield Fact("loss_scale, or the outputs' gradients", f"checksum {scale:08x}")
         yield Fact("the program (autocast, requires_grad, an attribute or an argument)", f"number {programs:08x}")
 
     sizes = [*itertools.chain(*shapes), *sums] if local else ()
-    return Exchange(peers(), Note(call, programs, scale, digest(shapes, sums), seed), facts, alike, sizes)
+    exchange = Exchange(peers(), Note(call, programs, scale, digest(shapes, sums), seed), facts, alike, sizes)
+    if late:
+        peers().late = LateValues(late, alike, advice)
+    return exchange
+
+
+def _on_a_device(tensor: Tensor) -> bool:
+    return not (tensor.is_cpu or tensor.is_meta)
 
 
 def check_whole_inputs(tensors: Mapping[str, Tensor], dealt: Deal, exchange: Exchange) -> None:
     sums = zip(*(sizes[-len(tensors) :] for sizes in exchange.sizes()))
     for name, each in zip(tensors, sums):
-        if name not in dealt.dims and len(set(each)) > 1:
-            raise ExecutionError(
-                f"{name!r} has no rows, so it belongs to the whole batch, but its values differ between the ranks. "
-                "Pass the same on all (sum a count over model.data_group), or give its rows' dimension in batch_dims."
-            )
+        if name in dealt.dims:
+            continue
+        advice = (
+            f"{name!r} has no rows, so it belongs to the whole batch, but its values differ between the ranks. "
+            "Pass the same on all (sum a count over model.data_group), or give its rows' dimension in batch_dims."
+        )
+        if len(set(each)) > 1:
+            raise ExecutionError(advice)
+        if exchange.peers.late:
+            exchange.peers.late.shared[name] = advice

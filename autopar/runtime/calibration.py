@@ -21,8 +21,9 @@ from autopar.errors import ExecutionError
 from autopar.ir.mesh import DEFAULT_TIMEOUT, PIPELINE, Mesh
 from autopar.planner.cluster import Cluster, CollectiveName, Link, collective_traffic
 from autopar.rules.attention import attend, attend_backward
+from autopar.runtime.devices import local_device
 from autopar.runtime.kernels import product, product_into
-from autopar.runtime.process_world import ProcessCommunicator, local_device
+from autopar.runtime.process_world import ProcessCommunicator
 
 _SECONDS = 0.12  # of each measurement
 _LEAST_SHARE = 1e-3
@@ -203,7 +204,8 @@ class _Bench:
 
     def link(self, mesh: Mesh) -> tuple[Link, float]:
         """Along the mesh's pipeline dimension: each collective's own line, and how much of one hides behind compute."""
-        communicator, ranks = ProcessCommunicator(mesh, DEFAULT_TIMEOUT), mesh.size(PIPELINE)
+        communicator, ranks = ProcessCommunicator(mesh, self.device, DEFAULT_TIMEOUT), mesh.size(PIPELINE)
+        communicator.connect([PIPELINE], [(member, member ^ 1) for member in range(ranks - ranks % 2)])
         here, matrix = mesh.coordinates(dist.get_rank())[PIPELINE], self.tensor(256 * self.scale, 256 * self.scale)
 
         def compute(times: int = 1) -> None:
@@ -212,12 +214,11 @@ class _Bench:
 
         def call(kind: str, size: int) -> Callable[[], Callable[[], object]]:
             whole, other = (self.tensor(ranks, size // 4 // ranks + 1).zero_() for _ in range(2))
-            parts, places = [[part] for part in whole], [[part] for part in other]
             calls: dict[str, Any] = {
                 "all_reduce": lambda: communicator.all_reduce(whole, PIPELINE, "sum"),
-                "all_gather": lambda: communicator.all_gather(parts[0], places, PIPELINE),
-                "reduce_scatter": lambda: communicator.reduce_scatter(parts, places[0], PIPELINE),
-                "all_to_all": lambda: communicator.all_to_all(parts, places, PIPELINE, whole),
+                "all_gather": lambda: communicator.all_gather(whole[here], whole, PIPELINE),
+                "reduce_scatter": lambda: communicator.reduce_scatter(whole, other[0], PIPELINE),
+                "all_to_all": lambda: communicator.all_to_all(whole, other, PIPELINE),
                 "broadcast": lambda: communicator.broadcast(whole, PIPELINE, 0),
                 "send": lambda: exchange(whole),
             }

@@ -1,9 +1,10 @@
 """What the executor asks of the ranks around it. Real and fake meshes differ in this alone.
 
-Every call starts at once and returns a function that waits for it.
+Every call starts at once and returns a function that waits for it. A call may also block until its other ends have
+come, as under NCCL it can, so all ranks must make theirs in one order.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 import torch
@@ -11,27 +12,26 @@ from torch import Tensor
 
 T = TypeVar("T")
 Pending = Callable[[], T]
-Blocks = Sequence[Tensor]  # of one type and any strides; they travel together, so that a bucket is one call
 
 REDUCERS: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
 class Communicator(Protocol):
-    """`dim` names a mesh dimension. Members, roots and peers are indices along it."""
+    """`dim` names a mesh dimension. Members, roots and peers are indices along it. Tensors are contiguous."""
 
     rank: int
 
     def all_reduce(self, tensor: Tensor, dim: str, reduction: str) -> Pending[Tensor]:
-        """In place, on a contiguous tensor; the reduction is "sum", "max" or "min"."""
+        """In place; the reduction is "sum", "max" or "min"."""
 
-    def all_gather(self, sent: Blocks, into: Sequence[Blocks], dim: str) -> Pending[object]:
-        """`into[member]` gets that member's `sent`."""
+    def all_gather(self, row: Tensor, rows: Tensor, dim: str) -> Pending[object]:
+        """`rows[member]` gets that member's `row`, which may be that very memory."""
 
-    def reduce_scatter(self, sent: Sequence[Blocks], into: Blocks, dim: str) -> Pending[object]:
-        """A member's `into` gets the sum of everyone's `sent[member]`."""
+    def reduce_scatter(self, rows: Tensor, row: Tensor, dim: str) -> Pending[object]:
+        """A member's `row` gets the sum of everyone's `rows[member]`."""
 
-    def all_to_all(self, sent: Sequence[Blocks], into: Sequence[Blocks], dim: str, like: Tensor) -> Pending[object]:
-        """`sent[member]` goes to that member, and `into[member]` comes from it. `like` has their type."""
+    def all_to_all(self, sent: Tensor, rows: Tensor, dim: str) -> Pending[object]:
+        """`sent[member]` goes to that member, and `rows[member]` comes from it."""
 
     def broadcast(self, tensor: Tensor, dim: str, root: int) -> Pending[Tensor]: ...
 

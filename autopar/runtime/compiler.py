@@ -71,7 +71,7 @@ class Compiler:
         if not self.weights.storage:
             self.weights.lay_out(lowered.context.state.storage)
         self.compiles += 1
-        return Executable(captured, lowered, schedule, strategy.backend)
+        return Executable(captured, lowered, schedule, self.plan.cost.stages, strategy.backend)
 
     def _plan(self, request: Request, captured: Captured, trains: bool) -> Lowered | None:
         """Makes the plan, for training even if this call does not train. Returns its programs if they serve it."""

@@ -1,7 +1,9 @@
 """Runs a call on the ranks that this process has, and brings back what they made."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -10,10 +12,12 @@ from autopar.capture.refusals import check_unshared
 from autopar.capture.request import Key
 from autopar.ir.graph import Source
 from autopar.ir.storage import locate
-from autopar.runtime.agreement import Gate
+from autopar.runtime.agreement import Gate, meet
 from autopar.runtime.calls import Call, Dispatcher
+from autopar.runtime.executable import Executable
 from autopar.runtime.executor import Run
 from autopar.runtime.fake_world import FakeWorld
+from autopar.runtime.gradients import Kept
 from autopar.runtime.peers import peers
 from autopar.runtime.process_world import ProcessWorld, process_world
 from autopar.runtime.weights import check_agreement
@@ -27,16 +31,25 @@ class Driver:
         self.dispatcher, self.compiler, self.weights = dispatcher, dispatcher.compiler, dispatcher.compiler.weights
         self._world: Any = None
         self._made_for: Any = None
+        self._connected: WeakSet[Executable] = WeakSet()
+        self._buckets: dict[int, Kept] = defaultdict(dict)  # by rank; all of the model's programs share them
 
     def world(self, call: Call) -> FakeWorld | ProcessWorld:
         """After a failure, real ranks get new process groups: the old ones may hold messages that nobody took."""
         assert self.compiler.plan is not None
+        mesh, executable = self.compiler.plan.mesh, call.bound.executable
         if call.exchange is None:
-            self._world = self._world or FakeWorld(self.compiler.plan.mesh)
-        elif self._made_for != (key := (ranks := call.exchange.peers, ranks.failures)):
+            self._world = self._world or FakeWorld(mesh)
+            return self._world
+        if self._made_for != (key := (ranks := call.exchange.peers, ranks.failures)):
+            self._world, self._made_for = process_world(mesh, self.weights.device, ranks.timeout, key), key
+            self._connected.clear()
+        if executable not in self._connected:
             call.exchange.check()
+            meet(ranks, "a first step")  # compares the inputs that are on a GPU now, since a wait costs nothing here
             with ranks.waiting():
-                self._world, self._made_for = process_world(self.compiler.plan.mesh, ranks.timeout, key), key
+                self._world.communicator.connect(*executable.connections)
+            self._connected.add(executable)
         return self._world
 
     def sources(self, call: Call) -> Sources:
@@ -56,7 +69,7 @@ class Driver:
         sources |= {("constant", name): tensor.detach() for name, tensor in executable.graph.constants.items()}
         if executable.random:
             seed = call.exchange.seed() if call.exchange else call.seed
-            sources["seed", "seed"] = torch.tensor(seed, device=weights.device)
+            sources["seed", "seed"] = torch.full((), seed, device=weights.device)
         return sources
 
     def _fit_rows(self, call: Call, sources: Sources) -> None:
@@ -100,7 +113,8 @@ class Driver:
             elif executable.cut_inputs:  # this process has brought the rows of all fake ranks
                 parts = {n: self._own_part(call, n, sources["input", n], rank) for n in executable.cut_inputs}
                 own = sources | {("input", name): part for name, part in parts.items()}
-            runs[rank] = Run(executable.for_rank(rank), grid, communicator, self.weights.shards(rank), own)
+            shards = self.weights.shards(rank)
+            runs[rank] = Run(executable.for_rank(rank), grid, communicator, shards, own, self._buckets[rank])
         return runs
 
     def _run(self, call: Call, work: Callable[[int], T]) -> list[T]:
@@ -112,6 +126,7 @@ class Driver:
             if isinstance(error, Exception):
                 call.exchange.check()  # if the ranks disagree, that is the cause, and nothing was sent
             call.exchange.peers.failures += 1
+            self._world.communicator.hang_up()
             if "/gloo/" in str(error):  # its errors have no class of their own
                 raise call.exchange.peers.lost(error) from error
             raise

@@ -17,23 +17,27 @@ from autopar.ir.layout import REPLICATED, Layout, Role, placed
 from autopar.ir.mesh import PIPELINE
 from autopar.ir.program import EVERYWHERE, LOOP, Instruction, Place, Section
 from autopar.ir.storage import locate
+from autopar.passes.collectives import CollectiveKind, transfers
 from autopar.passes.emit import Program
 from autopar.passes.lowered import Lowered
-from autopar.runtime.agreement import checksum, digest
+from autopar.runtime.agreement import digest
 from autopar.runtime.backends import BACKENDS
+from autopar.runtime.checksums import checksum
 from autopar.runtime.gathering import Gatherer
 from autopar.runtime.gradients import Buckets
 from autopar.runtime.ragged import Ragged
-from autopar.schedules import Schedule
+from autopar.schedules import Costs, Schedule
+from autopar.schedules.lowering import RESIDENT_STAGES
+from autopar.schedules.messages import channels
 
 _REMEMBERED_SHAPES = 256
 
 
 class Executable:
-    def __init__(self, captured: Captured, lowered: Lowered, table: Schedule, backend: str) -> None:
+    def __init__(self, captured: Captured, lowered: Lowered, table: Schedule, costs: Costs, backend: str) -> None:
         self.captured, self.lowered, self.context, self.table = captured, lowered, lowered.context, table
         self.graph, self.backend = captured.graph, BACKENDS[backend]
-        self.grid = self.context.grid
+        self.grid, self.costs = self.context.grid, costs
         self.random = bool(self.graph.sources[Source.SEED][""].users)
         self.written_inputs = {key: value for key, value in self.graph.outputs.items() if key[0] == "input"}
         self.ragged: Ragged | None = None  # if data ranks may run it at lengths of their own
@@ -50,7 +54,7 @@ class Executable:
         """The same in every process that has made this program."""
         state, ops = self.context.state, self.graph.ops
         spelled = [(op.name, _spelled((op.args, op.kwargs)), [x.dtype for x in op.results]) for op in ops]
-        decided = state.placements, state.stages, state.microbatches, list(self.graph.gradients), str(self.table)
+        decided = state.placements, state.stages, state.microbatches, list(self.graph.gradients), str(self.schedule)
         return digest(spelled, decided, checksum(self.graph.constants.values()))
 
     def input_layout(self, name: str) -> Layout:
@@ -69,11 +73,22 @@ class Executable:
     @cached_property
     def schedule(self) -> Schedule:
         """The table with its communication, proved sound."""
-        table = self.table if self.captured.differentiated else schedules.forward_only(self.table)
-        gathers = self.lowered.settings.zero == 3 and not self.lowered.gathers_in_programs
-        lowered = schedules.lower(table, gathers=gathers)
+        trains = bool(self.captured.differentiated)
+        # With no backward pass to hold it back, a quick stage would run ever further ahead, and fill the next one's
+        # memory with messages. Lowered for equal stages, it waits.
+        table, costs = (self.table, self.costs) if trains else (schedules.forward_only(self.table), None)
+        lowered = schedules.lower(table, self.lowered.gathers_by_stage, RESIDENT_STAGES, costs)
         schedules.check(lowered)
         return lowered
+
+    @cached_property
+    def connections(self) -> tuple[list[str], list[tuple[int, int]]]:
+        """The mesh dimensions that collectives run along, and the (sender, receiver) pairs of pipeline ranks."""
+        dims = {each.mesh_dim for each in transfers(self.lowered) if each.kind is not CollectiveKind.SEND}
+        pairs = {*channels(self.schedule.rows, self.schedule.stage_ranks), *(loan[1:] for loan in self.loans)}
+        for _, makers, holders in self.shared_gradients.values():
+            pairs.update((maker, holder) for maker in makers for holder in holders if maker != holder)
+        return sorted(dims), sorted(pairs)
 
     @cached_property
     def loans(self) -> list[tuple[str, int, int]]:

@@ -1,7 +1,8 @@
 """The executor: plays one rank's row of a schedule's table, on real and fake meshes alike."""
 
 import functools
-from collections import defaultdict
+import itertools
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -13,21 +14,19 @@ from autopar.errors import Error, ExecutionError
 from autopar.ir.geometry import Grid
 from autopar.ir.mesh import PIPELINE
 from autopar.ir.program import Place, Section
+from autopar.passes.lowered import SENDS_IN_FLIGHT
 from autopar.runtime.communicator import Communicator, Pending
 from autopar.runtime.executable import RankProgram
 from autopar.runtime.gathering import Parameters
-from autopar.runtime.gradients import Gradients
+from autopar.runtime.gradients import Gradients, Kept
 from autopar.runtime.rank import Key, Rank
 from autopar.schedules import Action, Kind
-from autopar.schedules.receipts import receipts
 from autopar.torch_private import profiling
 
 F, B, W = Section.FORWARD, Section.BACKWARD, Section.WEIGHT
 _COMPUTE = {Kind.F: (F,), Kind.B: (B, W), Kind.I: (B,), Kind.W: (W,)}
 _SENDS, _RECEIVES = {Kind.SEND_F: F, Kind.SEND_B: B}, {Kind.RECV_F: F, Kind.RECV_B: B}
-_RECEIVED = {section: kind for kind, section in _RECEIVES.items()}
 _ONWARD = {F: 1, B: -1}
-_receipts = functools.lru_cache(maxsize=1024)(receipts)
 _FORWARD_KINDS = (Kind.F, Kind.SEND_F, Kind.RECV_F)
 
 
@@ -41,13 +40,14 @@ class Run:
         communicator: Communicator,
         stored: dict[str, Tensor],
         sources: dict[Key, Tensor],
+        kept: Kept,
     ) -> None:
         self.program, self.communicator, self.executable = program, communicator, program.executable
         self.sized, self.device = program.sized(grid), self.executable.graph.device
         self.stage_ranks = self.executable.context.state.stage_ranks
         self.row = self.executable.schedule.rows[program.position]
         self.parameters = Parameters(program.gatherer, stored, communicator)
-        self.gradients = Gradients(program.buckets, communicator)
+        self.gradients = Gradients(program.buckets, communicator, kept)
         self.stored, self.pipelined = stored, self.executable.context.mesh.size(PIPELINE) > 1
         self.rank = Rank(
             communicator, program.coordinates, self.pipelined, self.device, sources, self.parameters, self.gradients
@@ -55,9 +55,7 @@ class Run:
         self._frames: dict[Any, dict[str, Any]] = defaultdict(dict)
         self._inboxes: dict[tuple[Place, int], list[Pending[Tensor]]] = {}
         self._outboxes: dict[tuple[Place, int], Any] = {}
-        self._sending: dict[Action, list[Pending[object]]] = {}
-        self._receipts = _receipts(self.executable.schedule, program.position) if self.pipelined else {}
-        self._expected: set[Action] = set()  # sends whose receives are known to be posted
+        self._sending: deque[list[Pending[object]]] = deque()
         self._doing: object = "its start"
 
     def whole(self) -> tuple[dict[Key, Tensor], dict[str, Tensor]]:
@@ -72,7 +70,7 @@ class Run:
         """The first half of `whole`, for a table with one micro-batch."""
         with self._running():
             self._start()
-            self._play(action for action in self.row if action.kind in _FORWARD_KINDS)
+            self._play(self.row[: self._turn()])
             self._once(Section.COLLECT)
             self.parameters.release()
             outputs, self.rank.outputs = self.rank.outputs, {}
@@ -80,8 +78,11 @@ class Run:
 
     def backward(self) -> tuple[dict[Key, Tensor], dict[str, Tensor]]:
         with self._running():
-            self._play(action for action in self.row if action.kind not in _FORWARD_KINDS)
+            self._play(self.row[self._turn() :])
             return self._finish()
+
+    def _turn(self) -> int:
+        return 1 + max(index for index, action in enumerate(self.row) if action.kind in _FORWARD_KINDS)
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -121,7 +122,7 @@ class Run:
                     for section in _COMPUTE[kind]:
                         self._compute(Place(section, stage), microbatch)
                 elif kind in _SENDS:
-                    self._send(action, Place(_SENDS[kind], stage), microbatch)
+                    self._send(Place(_SENDS[kind], stage), microbatch)
                 elif kind in _RECEIVES:
                     self._receive(Place(_RECEIVES[kind], stage), microbatch)
                 else:
@@ -129,16 +130,12 @@ class Run:
                     for index, group in enumerate(self.program.gatherer.groups):
                         if group.stage == stage:
                             change(index)
-        self._release(list(self._sending))
+        self._finish_sends(0)
 
     def _compute(self, place: Place, microbatch: int) -> None:
         rank = self.rank
         rank.microbatch, rank.frame, rank.outbox = microbatch, self._frames[place.stage, microbatch], ()
         rank.inbox = [arrival() for arrival in self._inboxes.pop((place, microbatch), ())]
-        if any(map(Tensor.numel, rank.inbox)):
-            self._expected.update(self._receipts.get(Action(place.stage, _RECEIVED[place.section], microbatch), ()))
-            # The latest may still be on its way.
-            self._release([send for send in list(self._sending)[:-1] if send in self._expected])
         self._call(place, microbatch)
         if rank.outbox:
             following = Place(place.section, place.stage + _ONWARD[place.section])
@@ -148,10 +145,11 @@ class Run:
                 self._outboxes[place, microbatch] = rank.outbox
             rank.outbox = ()
 
-    def _send(self, action: Action, place: Place, microbatch: int) -> None:
+    def _send(self, place: Place, microbatch: int) -> None:
         peer = self.stage_ranks[place.stage + _ONWARD[place.section]]
         tensors = [tensor.contiguous() for tensor in self._outboxes.pop((place, microbatch), ()) if tensor.numel()]
-        self._sending[action] = [self.communicator.send(tensor, peer) for tensor in tensors]
+        self._finish_sends(SENDS_IN_FLIGHT - 1)
+        self._sending.append([self.communicator.send(tensor, peer) for tensor in tensors])
 
     def _receive(self, place: Place, microbatch: int) -> None:
         peer = self.stage_ranks[place.stage - _ONWARD[place.section]]
@@ -163,9 +161,10 @@ class Run:
             for buffer in buffers
         ]
 
-    def _release(self, sends: Iterable[Action]) -> None:
-        for action in sends:
-            for wait in self._sending.pop(action, ()):
+    def _finish_sends(self, left: int) -> None:
+        """Frees what was sent, but for the latest `left` messages."""
+        while len(self._sending) > left:
+            for wait in self._sending.popleft():
                 wait()
 
     def _finish(self) -> tuple[dict[Key, Tensor], dict[str, Tensor]]:
@@ -193,23 +192,26 @@ class Run:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def _share_gradients(self, gradients: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Every holder of a tied weight gets each stage's part, and adds them in one order."""
-        here, sends, parts = self.program.position, [], {}
+        """Every holder of a tied weight gets each stage's part, and adds them in one order.
+
+        All ranks go through the same list of messages, and each posts its own ends as it meets them.
+        """
+        here = self.program.position
         for name, (dtype, makers, holders) in self.executable.shared_gradients.items():
-            own = gradients.pop(name, None)
-            if own is not None:
-                sends += [self.communicator.send(own, holder) for holder in holders if holder != here]
-            if here in holders:
-                parts[name] = [
-                    functools.partial(_same, own)
-                    if maker == here
-                    else self.communicator.receive(self._shard_like(name, dtype), maker)
-                    for maker in makers
-                ]
-        for name, pending in parts.items():
-            gradients[name] = functools.reduce(torch.add, [wait() for wait in pending])
-        for wait in sends:
-            wait()
+            own: Any = gradients.pop(name, None)
+            sends, parts = [], list[Pending[Tensor]]()
+            for maker, holder in itertools.product(makers, holders):
+                if here == holder == maker:
+                    parts.append(functools.partial(_same, own))
+                elif here == holder:
+                    parts.append(self.communicator.receive(self._shard_like(name, dtype), maker))
+                elif here == maker:
+                    sends.append(self.communicator.send(own, holder))
+            for wait in sends:
+                wait()
+            if parts:
+                # Into the first part, which is this rank's own or a buffer of its own, and so needs no more memory.
+                gradients[name] = functools.reduce(Tensor.add_, [wait() for wait in parts])
         return gradients
 
 

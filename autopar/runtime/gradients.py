@@ -1,10 +1,9 @@
 """A rank's gradients: accumulated in place in their buckets, each of which is reduced as soon as it is complete.
 
-The finished gradients are views of the buckets. A bucket's memory serves the next step too, unless someone still holds
-a view of it.
+The finished gradients are views of the buckets. A bucket's memory serves the model's next step too, whatever its
+shapes, unless someone still holds a view of it.
 """
 
-import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -17,18 +16,17 @@ from autopar.ir.layout import REPLICATED
 from autopar.ir.storage import Storage
 from autopar.passes.lowered import HELD_SHARE, REDUCTIONS_IN_FLIGHT, THIN_SHARE, Bucket
 from autopar.runtime.communicator import Communicator, Pending, then
-from autopar.runtime.gathering import cuts
+from autopar.runtime.gathering import packings
 from autopar.runtime.kernels import product_into
-from autopar.runtime.resharding import scatter
+from autopar.runtime.resharding import offsets_of, scatter, views_of
 from autopar.torch_private import storage_users
 
-_ALIGNMENT = 32  # elements. A kernel's rounding can depend on its output's address, and replicas must not differ.
-
 Memory = tuple[Tensor, list[Tensor]]  # flat, and views of it
+Kept = dict[Hashable, tuple[Tensor, int]]  # a rank's buckets from its last step, each with its own count of users
 
 
 class Buckets:
-    """The fixed part: each bucket's shapes and cuts, and its memory."""
+    """The fixed part: each bucket's shapes, and how it is packed."""
 
     def __init__(
         self,
@@ -38,21 +36,13 @@ class Buckets:
         axis_names: Sequence[str],
         device: torch.device,
     ) -> None:
-        self.buckets, self.axis_names, self.at, self.device = buckets, axis_names, at, device
+        self.buckets, self.axis_names, self.device = buckets, axis_names, device
         self.bucket_of = {name: index for index, bucket in enumerate(buckets) for name in bucket.names}
-        self.splits = {name: cuts(storage[name], b.scattered[::-1], at) for b in buckets for name in b.names}
+        self.packings = [packings([storage[name] for name in b.names], b.scattered[::-1], at) for b in buckets]
         self.shapes = [[_unscattered(storage[name], b.scattered, at) for name in b.names] for b in buckets]
-        self._kept: dict[Hashable, tuple[Tensor, int]] = {}
-
-    def memory(self, key: Hashable, shapes: Sequence[Sequence[int]], dtype: torch.dtype, keep: bool) -> Memory:
-        sizes = [math.prod(shape) for shape in shapes]
-        starts = [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)]
-        flat, users = self._kept.get(key, (None, 0))
-        if flat is None or storage_users(flat) != users:
-            flat = torch.empty(starts[-1], dtype=dtype, device=self.device)
-            if keep:
-                self._kept[key] = flat, storage_users(flat)
-        return flat, [flat.narrow(0, start, size).view(shape) for start, size, shape in zip(starts, sizes, shapes)]
+        self.offsets = [offsets_of(list(map(math.prod, shapes))) for shapes in self.shapes]
+        # Equal for the buckets of other programs that can use the same memory.
+        self.keys = [(b.names, b.dtype, b.scattered) for b in buckets]
 
 
 def _unscattered(storage: Storage, axes: Sequence[int], at: Coordinates) -> tuple[int, ...]:
@@ -63,8 +53,10 @@ def _unscattered(storage: Storage, axes: Sequence[int], at: Coordinates) -> tupl
 class Gradients:
     """One step's accumulation."""
 
-    def __init__(self, fixed: Buckets, communicator: Communicator) -> None:
-        self.fixed, self.communicator = fixed, communicator
+    def __init__(self, fixed: Buckets, communicator: Communicator, kept: Kept) -> None:
+        self.fixed, self.communicator, self._kept = fixed, communicator, kept
+        for key in kept.keys() - fixed.keys if fixed.keys else ():
+            del kept[key]
         self._memory: dict[int, Memory] = {}
         self._slots: dict[str, Tensor] = {}
         self._written: set[str] = set()
@@ -121,12 +113,22 @@ class Gradients:
             return self._slots[name], False
         if name not in self._slots:
             index = self.fixed.bucket_of[name]
-            bucket, shapes = self.fixed.buckets[index], self.fixed.shapes[index]
+            bucket, offsets = self.fixed.buckets[index], self.fixed.offsets[index]
             # Under ZeRO a rank keeps no whole gradient between steps.
-            self._memory[index] = self.fixed.memory(index, shapes, bucket.dtype, keep=not bucket.scattered)
+            flat = self._flat(index, offsets[-1], keep=not bucket.scattered)
+            self._memory[index] = flat, views_of(flat, offsets, self.fixed.shapes[index])
             self._slots.update(zip(bucket.names, self._memory[index][1]))
         self._written.add(name)
         return self._slots[name], True
+
+    def _flat(self, index: int, length: int, keep: bool) -> Tensor:
+        key = self.fixed.keys[index]
+        flat, users = self._kept.get(key, (None, 0)) if keep else (None, 0)
+        if flat is None or storage_users(flat) != users:
+            flat = torch.empty(length, dtype=self.fixed.buckets[index].dtype, device=self.fixed.device)
+            if keep:
+                self._kept[key] = flat, storage_users(flat)
+        return flat
 
     def _arrived(self, name: str) -> None:
         index = self.fixed.bucket_of[name]
@@ -140,6 +142,8 @@ class Gradients:
             self._reducing.popleft()()
         first, *rest = (*bucket.scattered, *bucket.reduced)
         pending = self._along(index, first, self._memory.pop(index))
+        for each in bucket.names:  # once they are packed, the full gradients can go
+            del self._slots[each]
 
         def complete() -> None:
             memory = pending()
@@ -150,10 +154,10 @@ class Gradients:
         self._reducing.append(complete)
 
     def _along(self, index: int, axis: int, memory: Memory) -> Pending[Memory]:
-        bucket, dim, member = self.fixed.buckets[index], self.fixed.axis_names[axis], self.fixed.at[axis]
+        bucket, dim = self.fixed.buckets[index], self.fixed.axis_names[axis]
         if axis in bucket.reduced:
             return then(self.communicator.all_reduce(memory[0], dim, "sum"), memory)
-        splits = [self.fixed.splits[name][axis] for name in bucket.names]
-        shapes = [split.shape(slot.shape, member) for split, slot in zip(splits, memory[1])]
-        mine = self.fixed.memory((index, axis), shapes, bucket.dtype, keep=axis == bucket.scattered[-1])
-        return then(scatter(self.communicator, dim, member, splits, memory[1], mine[1]), mine)
+        packing = self.fixed.packings[index][axis]
+        row = self._flat(index, packing.width, keep=axis == bucket.scattered[-1])
+        pending = scatter(self.communicator, dim, packing, memory[1], row)
+        return lambda: (row, pending())

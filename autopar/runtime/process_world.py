@@ -1,6 +1,7 @@
 """This process as one rank of a real mesh, over `torch.distributed`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -11,96 +12,109 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from autopar.ir.mesh import PIPELINE, Mesh
-from autopar.runtime.communicator import Blocks, Pending, then
-from autopar.runtime.host import keep_freed_memory, patient_threads
-from autopar.runtime.process_groups import DirectLine, NativeLine
+from autopar.runtime.communicator import Pending, then
+from autopar.runtime.groups import GLOO, NCCL, new_group, unbound
+from autopar.runtime.host import keep_freed_memory
+from autopar.runtime.process_groups import DirectLine, NativeLine, as_bytes
 
 T = TypeVar("T")
-
-
-def local_device() -> torch.device:
-    on_gpu = "nccl" in dist.get_backend() and torch.cuda.is_available()
-    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+LINES = {"cuda": NativeLine, "cpu": DirectLine}
+_UNUSED_TAG = 1
 
 
 @cache
-def device_mesh_of(mesh: Mesh, world: Any) -> DeviceMesh:
+def device_mesh_of(mesh: Mesh, device_type: str, world: Any) -> DeviceMesh:
     """One a mesh and default group, since each makes process groups."""
-    return DeviceMesh(
-        local_device().type, torch.tensor(mesh.process_ids).view(mesh.shape), mesh_dim_names=mesh.dim_names
-    )
+    with unbound():
+        return DeviceMesh(device_type, torch.tensor(mesh.process_ids).view(mesh.shape), mesh_dim_names=mesh.dim_names)
 
 
-def own_group(mesh: Mesh, dims: Sequence[str], timeout: float) -> Any:
+def own_group(mesh: Mesh, dims: Sequence[str], timeout: float, backend: str | None = None) -> Any:
     """A new process group of the ranks that differ from this one along `dims` alone. Every rank must call it."""
     ids = torch.tensor(mesh.process_ids).view(mesh.shape)
     positions = [mesh.dim_names.index(dim) for dim in dims]
-    lines = ids.movedim(positions, list(range(-len(dims), 0))).reshape(
-        -1, ids.numel() // mesh.select(**dict.fromkeys(dims, 0)).size()
-    )
-    with patient_threads():
-        return dist.new_subgroups_by_enumeration(lines.tolist(), timeout=timedelta(seconds=timeout))[0]
+    lines = ids.movedim(positions, list(range(-len(dims), 0))).reshape(mesh.select(**dict.fromkeys(dims, 0)).size(), -1)
+    return new_group(lines.tolist(), backend, timeout)
 
 
 @cache
-def process_world(mesh: Mesh, timeout: float, world: Any) -> "ProcessWorld":
-    return ProcessWorld(mesh, timeout)
+def process_world(mesh: Mesh, device: torch.device, timeout: float, world: Any) -> "ProcessWorld":
+    return ProcessWorld(mesh, device, timeout)
 
 
 class ProcessWorld:
-    def __init__(self, mesh: Mesh, timeout: float) -> None:
+    def __init__(self, mesh: Mesh, device: torch.device, timeout: float) -> None:
         self.mesh, self.rank = mesh, dist.get_rank()
-        if local_device().type == "cpu":
+        if device.type == "cpu":
             keep_freed_memory()
-        self.communicators = {self.rank: ProcessCommunicator(mesh, timeout)}
+        self.communicator = ProcessCommunicator(mesh, device, timeout)
+        self.communicators = {self.rank: self.communicator}
 
     def run(self, work: Callable[[int], T]) -> list[T]:
         return [work(self.rank)]
 
 
 class ProcessCommunicator:
-    def __init__(self, mesh: Mesh, timeout: float) -> None:
-        self.rank, self._index = dist.get_rank(), mesh.coordinates(dist.get_rank())
-        dims = [dim for dim in mesh.dim_names if mesh.size(dim) > 1]
-        kind = NativeLine if local_device().type == "cuda" else DirectLine
-        self._lines: dict[str, NativeLine] = {}
-        for dim in dims:
-            line = mesh.line(self.rank, dim)
-            numbers = [sorted(line).index(rank) for rank in line]
-            self._lines[dim] = kind(own_group(mesh, [dim], timeout), numbers, self._index[dim])
-        if PIPELINE in dims:
-            # NCCL runs a pair's sends and receives in one queue, where a receive posted early would hold up a send.
-            # With one group a direction, each queue holds one kind.
-            self._channels = {upward: own_group(mesh, [PIPELINE], timeout) for upward in (True, False)}
-            self._connect(mesh.size(PIPELINE))
+    """`connect` must come before any call along a dimension, or between a pair of pipeline ranks."""
 
-    def _connect(self, count: int) -> None:
-        """NCCL blocks at a pair's first message until both ends have come, so all pairs meet once, in one order."""
-        token, here = torch.zeros(1, device=local_device()), self._index[PIPELINE]
-        for source in range(count):
-            for target in range(count):
-                if source != target and here in (source, target):
-                    (self.send(token, target) if here == source else self.receive(token, source))()
+    def __init__(self, mesh: Mesh, device: torch.device, timeout: float) -> None:
+        self.rank, self._index = dist.get_rank(), mesh.coordinates(dist.get_rank())
+        self._mesh, self._device, self._timeout = mesh, device, timeout
+        self._lines: dict[str, NativeLine] = {}
+        self._channels: dict[bool, NativeLine] = {}  # a group for each direction, so that neither holds up the other
+        self._pairs: set[tuple[int, int]] = set()
+        self._connected: list[tuple[NativeLine, int]] = []  # each with a member at the other end
+
+    def connect(self, dims: Iterable[str], pairs: Iterable[tuple[int, int]]) -> None:
+        """Makes the communicators that are missing. That blocks until both ends have come, so all go in one order."""
+        token = torch.zeros(1, device=self._device)
+        for dim in (dim for dim in dims if dim not in self._lines):
+            line = self._lines[dim] = self._line(dim)
+            line.all_reduce(token, "sum")()
+            self._connected.append((line, 0 if line.member else 1))
+        for sender, receiver in (pair for pair in pairs if pair not in self._pairs):
+            self._pairs.add((sender, receiver))
+            if (upward := sender < receiver) not in self._channels:
+                self._channels[upward] = self._line(PIPELINE)
+            if (here := self._index[PIPELINE]) in (sender, receiver):
+                (self.send(token, receiver) if here == sender else self.receive(token, sender))()
+                self._connected.append((self._channels[upward], sender + receiver - here))
+
+    def _line(self, dim: str) -> NativeLine:
+        ranks, kind = self._mesh.line(self.rank, dim), self._device.type
+        numbers = {rank: number for number, rank in enumerate(sorted(ranks))}
+        group = own_group(self._mesh, [dim], self._timeout, NCCL if kind == "cuda" else GLOO)
+        return LINES[kind](group, [numbers[rank] for rank in ranks], self._index[dim], self._device)
+
+    def hang_up(self) -> None:
+        """After a failure, wakes the CPU ranks that wait for this one. Gloo closes a group when a wait times out."""
+        for line, member in self._connected if self._device.type == "cpu" else ():
+            with suppress(RuntimeError):
+                line.group.recv([torch.empty(1)], line.numbers[member], _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
     def all_reduce(self, tensor: Tensor, dim: str, reduction: str) -> Pending[Tensor]:
-        return self._lines[dim].all_reduce(tensor, reduction)
+        return self._lines[dim].all_reduce(tensor, reduction) if tensor.numel() else lambda: tensor
 
-    def all_gather(self, sent: Blocks, into: Sequence[Blocks], dim: str) -> Pending[object]:
-        return self._lines[dim].all_gather(sent, into)
+    def all_gather(self, row: Tensor, rows: Tensor, dim: str) -> Pending[object]:
+        return self._lines[dim].all_gather(row, rows) if rows.numel() else lambda: None
 
-    def reduce_scatter(self, sent: Sequence[Blocks], into: Blocks, dim: str) -> Pending[object]:
-        return self._lines[dim].reduce_scatter(sent, into)
+    def reduce_scatter(self, rows: Tensor, row: Tensor, dim: str) -> Pending[object]:
+        return self._lines[dim].reduce_scatter(rows, row) if rows.numel() else lambda: None
 
-    def all_to_all(self, sent: Sequence[Blocks], into: Sequence[Blocks], dim: str, like: Tensor) -> Pending[object]:
-        return self._lines[dim].all_to_all(sent, into, like)
+    def all_to_all(self, sent: Tensor, rows: Tensor, dim: str) -> Pending[object]:
+        return self._lines[dim].all_to_all(sent, rows) if rows.numel() else lambda: None
 
     def broadcast(self, tensor: Tensor, dim: str, root: int) -> Pending[Tensor]:
-        return self._lines[dim].broadcast(tensor, root)
+        return self._lines[dim].broadcast(tensor, root) if tensor.numel() else lambda: tensor
 
     def send(self, tensor: Tensor, peer: int) -> Pending[object]:
-        channel = self._channels[peer > self._index[PIPELINE]]
-        return then(channel.send([tensor], self._lines[PIPELINE].numbers[peer], 0).wait, tensor)
+        return self._message("send", tensor, peer, peer > self._index[PIPELINE])
 
     def receive(self, tensor: Tensor, peer: int) -> Pending[Tensor]:
-        channel = self._channels[peer < self._index[PIPELINE]]
-        return then(channel.recv([tensor], self._lines[PIPELINE].numbers[peer], 0).wait, tensor)
+        return self._message("recv", tensor, peer, peer < self._index[PIPELINE])
+
+    def _message(self, call: str, tensor: Tensor, peer: int, upward: bool) -> Pending[Tensor]:
+        if not tensor.numel():
+            return lambda: tensor
+        channel = self._channels[upward]
+        return then(getattr(channel.group, call)([as_bytes(tensor)], channel.numbers[peer], 0).wait, tensor)

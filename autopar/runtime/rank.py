@@ -8,10 +8,10 @@ from torch import Tensor
 
 from autopar.ir.geometry import Split
 from autopar.ir.mesh import PIPELINE
-from autopar.runtime.communicator import REDUCERS, Communicator, Pending, then
+from autopar.runtime.communicator import REDUCERS, Communicator, Pending
 from autopar.runtime.gathering import Parameters
 from autopar.runtime.gradients import Gradients
-from autopar.runtime.resharding import exchange, gather, scatter
+from autopar.runtime.resharding import Packing, exchange, gather, scatter
 
 Key = tuple[str, str]
 
@@ -107,12 +107,14 @@ class Rank:
         return self.communicator.all_reduce(own, dim, reduction)
 
     def start_all_gather(self, part: Tensor, dim: str, split: Split) -> Pending[Tensor]:
-        pending = gather(self.communicator, dim, self.coordinates[dim], [split], [part])
+        packing = Packing([split], [part.shape], self.coordinates[dim])
+        pending = gather(self.communicator, dim, packing, [part], part.dtype)
         return lambda: pending()[0]
 
     def start_reduce_scatter(self, tensor: Tensor, dim: str, split: Split) -> Pending[Tensor]:
-        part = tensor.new_empty(split.shape(tensor.shape, self.coordinates[dim]))
-        return then(scatter(self.communicator, dim, self.coordinates[dim], [split], [tensor], [part]), part)
+        packing = Packing([split], [tensor.shape], self.coordinates[dim])
+        pending = scatter(self.communicator, dim, packing, [tensor], tensor.new_empty(packing.width))
+        return lambda: pending()[0]
 
     def start_all_to_all(self, tensor: Tensor, dim: str, before: Split, after: Split) -> Pending[Tensor]:
         return exchange(self.communicator, dim, self.coordinates[dim], before, after, tensor)

@@ -1,7 +1,7 @@
 """The model's parameters on real ranks. All ranks start from rank 0's values.
 
-Until the first plan, a parameter that came with values stays whole on every rank. One that came without is spread over
-all ranks, so that giving it values early (to save it, to read it) never puts the whole model on one.
+Until the first plan, a parameter is spread evenly over all ranks, so that no GPU ever holds the whole model. On CPUs,
+where the model is in memory already, one that came with values stays replicated instead.
 """
 
 import itertools
@@ -15,8 +15,9 @@ from autopar.errors import ExecutionError
 from autopar.ir.layout import REPLICATED, Factor, axes_of
 from autopar.ir.mesh import PIPELINE, Mesh
 from autopar.ir.storage import Storage
-from autopar.runtime.agreement import meet
+from autopar.runtime.agreement import digest, meet
 from autopar.runtime.peers import peers
+from autopar.runtime.process_groups import as_bytes
 from autopar.runtime.process_world import device_mesh_of
 from autopar.runtime.sharded import as_parameter, local_part, relay
 from autopar.runtime.sharded.layout import Memory
@@ -26,28 +27,32 @@ from autopar.runtime.weights import Weights, lasting
 
 
 class ShardedWeights(Weights):
-    def __init__(self, module: nn.Module, mesh: Mesh, device: torch.device, dtype: torch.dtype | None) -> None:
+    def __init__(
+        self, module: nn.Module, mesh: Mesh, device: torch.device, dtype: torch.dtype | None, spread: bool
+    ) -> None:
         super().__init__(module, device, dtype)
         self.rank, self._arranged = dist.get_rank(), False
         meet(peers(), "compile")
         self._check_same_model(mesh)
-        self.device_mesh = device_mesh_of(mesh, dist.group.WORLD)
+        self.device_mesh = device_mesh_of(mesh, device.type, dist.group.WORLD)
         self._agree_on_attributes()
         self._replay_attributes()
         loads = [0] * mesh.size(PIPELINE)
         for name in self.own_dtypes:
             parameter, dtype = self.get(name), self.dtype_of(name)
-            storage = _provisional(mesh, parameter.shape, loads if name in self.absent else None)
+            storage = _provisional(mesh, parameter.shape, loads if spread or name in self.absent else None)
             if name in self.absent:
                 local = torch.empty(storage.local_shape(self.rank), dtype=dtype, device="meta")
+            elif spread:
+                local = local_part(self._first(parameter.detach()), storage, self.rank).to(dtype)
             else:
-                local = self._agree(parameter.detach()).to(device, dtype)
+                local = self._first(parameter.detach()).to(dtype)
             stored = as_parameter(local, storage, self.device_mesh, parameter.requires_grad)
             stored.memory.fill = self.materialize if name in self.absent else None
             self.put(name, supersede(parameter, stored))
         for name in self.buffer_names:
             if name not in self.absent:
-                self.put(name, self._agree(self.get(name)).to(device))
+                self.put(name, self._first(self.get(name)))
         vars(module)["forward"] = GuardedForward(module)
         self._seal()
 
@@ -62,7 +67,8 @@ class ShardedWeights(Weights):
     def _check_same_model(self, mesh: Mesh) -> None:
         named = itertools.chain(self.module.named_parameters(), self.module.named_buffers(), self._attributes())
         mine = [f"{name}: {tuple(tensor.shape)} {tensor.dtype}{' meta' * tensor.is_meta}" for name, tensor in named]
-        everyones = peers().objects([f"the mesh ({mesh})", *mine])
+        mine.insert(0, f"the mesh ({mesh})")
+        everyones = peers().objects(mine) if len(set(peers().objects(digest(mine)))) > 1 else []
         for rank, other in enumerate(everyones):
             for first, second in itertools.zip_longest(everyones[0], other):
                 if first != second:
@@ -77,21 +83,28 @@ class ShardedWeights(Weights):
                 tensor.data = first
 
     def _agree(self, tensor: Tensor) -> Tensor:
-        """Rank 0's value."""
+        return self._first(tensor).to(tensor.device)
+
+    def _first(self, tensor: Tensor) -> Tensor:
+        """Rank 0's value, on this rank's device."""
         shared = tensor.to(self.device).contiguous()
-        peers().broadcast(shared.view(-1).view(torch.uint8))
-        return shared.to(tensor.device)
+        peers().broadcast(as_bytes(shared))
+        return shared
 
     def arrange(self) -> None:
         if self._arranged or not self.storage:
             return
-        self.device_mesh = device_mesh_of(next(iter(self.storage.values())).mesh, dist.group.WORLD)
+        self.device_mesh = device_mesh_of(next(iter(self.storage.values())).mesh, self.device.type, dist.group.WORLD)
         with lasting():
+            # A rank may get all of its new shards before it gives up most of its old ones, so those wait on the host.
+            for memory in (self.get(name).memory for name in self.storage if name not in self.absent):
+                memory.local = memory.local if memory.distribution.everywhere else memory.local.cpu()
             for name, stored in self.storage.items():
                 parameter = self.get(name)
                 if name in self.absent:
                     local = torch.empty(stored.local_shape(self.rank), dtype=parameter.dtype, device="meta")
                 else:
+                    parameter.memory.local = parameter.memory.local.to(self.device)
                     local = local_part(whole_of(parameter.memory), stored, self.rank)
                 relay(parameter, local, stored, self.device_mesh)
         self._arranged = True

@@ -10,14 +10,16 @@ from collections import Counter
 from autopar.errors import ScheduleError
 from autopar.schedules.dependencies import dependency_order
 from autopar.schedules.messages import channels, other_end, peer, receive_for, send_for
+from autopar.schedules.rendezvous import rendezvous_order
 from autopar.schedules.table import COMPUTE, GATHERS, RECEIVES, SENDS, Action, B, F, I, Kind, Schedule, W
 
 
 def check(schedule: Schedule) -> None:
     """Raises `ScheduleError` unless the table is complete, in dependency order and free of deadlock.
 
-    A table with any SEND or RECV must have them all, matched in order between each pair of ranks. One with any
-    UNSHARD or RESHARD must have each stage gathered whenever it computes, and none at the end.
+    A table with any SEND or RECV must have them all, in an order that finishes even if each blocks until its other
+    end comes. One with any UNSHARD or RESHARD must have each stage gathered whenever it computes, and none at
+    the end.
     """
     positions = _positions(schedule)
     _check_complete(schedule, positions)
@@ -27,6 +29,8 @@ def check(schedule: Schedule) -> None:
     if schedule.gathers:
         _check_gathers(schedule)
     for _ in dependency_order(schedule):
+        pass
+    for _ in rendezvous_order(schedule) if schedule.communicates else ():
         pass
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from autopar.errors import ScheduleError
-from autopar.schedules.table import SENDS, Action, B, F, I, Kind, Schedule
+from autopar.schedules.table import RECEIVES, SENDS, Action, F, Kind, Schedule, W
 
 NO_SLOT = -1
 
@@ -23,14 +23,19 @@ def crossings(schedule: Schedule) -> list[bool]:
     return [here != there for here, there in pairwise(ranks)] + [False]
 
 
-def dependency_order(schedule: Schedule) -> Iterator[tuple[int, Action, int]]:
-    """Yields every (rank, action, slot) after all that it waits for, in linear time, or raises at a deadlock.
+def slot_of(action: Action, schedule: Schedule) -> int:
+    """The slot that an F, B or I fills or a SEND carries, and `NO_SLOT` for the other actions."""
+    stage, kind, microbatch = action
+    if microbatch is None or kind is W or kind in RECEIVES:
+        return NO_SLOT
+    step = stage if kind is F or kind is Kind.SEND_F else 2 * schedule.stages - 1 - stage
+    return step * schedule.microbatches + microbatch
 
-    The slot is the one that an F, B or I fills or a SEND carries, and `NO_SLOT` for the other actions.
-    """
-    rows, microbatches, last_step = schedule.rows, schedule.microbatches, 2 * schedule.stages - 1
-    needs_send = crossings(schedule) if schedule.communicates else [False] * (last_step + 1)
-    send_forward = Kind.SEND_F
+
+def dependency_order(schedule: Schedule) -> Iterator[tuple[int, Action, int]]:
+    """Yields every (rank, action, slot) after all that it waits for, in linear time, or raises at a deadlock."""
+    rows, microbatches = schedule.rows, schedule.microbatches
+    needs_send = crossings(schedule) if schedule.communicates else [False] * (2 * schedule.stages)
     available: set[int] = set(range(-microbatches, 0))  # The inputs of step 0.
     waiting: dict[int, int] = {}
     positions = [0] * len(rows)
@@ -40,19 +45,16 @@ def dependency_order(schedule: Schedule) -> Iterator[tuple[int, Action, int]]:
         row = rows[rank]
         for position in range(positions[rank], len(row)):
             action = row[position]
-            stage, kind, microbatch = action
-            computes = kind is F or kind is I or kind is B
-            if microbatch is None or not (computes or kind in SENDS):
+            if (slot := slot_of(action, schedule)) == NO_SLOT:
                 yield rank, action, NO_SLOT
                 continue
-            step = stage if kind is F or kind is send_forward else last_step - stage
-            slot = step * microbatches + microbatch
+            computes = action.kind not in SENDS
             if computes and slot - microbatches not in available:
                 waiting[slot - microbatches] = rank
                 positions[rank] = position
                 break
             yield rank, action, slot
-            if not (computes and needs_send[step]):
+            if not (computes and needs_send[slot // microbatches]):
                 available.add(slot)
                 if slot in waiting:
                     runnable.append(waiting.pop(slot))

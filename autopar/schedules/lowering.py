@@ -1,21 +1,21 @@
 """Small passes from a compute-only table to the one that the executor plays.
 
 >>> print(lower(Schedule(["0F0 0B0", "1F0 1B0"]), gathers=True))
-0UNSHARD 0RECV_B0 0F0 0SEND_F0 0B0 0RESHARD
+0UNSHARD 0F0 0SEND_F0 0RECV_B0 0B0 0RESHARD
 1UNSHARD 1RECV_F0 1F0 1B0 1SEND_B0 1RESHARD
 """
 
-from collections import defaultdict, deque
-from collections.abc import Sequence
-from itertools import groupby
+from collections import Counter, defaultdict, deque
+from itertools import accumulate, groupby
 
 from autopar.errors import ScheduleError
-from autopar.schedules.messages import channels, other_end, receive_for, send_for
-from autopar.schedules.table import COMPUTE, Action, F, Kind, Row, Schedule
+from autopar.schedules.costs import Costs
+from autopar.schedules.dependencies import dependency_order
+from autopar.schedules.messages import other_end, receive_for, send_for
+from autopar.schedules.simulator import simulate
+from autopar.schedules.table import COMPUTE, RECEIVES, Action, F, Kind, Row, Schedule
 
-# How many receives a rank posts beyond the one it needs now. Each holds a buffer, and one hides a transfer behind
-# one action; the second covers a neighbour that runs ahead.
-RECEIVES_AHEAD = 2
+RESIDENT_STAGES = 2  # gathered at once under ZeRO-3: the one that runs, and the next
 
 
 def forward_only(schedule: Schedule) -> Schedule:
@@ -23,49 +23,56 @@ def forward_only(schedule: Schedule) -> Schedule:
     return Schedule([action for action in row if action.kind is F] for row in schedule.rows)
 
 
-def lower(schedule: Schedule, gathers: bool = False, resident: int | None = None) -> Schedule:
+def lower(
+    schedule: Schedule, gathers: bool = False, resident: int | None = None, costs: Costs | None = None
+) -> Schedule:
     """Adds sends and receives and, with `gathers`, UNSHARD and RESHARD. What the table already spells out stays.
 
-    `resident` bounds how many stages of a rank are gathered at once.
+    `resident` bounds how many stages of a rank are gathered at once. `costs`, equal stages by default, decide how
+    early receives are posted.
     """
     if resident is not None and resident < 1:
         raise ScheduleError(f"resident={resident} leaves no room for the stage that runs. Give at least 1, or None.")
     if gathers and not schedule.gathers:
         schedule = Schedule._generated(_add_gathers(row, resident or schedule.stages) for row in schedule.rows)
-    return schedule if schedule.communicates else _add_communication(schedule)
+    return schedule if schedule.communicates else _add_messages(schedule, costs or Costs.uniform(schedule.stages))
 
 
-def _add_communication(schedule: Schedule) -> Schedule:
-    stage_ranks = schedule.stage_ranks
-    rows = [_add_sends(row, stage_ranks) for row in schedule.rows]
-    unposted = {pair: deque(receives) for pair, receives in channels(rows, stage_ranks).items()}
-    return Schedule._generated(_add_receives(rank, row, stage_ranks, unposted) for rank, row in enumerate(rows))
+def gather_counts(schedule: Schedule) -> tuple[int, ...]:
+    """How often ZeRO-3 gathers each stage in a step."""
+    rows = schedule.rows if schedule.gathers else (_add_gathers(row, RESIDENT_STAGES) for row in schedule.rows)
+    counts = Counter(action.stage for row in rows for action in row if action.kind is Kind.UNSHARD)
+    return tuple(counts[stage] for stage in range(schedule.stages))
 
 
-def _add_sends(row: Row, stage_ranks: Sequence[int]) -> list[Action]:
-    return [entry for action in row for entry in (action, send_for(action, stage_ranks)) if entry is not None]
+def receive_buffers(schedule: Schedule) -> list[int]:
+    """By rank of a lowered table, the most receives that are posted and not yet used."""
+    changes = (
+        [(action.kind in RECEIVES) - bool(receive_for(action, schedule.stage_ranks)) for action in row]
+        for row in schedule.rows
+    )
+    return [max(accumulate(row)) for row in changes]
 
 
-def _add_receives(
-    rank: int, row: list[Action], stage_ranks: Sequence[int], unposted: dict[tuple[int, int], deque[Action]]
-) -> list[Action]:
-    """Posts each receive a little before its use, and before it all that its channel carries earlier."""
-    needs = [receive_for(action, stage_ranks) for action in row]
-    upcoming = deque(receive for receive in needs if receive is not None)
-    posted: set[Action] = set()
-    lowered: list[Action] = []
-    ahead = 0
-    for action, need in zip(row, needs):
-        ahead -= need is not None
-        while action.kind in COMPUTE and upcoming and ahead < RECEIVES_AHEAD:
-            receive = upcoming.popleft()
-            channel = unposted.get((stage_ranks[other_end(receive).stage], rank))
-            while channel and receive not in posted:
-                lowered.append(channel.popleft())
-                posted.add(lowered[-1])
-            ahead += 1
-        lowered.append(action)
-    return lowered
+def _add_messages(schedule: Schedule, costs: Costs) -> Schedule:
+    """Puts all ranks' actions in one order, by when they end, and adds both ends of a message at the same point of it.
+
+    Every row then follows that order, so the earliest action that is left can always run, even if messages block. And a
+    receive is posted before the compute action during which its data is sent, so the transfer overlaps that action.
+    """
+    ends = {span.action: span.end for span in simulate(schedule, costs).spans}
+    clocks, timed = [0.0] * schedule.ranks, []
+    for rank, action, _ in dependency_order(schedule):
+        clocks[rank] = ends.get(action, clocks[rank])
+        timed.append((clocks[rank], rank, action))
+    rows: list[list[Action]] = [[] for _ in schedule.rows]
+    for _, rank, action in sorted(timed, key=lambda entry: entry[0]):  # ties stay in dependency order
+        rows[rank].append(action)
+        if send := send_for(action, schedule.stage_ranks):
+            receive = other_end(send)
+            rows[rank].append(send)
+            rows[schedule.stage_ranks[receive.stage]].append(receive)
+    return Schedule._generated(rows)
 
 
 def _add_gathers(row: Row, resident: int) -> list[Action]:

@@ -13,7 +13,9 @@ from typing import NamedTuple
 
 from autopar.schedules.costs import Costs
 from autopar.schedules.dependencies import NO_SLOT, crossings, dependency_order
-from autopar.schedules.table import COMPUTE, Action, B, F, I, Kind, Schedule, W
+from autopar.schedules.messages import other_end
+from autopar.schedules.rendezvous import rendezvous_order
+from autopar.schedules.table import COMPUTE, SENDS, Action, B, F, I, Kind, Schedule, W
 
 
 class Span(NamedTuple):
@@ -46,15 +48,18 @@ class Timeline:
 
 
 def simulate(schedule: Schedule, costs: Costs) -> Timeline:
-    """The timeline of a table that passes `check`. Messages overlap compute, and gathers take no time."""
+    """The timeline of a table that passes `check`. Messages overlap compute, and gathers take no time.
+
+    In a lowered table, a message starts once both ends have posted it and the earlier messages of both have ended.
+    """
     costs.require(schedule.stages, schedule.ranks)
     seconds_of, delays, microbatches = durations(costs), transfer_delays(schedule, costs), schedule.microbatches
     arrivals = empty_arrivals(schedule)
-    clocks = [0.0] * schedule.ranks
+    clocks, queues = [0.0] * schedule.ranks, [0.0] * schedule.ranks
     times: list[list[float]] = [[] for _ in schedule.rows]
     idle = 0.0
-    for rank, (stage, kind, _), slot in dependency_order(schedule):
-        clock = clocks[rank]
+    for rank, action, slot in (rendezvous_order if schedule.communicates else dependency_order)(schedule):
+        (stage, kind, _), clock = action, clocks[rank]
         if kind in COMPUTE:
             if slot != NO_SLOT and (arrival := arrivals[slot - microbatches]) > clock:
                 idle += arrival - clock
@@ -62,6 +67,10 @@ def simulate(schedule: Schedule, costs: Costs) -> Timeline:
             times[rank].append(clock)
             clock = clocks[rank] = clock + seconds_of[kind][stage]
             times[rank].append(clock)
+        elif kind in SENDS:
+            receiver = schedule.stage_ranks[other_end(action).stage]
+            clock = max(clock, clocks[receiver], queues[rank], queues[receiver])
+            queues[rank] = queues[receiver] = clock + costs.transfer
         if slot != NO_SLOT:
             arrivals[slot] = clock + delays[slot // microbatches]
     seconds = max(clocks)

@@ -35,6 +35,7 @@ COMPUTE = frozenset({F, B, I, W})
 GATHERS = frozenset({Kind.UNSHARD, Kind.RESHARD})
 SENDS = frozenset({Kind.SEND_F, Kind.SEND_B})
 RECEIVES = frozenset({Kind.RECV_F, Kind.RECV_B})
+MESSAGES = SENDS | RECEIVES
 
 _ACTION = re.compile(rf"([0-9]{{1,9}})({'|'.join(Kind)})([0-9]{{1,9}})?")
 _FORM = (
@@ -111,7 +112,7 @@ class Schedule:
     def ranks(self) -> int:
         return len(self.rows)
 
-    @property
+    @cached_property
     def stages(self) -> int:
         return len(self.stage_ranks)
 
@@ -157,7 +158,7 @@ class Schedule:
     @property
     def communicates(self) -> bool:
         """Whether the table spells out its sends and receives."""
-        return not self.kinds.isdisjoint(SENDS | RECEIVES)
+        return not self.kinds.isdisjoint(MESSAGES)
 
     @property
     def gathers(self) -> bool:

@@ -135,3 +135,27 @@ def test_folders_and_oversized_files_are_refused(tmp_path, monkeypatch):
     for action in (Cluster.load, CLUSTER.save):
         with pytest.raises(PlanError, match="100"):
             action(tmp_path / "cluster.json")
+
+
+def test_a_default_plan_leaves_room_on_the_card():
+    assert 70 * 2**30 < Cluster.resolve("h100").usable_bytes <= 74 * 2**30
+
+
+@pytest.mark.parametrize(
+    ("name", "nvlink"), [("NVIDIA H100 80GB HBM3", True), ("NVIDIA H100 PCIe", False), ("NVIDIA RTX A1000", False)]
+)
+def test_the_local_card(name, nvlink, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(name=name, total_memory=2**34))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    cluster = Cluster.local(torch.device("cuda"))
+    assert (cluster.within_host.bandwidth > 1e11, cluster.devices_per_host, cluster.memory_bytes) == (nvlink, 4, 2**34)
+    assert ("unknown" in cluster.name) == ("RTX" in name)
+
+
+def test_a_device_type_is_cuda_or_cpu(tmp_path):
+    fields = Cluster.resolve("h100").model_dump(mode="json")
+    (path := tmp_path / "cluster.json").write_text(json.dumps(fields | {"device_type": " CPU"}))
+    assert Cluster.load(path).device_type == "cpu"
+    path.write_text(json.dumps(fields | {"device_type": "banana"}))
+    with pytest.raises(PlanError, match=r"device_type.*'cuda' or 'cpu'"):
+        Cluster.load(path)

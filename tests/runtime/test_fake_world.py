@@ -1,12 +1,17 @@
 """The fake mesh reports what would hang or go wrong on real ranks."""
 
+import random
+import signal
+
 import pytest
 import torch
 from torch import nn
 
 import autopar
 from autopar.runtime.fake_world import FakeWorld
+from tests.ranks import run_ranks
 from tests.reference import llama, text_batch
+from tests.schedules.reference import with_early_receives
 
 
 def run(work, **sizes):
@@ -17,6 +22,47 @@ def run(work, **sizes):
 def test_deadlock():
     with pytest.raises(autopar.Error, match=r"Deadlock: rank 0 waits .*rank 1 waits"):
         run(lambda rank, ranks: ranks.receive(torch.zeros(1), 1 - rank)(), pp=2)
+
+
+def test_a_message_blocks_even_if_nobody_waits_for_it():
+    def crossing(rank, ranks):
+        waits = [ranks.receive(torch.zeros(1), 1 - rank), ranks.send(torch.zeros(1), 1 - rank)]
+        return [wait() for wait in waits]
+
+    with pytest.raises(autopar.Error, match="Deadlock"):
+        run(crossing, pp=2)
+
+
+def test_receives_posted_too_early_hang_here_as_on_gpus(monkeypatch):
+    monkeypatch.setattr(autopar.schedules, "lower", lambda table, *_: with_early_receives(table))
+    monkeypatch.setattr(autopar.schedules, "check", lambda table: None)
+    with pytest.raises(autopar.Error, match=r"Deadlock: rank 0 waits for .*a message"):
+        pipelined().step(**text_batch())
+
+
+def interrupted_steps():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    layers, x = nn.Sequential(*(nn.Linear(4, 4) for _ in range(4))), torch.randn(8, 4)
+    strategy = autopar.Strategy(microbatches=4, zero=3, schedule="1f1b")
+    model = autopar.compile(layers, autopar.FakeMesh(pp=2, dp=2), loss_fn=lambda y, _: y.sum(), strategy=strategy)
+    model.step(x)
+    expected, generator = layers[0].weight.grad.clone(), random.Random(0)
+    signal.signal(signal.SIGALRM, interrupt)
+    for _ in range(150):
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, generator.uniform(1e-4, 1e-2))
+            for _ in range(1000):  # Python drops an exception that is raised in a finalizer
+                model.step(x)
+        torch.set_grad_enabled(True)
+        model.zero_grad()
+        model.step(x)
+        assert torch.equal(layers[0].weight.grad, expected)
+
+
+def test_ctrl_c_stops_a_step_and_the_next_one_is_right():
+    run_ranks(interrupted_steps, 1)
 
 
 def test_mismatched_collective():

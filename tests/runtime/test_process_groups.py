@@ -1,5 +1,7 @@
 """Both kinds of line, on real ranks in an order that is not the group's, against the sums and joins written out."""
 
+import itertools
+
 import torch
 import torch.distributed as dist
 
@@ -11,37 +13,35 @@ from tests.reference import GPT2_PINS, assert_trains_alike, gpt2, text_batch
 ORDER = [2, 0, 1]
 
 
-def blocks(sender, receiver):
-    """Large, small, strided and empty ones, of sizes that differ by receiver."""
-    generator = torch.Generator().manual_seed(3 * sender + receiver)
-    shapes = [(40_000 + receiver,), (3, receiver), (2, 5)]
-    return [torch.randint(100, shape[::-1], generator=generator).double().t() for shape in shapes]
+DTYPES = [torch.float64, torch.bfloat16, torch.complex64, torch.int16, torch.bool, torch.uint32, torch.float8_e4m3fn]
 
 
-def empty(like):
-    return [torch.empty_like(block) for block in like]
+def table(sender, dtype, width):
+    numbers = torch.randint(3, (3, width), generator=torch.Generator().manual_seed(sender))
+    return (numbers * (1 + 1j) if dtype.is_complex else numbers).to(dtype)
+
+
+def same(found, expected):
+    return torch.equal(found.view(torch.uint8), expected.to(found.dtype).contiguous().view(torch.uint8))
 
 
 def collectives():
-    member, members = ORDER.index(dist.get_rank()), range(3)
-    for kind in (DirectLine, NativeLine):
-        line = kind(dist.group.WORLD, ORDER, member)
-        expected = [blocks(other, other) for other in members]
-        into = [empty(each) for each in expected]
-        line.all_gather(blocks(member, member), into)()
-        torch.testing.assert_close(into, expected)
-
-        sent, expected = [blocks(member, other) for other in members], [blocks(other, member) for other in members]
-        into = [empty(each) for each in expected]
-        line.all_to_all(sent, into, sent[0][0])()
-        torch.testing.assert_close(into, expected)
-        line.reduce_scatter(sent, into[0])()
-        torch.testing.assert_close(into[0], [sum(column) for column in zip(*expected)])
-
-        for size in (5, 100_000):
-            assert line.all_reduce(torch.full((size,), member + 1.0), "sum")().eq(6).all()
-            assert line.all_reduce(torch.full((size,), member + 1.0), "max")().eq(3).all()
-            assert line.broadcast(torch.full((size,), member), 1)().eq(1).all()
+    member = ORDER.index(dist.get_rank())
+    for kind, dtype, width in itertools.product((DirectLine, NativeLine), DTYPES, (5, 40_000)):
+        line = kind(dist.group.WORLD, ORDER, member, torch.device("cpu"))
+        everyones = torch.stack([table(other, dtype, width) for other in range(3)])
+        mine, rows = everyones[member], torch.empty(3, width, dtype=dtype)
+        wide = everyones.to(torch.complex128 if dtype.is_complex else torch.float64)
+        rows[member] = mine[0]
+        line.all_gather(rows[member], rows)()
+        assert same(rows, everyones[:, 0])
+        line.all_to_all(mine, rows)()
+        assert same(rows, everyones[:, member])
+        line.reduce_scatter(mine, rows[0])()
+        assert same(rows[0], wide[:, member].sum(0))
+        assert same(line.all_reduce(mine.clone(), "sum")(), wide.sum(0))
+        assert dtype.is_complex or same(line.all_reduce(mine.clone(), "max")(), wide.amax(0))
+        assert same(line.broadcast(mine.clone(), 1)(), everyones[1])
     mesh = autopar.ProcessMesh(ORDER, dim_names=("tp",))
     assert_trains_alike(gpt2(1), mesh, kwargs=text_batch(), shardings=GPT2_PINS, tolerance=1e-5, steps=1)
 

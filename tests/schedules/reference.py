@@ -2,7 +2,10 @@
 
 from collections import defaultdict
 
-from autopar.schedules import NAMES, Action, Kind, Schedule, chunk_counts
+import networkx
+
+from autopar.schedules import NAMES, Action, Kind, Schedule, chunk_counts, lower
+from autopar.schedules.messages import receive_for
 
 
 def shapes(ranks, chunks):
@@ -25,6 +28,35 @@ def random_table(random):
         rows[owners[action.stage]].append(action)
         if action.kind is Kind.I:
             chains.append([action._replace(kind=Kind.W)])
+    return Schedule(rows)
+
+
+def finishes_when_messages_block(schedule):
+    """Whether the rows, with each SEND and its RECV made one event, have no cycle."""
+
+    def event(stage, kind, microbatch):
+        if kind.startswith("RECV"):
+            return stage + (-1 if kind.endswith("F") else 1), kind.replace("RECV", "SEND"), microbatch
+        return stage, str(kind), microbatch
+
+    graph = networkx.DiGraph()
+    for row in schedule.rows:
+        networkx.add_path(graph, [event(*action) for action in row if action.microbatch is not None])
+    return networkx.is_directed_acyclic_graph(graph)
+
+
+def with_early_receives(schedule):
+    """Each receive posted two ahead of its use. That is sound only where a posted message never blocks."""
+    rows = []
+    for row in lower(schedule).rows:
+        receives, rest, posted = [a for a in row if a.kind.startswith("RECV")], [], 0
+        needs = [receive_for(action, schedule.stage_ranks) for action in row]
+        for index, action in enumerate(row):
+            wanted = [receives.index(need) + 1 for need in needs[index:] if need][: 2 + bool(needs[index])]
+            if action.kind in "FBIW" and max(wanted, default=0) > posted:
+                rest, posted = rest + receives[posted : max(wanted)], max(wanted)
+            rest += [] if action in receives else [action]
+        rows.append(rest)
     return Schedule(rows)
 
 

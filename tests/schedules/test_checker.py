@@ -4,8 +4,9 @@ from collections import Counter
 import pytest
 
 from autopar.errors import ScheduleError
-from autopar.schedules import Schedule, check, lower
-from tests.schedules.reference import plays, random_table
+from autopar.schedules import Schedule, build, check, lower
+from autopar.schedules.messages import other_end, send_for
+from tests.schedules.reference import finishes_when_messages_block, plays, random_table, shapes, with_early_receives
 
 
 @pytest.mark.parametrize(
@@ -45,6 +46,23 @@ def test_broken_tables_are_rejected_with_a_reason(table, reason):
         check(schedule)
 
 
+@pytest.mark.parametrize(("name", "ranks", "chunks"), shapes([2, 3, 8], [1, 2]))
+def test_receives_posted_ahead_of_the_work_that_leads_to_them_are_refused(name, ranks, chunks):
+    for microbatches in 1, 2, 5, 16:
+        early = with_early_receives(build(name, ranks, chunks, microbatches))
+        assert plays(early) and not finishes_when_messages_block(early)
+        with pytest.raises(ScheduleError, match=r"deadlock on GPUs.*Rank 0, action \d+RECV_.*Leave out every SEND"):
+            check(early)
+
+
+def naive(schedule):
+    """With all receives first, in their senders' order, and each send straight after what makes it."""
+    owners = schedule.stage_ranks
+    rows = [[entry for action in row for entry in (action, send_for(action, owners)) if entry] for row in schedule.rows]
+    receives = [other_end(action) for row in rows for action in row if action.kind.startswith("SEND")]
+    return Schedule([a for a in receives if owners[a.stage] == rank] + row for rank, row in enumerate(rows))
+
+
 def accepted(schedule):
     try:
         check(schedule)
@@ -64,7 +82,9 @@ def test_the_verdict_on_a_moved_action_is_that_of_playing_the_table(lowered):
         row.insert(max(0, position + generator.randint(-4, 4)), row.pop(position))
         moved = Schedule(rows)
         verdict = accepted(moved)
-        assert verdict == plays(lower(moved)), moved
+        assert verdict == (plays(moved) and finishes_when_messages_block(moved) if lowered else plays(naive(moved))), (
+            moved
+        )
         verdicts[verdict] += 1
     assert min(verdicts[True], verdicts[False]) > 200
 

@@ -4,8 +4,8 @@ from itertools import accumulate
 import pytest
 
 from autopar.errors import ScheduleError
-from autopar.schedules import Kind, Schedule, build, check, forward_only, lower
-from tests.schedules.reference import plays, random_table, shapes
+from autopar.schedules import Costs, Kind, Schedule, build, check, forward_only, lower, simulate
+from tests.schedules.reference import finishes_when_messages_block, plays, random_table, shapes
 
 
 def only(schedule, *kinds):
@@ -20,7 +20,7 @@ def test_any_sound_table_lowers_to_one_that_plays():
         for schedule in table, forward_only(table):
             lowered = lower(schedule, gathers=True, resident=resident)
             check(lowered)
-            assert plays(lowered), schedule
+            assert plays(lowered) and finishes_when_messages_block(lowered), schedule
             assert only(lowered, Kind.F, Kind.B, Kind.I, Kind.W) == schedule.rows
             assert lower(lowered, gathers=True) == lowered
             for rank, row in enumerate(only(lowered, Kind.UNSHARD, Kind.RESHARD)):
@@ -28,6 +28,18 @@ def test_any_sound_table_lowers_to_one_that_plays():
                     assert len(row) == 2 * schedule.stage_ranks.count(rank)
                 else:
                     assert max(accumulate(1 if action.kind is Kind.UNSHARD else -1 for action in row)) <= resident
+
+
+@pytest.mark.parametrize(("name", "ranks", "chunks"), shapes(range(2, 9), [1, 2]))
+def test_named_schedules_finish_when_messages_block_and_lose_no_time(name, ranks, chunks):
+    generator = random.Random(ranks)
+    for microbatches in (*range(1, ranks + 3), 2 * ranks + 1):
+        forward, inputs, weights = ([generator.randint(0, 9) for _ in range(ranks * chunks)] for _ in range(3))
+        costs = Costs(forward, inputs, weights, 0, forward, forward)
+        table = build(name, ranks, chunks, microbatches, costs)
+        check(lowered := lower(table, costs=costs))
+        assert finishes_when_messages_block(lowered)
+        assert simulate(lowered, costs).spans == simulate(table, costs).spans
 
 
 def test_gathers_can_be_added_to_a_table_that_communicates():

@@ -5,6 +5,7 @@ import pytest
 
 from autopar.errors import ScheduleError
 from autopar.schedules import Costs, Kind, Schedule, build, forward_only, lower, simulate
+from autopar.schedules.messages import other_end, receive_for
 from tests.schedules.reference import random_table
 
 # Forward, input gradient and weight gradient. The last are those of arXiv 2401.10241 for 8 ranks.
@@ -80,10 +81,37 @@ def test_times_are_the_longest_paths_of_the_dependency_graph():
             start = max((ends[source] + edge["delay"] for source, edge in graph.pred[action].items()), default=0)
             ends[action] = start + seconds[action.kind][action.stage]
         busy = sum(seconds[action.kind][action.stage] for action in actions)
-        for result in simulate(schedule, costs), simulate(lower(schedule, gathers=True), costs):
-            assert {span.action: span.end for span in result.spans} == ends
-            assert result.seconds == max(ends.values())
-            assert result.bubble == pytest.approx(1 - busy / schedule.ranks / result.seconds)
+        result = simulate(schedule, costs)
+        assert {span.action: span.end for span in result.spans} == ends
+        assert result.seconds == max(ends.values())
+        assert result.bubble == pytest.approx(1 - busy / schedule.ranks / result.seconds)
+
+        # Lowered, a message is a node too: after all that precedes its two ends, and before what needs its data.
+        lowered = lower(schedule, gathers=True)
+        graph = networkx.DiGraph((a, b) for a, b, delay in graph.edges(data="delay") if not delay)
+        for row in lowered.rows:
+            computed = queued = None
+            for action in (action for action in row if action.microbatch is not None):
+                if action.kind in seconds:
+                    need = receive_for(action, owners)
+                    graph.add_node(computed := action)
+                    graph.add_edges_from([(other_end(need), action)] if need else [])
+                else:
+                    message = action if action.kind.startswith("SEND") else other_end(action)
+                    graph.add_edges_from((before, message) for before in (computed, queued) if before)
+                    queued = message
+        for action in networkx.topological_sort(graph):
+            start = max((ends[source] for source in graph.pred[action]), default=0)
+            ends[action] = start + (seconds[action.kind][action.stage] if action.kind in seconds else 2)
+        assert {span.action: span.end for span in simulate(lowered, costs).spans} == {a: ends[a] for a in actions}
+
+
+def test_a_late_receive_delays_its_transfer():
+    early, late = (
+        Schedule(["0F0 0SEND_F0 0F1 0SEND_F1", row])
+        for row in ("1RECV_F0 1RECV_F1 1F0 1F1", "1RECV_F0 1F0 1RECV_F1 1F1")
+    )
+    assert [simulate(table, Costs.uniform(2, transfer=0.5)).seconds for table in (early, late)] == [3.5, 4.0]
 
 
 def test_a_late_send_delays_its_receiver():

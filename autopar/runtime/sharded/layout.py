@@ -22,6 +22,7 @@ from autopar.ir.layout import REPLICATED, axes_of, cutting, factors_of, shape_of
 from autopar.ir.mesh import PIPELINE
 from autopar.ir.storage import Storage
 from autopar.runtime.peers import peers
+from autopar.runtime.process_groups import all_gather_single, as_bytes
 
 
 class Block(NamedTuple):
@@ -157,7 +158,7 @@ class Distribution:
         flat = values.reshape(-1).to(self.device)
         stacked = flat.new_empty(self.storage.mesh.size(), len(flat))
         with (ranks := peers()).waiting():
-            dist.all_gather(list(stacked), flat, ranks.group_for(flat))
+            all_gather_single(as_bytes(stacked), as_bytes(flat.contiguous()), ranks.group_for(flat))
         return stacked.view(-1, *values.shape).to(values.device)
 
 
