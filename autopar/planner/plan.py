@@ -142,6 +142,7 @@ class Plan(Frozen):
             fields, mesh = dict(fields), plan_file.unpack_mesh(fields["mesh"])
             if fields.pop("digest") != plan_file.digest(fields):
                 raise ValueError("its model, mesh, strategy or decisions were changed after it was saved")
+            fields["strategy"] = plan_file.with_safe_messages(fields["strategy"])
             meshes, tensors = plan_file.pipeline_meshes(mesh), {}
             for name, tensor in fields["tensors"].items():
                 tensors[name] = dict(tensor)

@@ -10,8 +10,10 @@ import math
 from itertools import groupby
 from typing import Any
 
-from autopar.errors import PlanError
+from autopar import schedules
+from autopar.errors import PlanError, ScheduleError
 from autopar.ir.mesh import MAX_RANKS, PIPELINE, Mesh
+from autopar.schedules.table import MESSAGES, Schedule
 
 _COLUMNS = ("kind", "mesh_dim", "bytes", "stage", "phase", "module", "line")
 _MAX_CALLS = 1 << 26
@@ -59,3 +61,16 @@ def pipeline_rank(mesh: Mesh, part: Mesh) -> int | None:
 def pipeline_meshes(mesh: Mesh) -> dict[int | None, Mesh]:
     ranks = range(mesh.size(PIPELINE)) if PIPELINE in mesh.dim_names else ()
     return {None: mesh} | {rank: mesh.select(pp=rank) for rank in ranks}  # type: ignore[operator]
+
+
+def with_safe_messages(strategy: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 allowed a table of the user's to order its messages in ways that hang under NCCL. Those are dropped."""
+    text = strategy["schedule"]
+    if text is None or text in schedules.NAMES:
+        return strategy
+    table = Schedule.parse(text)
+    try:
+        schedules.check(table)
+    except ScheduleError:
+        table = Schedule([action for action in row if action.kind not in MESSAGES] for row in table.rows)
+    return strategy | {"schedule": str(table)}

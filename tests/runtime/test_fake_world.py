@@ -114,3 +114,15 @@ def test_an_error_names_rank_action_and_microbatch():
         model.step(**batch)
     assert all(parameter.grad is None for parameter in model.parameters())
     assert model.step(**text_batch()).isfinite()
+
+
+def test_a_users_table_that_could_hang_is_refused_but_a_plan_that_has_one_opens(tmp_path):
+    table = autopar.schedules.build("1f1b", 2, 1, 4)
+    early, mesh = with_early_receives(table), autopar.FakeMesh(pp=2)
+    with pytest.raises(autopar.Error, match="would deadlock on GPUs"):
+        autopar.compile(llama(), mesh, strategy=autopar.Strategy(schedule=early)).step(**text_batch())
+    plan = autopar.compile(llama(), mesh, strategy=autopar.Strategy(schedule=table)).prepare(**text_batch())
+    plan.model_copy(update={"strategy": plan.strategy.model_copy(update={"schedule": early})}).save(tmp_path / "plan")
+    model = autopar.compile(llama(), mesh, plan=tmp_path / "plan")
+    torch.testing.assert_close(model.step(**text_batch()), llama()(**text_batch()).loss)
+    assert model.plan.table() == table
