@@ -12,6 +12,7 @@ from autopar.completion import Pins
 from autopar.errors import PlanError
 from autopar.ir.mesh import DEFAULT_TIMEOUT, FakeMesh, Mesh, ProcessMesh
 from autopar.planner.cluster import Cluster
+from autopar.planner.limits import check_limits
 from autopar.planner.plan import Plan
 from autopar.planner.strategy import Strategy
 from autopar.runtime.calls import Dispatcher
@@ -53,6 +54,8 @@ def compile(
     strategy = strategy or Strategy()
     if mesh.unshaped and strategy.inputs == "local":
         raise PlanError('A device count needs inputs="global": the data ranks are not known until the plan is made.')
+    if plan is None:
+        check_limits(mesh, strategy)
     weights = _take_over(model, mesh, device_type, strategy)
     if cluster is None and isinstance(mesh, ProcessMesh):
         machine = Cluster.local(weights.device)

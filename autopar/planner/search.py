@@ -31,7 +31,6 @@ from autopar.planner.cuts import neighbours
 from autopar.planner.estimate import estimate
 from autopar.planner.explain import describe_memory, describe_strategy, format_bytes
 from autopar.planner.layouts import Layouts
-from autopar.planner.limits import check_limits
 from autopar.planner.plan import ModelIdentity, Plan, RunnerUp, make_plan
 from autopar.planner.problem import Problem, lay_out, settings, table
 from autopar.planner.progress import progress
@@ -61,7 +60,6 @@ class Priced(NamedTuple):
 
 def search(problem: Problem, model: ModelIdentity, timed: Timer = lambda phase: nullcontext()) -> tuple[Plan, Lowered]:
     """The plan and its programs. `timed` brackets the phase "passes"."""
-    check_limits(problem.mesh, problem.strategy)
     if problem.strategy.search == "none":
         priced = _price(problem, *complete(problem), timed)
         _check_fits(problem, priced)

@@ -87,9 +87,10 @@ class ShardedWeights(Weights):
 
     def _first(self, tensor: Tensor) -> Tensor:
         """Rank 0's value, on this rank's device."""
-        shared = tensor.to(self.device).contiguous()
-        peers().broadcast(as_bytes(shared))
-        return shared
+        moved = tensor.to(self.device)
+        peers().broadcast(as_bytes(shared := moved.contiguous()))
+        # In place, so that buffers which share memory go on doing so.
+        return moved.copy_(shared) if all(moved.stride()) else shared
 
     def arrange(self) -> None:
         if self._arranged or not self.storage:

@@ -170,10 +170,10 @@ def test_llama_8b_fits_64_devices_and_not_one():
     case = plans.CASES["8B"]
     found, fsdp = plans.plan(case, FakeMesh(x=8, y=8)), plans.plan(case, FakeMesh(x=8, y=8), {})
     weights = 8_030_261_248
-    assert 4 * weights / 64 <= found.cost.param_bytes and found.cost.peak_bytes <= 80 * 2**30
+    assert 4 * weights / 64 <= found.cost.param_bytes and found.cost.peak_bytes <= 74 * 2**30
     assert found.cost.step_seconds <= fsdp.cost.step_seconds
     assert found.cost.step_seconds > 6 * 7.5e9 * 64 * 8192 / (64 * 989.5e12)
-    with pytest.raises(PlanError, match=r"No plan fits the memory limit of 80\.0 GiB"):
+    with pytest.raises(PlanError, match=r"No plan fits the memory limit of 73\.5 GiB"):
         plans.plan(case._replace(rows=1), FakeMesh(1))
 
 

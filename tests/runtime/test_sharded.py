@@ -20,7 +20,7 @@ from autopar.errors import Error
 from autopar.ir.layout import REPLICATED, Factor, axes_of, shape_of
 from autopar.ir.mesh import FakeMesh
 from autopar.ir.storage import Storage
-from autopar.runtime.sharded import ShardedTensor, as_parameter, local_part, relay
+from autopar.runtime.sharded import ShardedTensor, as_parameter, layout, local_part, relay
 from tests.ranks import run_ranks
 
 MESHES = {
@@ -90,8 +90,9 @@ def gradients(parameters):
 def collectives(function):
     """The function's result, and how many collectives it made."""
     spies = {name: mock.Mock(wraps=getattr(dist, name)) for name in ("all_gather", "all_reduce", "broadcast")}
-    with mock.patch.multiple(dist, **spies):
-        return function(), sum(spy.call_count for spy in spies.values())
+    single = mock.patch.object(layout, "all_gather_single", wraps=layout.all_gather_single)
+    with mock.patch.multiple(dist, **spies), single as gathers:
+        return function(), sum(spy.call_count for spy in (*spies.values(), gathers))
 
 
 def local_parts_follow_the_splits(world):
