@@ -5,7 +5,7 @@
 ['x', 'pair.0']
 
 Containers come apart as torch's pytree says, and other Python objects by their attributes. Anything else is a leaf,
-which must be hashable and hold no tensor. `unflatten` keeps order, types and which parts are one object.
+which must be constant and hold no tensor. `unflatten` keeps order, types and which parts are one object.
 """
 
 import collections
@@ -30,6 +30,7 @@ _MAX_DEPTH = 32
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE, which no class written in Python has
 _SCALARS = frozenset({type(None), bool, int, str, bytes, torch.dtype, torch.device})
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_HANDLES = ("torch", "_thread")  # the packages of memory formats, process groups and locks
 # These stand for themselves. The guards watch what the forward reads of them.
 _BY_IDENTITY = (
     *(type, enum.Enum, torch.nn.Module, logging.Logger, types.ModuleType),
@@ -121,6 +122,15 @@ def _hides_tensor(root: Any) -> bool:
             seen.add(id(value))
             pending += gc.get_referents(value)
     return False
+
+
+def _is_constant(value: Any) -> bool:
+    """Whether an object written in C is hashed by its content, or is of a kind that has none to change."""
+    try:
+        by_content = hash(value) != object.__hash__(value)
+    except (TypeError, ValueError):
+        return False
+    return by_content or callable(value) or value is ... or type(value).__module__.partition(".")[0] in _HANDLES
 
 
 def _joined(path: str, key: Any) -> str:
@@ -222,10 +232,8 @@ class _Flattener:
             raise self._refusal(path, f"is an iterator ({kind.__name__}), which a compiled program cannot advance")
         if _hides_tensor(node):
             raise self._refusal(path, f"is a {kind.__name__}, which holds tensors where autopar cannot replace them")
-        try:
-            hash(node)
-        except (TypeError, ValueError):
-            raise self._refusal(path, f"is a {kind.__name__}, in which autopar could not see a change") from None
+        if not _is_constant(node):
+            raise self._refusal(path, f"is a {kind.__name__}, in which autopar could not see a change")
         return Template("leaf", kind, node)
 
     def _refusal(self, path: str, why: str) -> CaptureError:

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, fx, nn
 
 from autopar.capture.derivatives import is_transformed
+from autopar.capture.refusals import check_unshared
 from autopar.capture.request import LOSS, Key
 from autopar.capture.trees import unflatten
 from autopar.errors import CheckpointError, ExecutionError, PlanError
+from autopar.ir.graph import Source
 from autopar.planner.plan import Plan
 from autopar.runtime.calls import Bound, Call, Dispatcher, Mode
 from autopar.runtime.compiler import Compiler
@@ -143,7 +145,18 @@ class CompiledModel(nn.Module):
                 )
         call = self._dispatcher.open(what, arguments, mode, factors)
         vars(self)["_latest"] = call.bound
+        self._check_written_buffers(call)
         return call
+
+    def _check_written_buffers(self, call: Call) -> None:
+        """A program would not show a write to a buffer in an argument that is that buffer, or a view of it."""
+        inputs = {(Source.INPUT, name): x for name, x in call.arguments.tensors.items() if type(x) is Tensor}
+        memory = {x.untyped_storage().data_ptr() for x in inputs.values()}
+        for (kind, name), value in call.bound.executable.graph.outputs.items():
+            buffer = self.compiler.weights.get(name) if kind == "buffer" else None
+            if type(buffer) is Tensor and buffer.untyped_storage().data_ptr() in memory:
+                place = value.producer.where if value.producer else "The model"
+                check_unshared((Source.BUFFER, name), inputs | {(Source.BUFFER, name): buffer}, place)
 
     def _run(self, call: Call, cotangents: Mapping[Key, Tensor], losses: list[Tensor] | None, with_output: bool) -> Any:
         driver, (executable, grid) = self._driver, call.bound

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
+import random
 import types
 
 import numpy as np
@@ -140,6 +141,7 @@ def test_results_keep_their_containers_and_identities():
         {torch.ones(2)},
         iter([1]),
         bytearray(2),
+        random.Random(0),
     ],
     ids=lambda argument: type(argument).__name__,
 )
@@ -239,6 +241,12 @@ def test_one_model_serves_inputs_with_different_strides_that_overlap():
         ours, theirs = cut(floats(4, 4)), cut(floats(4, 4))
         assert_close(model.step(*ours), reference(*theirs).detach(), "loss", 1e-9)
         torch.testing.assert_close(ours, theirs)
+
+
+def test_an_argument_that_views_a_written_buffer_is_refused():
+    model = autopar.compile(nn.BatchNorm1d(3), FakeMesh(dp=2))
+    with pytest.raises(autopar.Error, match="buffer 'running_mean', which shares its memory with the input"):
+        model(model.running_mean.expand(4, 3))
 
 
 def swallowed(k):

@@ -73,6 +73,14 @@ def test_a_gradient_penalty_inside_forward_works(score):
     assert_close(model.linear.weight.grad, reference.linear.weight.grad, "gradient", 1e-9)
 
 
+def test_torch_func_inside_forward_works_through_attention():
+    model, reference = both(lambda f, x: torch.func.grad(lambda x: attend(f(x)))(x).square().sum())
+    with sdpa_kernel(SDPBackend.MATH):
+        reference(floats(4, 2, 3)).backward()
+    model.step(floats(4, 2, 3))
+    assert_close(model.linear.weight.grad, reference.linear.weight.grad, "gradient", 1e-9)
+
+
 def test_a_second_derivative_of_ctc_loss_raises():
     def score(y):
         return F.ctc_loss(y.transpose(0, 1).log_softmax(-1), torch.ones(4, 1).long(), [2] * 4, [1] * 4)
