@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch.utils._pytree import SUPPORTED_NODES, _get_node_type
+from torch.utils._pytree import GetAttrKey as GetAttrKey
 from torch.utils._pytree import register_pytree_node as register_pytree_node
 
 

@@ -182,7 +182,7 @@ class _Flattener:
                 f"The argument {path!r} is a key-value cache, which the model would update in place. "
                 "Pass None with the whole sequence, and use_cache=False."
             )
-        base = _built_in_base(kind)
+        base = _built_in_base(kind)  # type: ignore[arg-type]
         # Pytree would lose the attributes that were set on a container, and make a tuple of a size.
         lossy = base is torch.Size or (base is not object and getattr(node, "__dict__", None))
         if not lossy and (registered := pytree_node(node)):
@@ -277,7 +277,7 @@ def unflatten(template: Template, tensors: Mapping[str, Any]) -> Any:
         if kind == "pytree":
             return cls(children[1:], children[0])
         if kind == "object":
-            return _rebuilt(cls, *keys, children)
+            return _rebuilt(cls, keys[0], keys[1], children)
         return float.fromhex(keys) if kind == "float" else keys[0]
 
     return build(template)
@@ -288,7 +288,7 @@ def _rebuilt(cls: type, names: tuple[str, ...], original: _Original | None, chil
     base: Any = _built_in_base(cls)
     arguments, values = children[: len(children) - len(names)], children[len(children) - len(names) :]
     if base is functools.partial:
-        node = base.__new__(cls, arguments[0], *arguments[1], **arguments[2])
+        node: Any = base.__new__(cls, arguments[0], *arguments[1], **arguments[2])
     else:
         immutable = base in (tuple, frozenset, slice, torch.Size)
         node = base.__new__(cls, *arguments) if immutable else base.__new__(cls)

@@ -24,7 +24,7 @@ import torch
 from torch import Tensor, nn
 
 from autopar.capture import Captured, capture
-from autopar.capture.pytrees import register_pytree_node
+from autopar.capture.pytrees import GetAttrKey, register_pytree_node
 from autopar.capture.request import Request
 from autopar.capture.tables import is_users
 from autopar.errors import CaptureError, Error
@@ -89,7 +89,7 @@ for _name in _UNARY.split():
 
 
 def _traced_number(tensors: Any, kind: type) -> Number:
-    number = Number(*tensors, kind)
+    number = Number(tensors[0], kind)
     if trial := _TRIAL.get():
         trial.numbers.append(weakref.ref(number))
     return number
@@ -99,7 +99,8 @@ register_pytree_node(
     Number,
     lambda number: ([number._tensor], number._kind),
     _traced_number,
-    flatten_with_keys_fn=lambda number: ([("", number._tensor)], number._kind),  # the tensor has the argument's name
+    # With an empty key, the tensor has the argument's name.
+    flatten_with_keys_fn=lambda number: ([(GetAttrKey(""), number._tensor)], number._kind),
 )
 
 

@@ -12,14 +12,14 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator
-from typing import Any
 
+import sympy
 import torch
 
 from autopar.errors import PlanError
 from autopar.ir.context import DistributedContext
 from autopar.ir.graph import Op, Source, Value, ancestors
-from autopar.ir.layout import Role
+from autopar.ir.layout import Role, Size
 
 aten = torch.ops.aten
 
@@ -35,6 +35,7 @@ _LOOKUPS |= {"index_reduce", "gather", "scatter", "scatter_add", "scatter_reduce
 # Ops that find positions in the whole batch, which are then good for indexing it.
 _SEARCHES = {"sort", "topk", "argmax", "argmin", "max", "min", "nonzero", "searchsorted", "kthvalue", "median"}
 _ARITHMETIC = {"remainder", "fmod", "floor_divide", "div", "bitwise_and", "bitwise_xor", "lt", "le", "gt", "ge"}
+_SHIFTS = {"add", "sub", "rsub"}
 
 
 def check_sample_order(context: DistributedContext) -> None:
@@ -76,7 +77,7 @@ class _Samples:
         return {
             index: dim
             for index, (dim, factor) in enumerate(self.factoring.factors(value))
-            if factor.batch or families[index] in self.joined
+            if factor.batch or (families[index] in self.joined and self.graph.hint(value.shape[dim]) % self.count == 0)
         }
 
     def _needs_all(self, op: Op, position: int) -> bool:
@@ -94,9 +95,10 @@ class _Samples:
         if op.target is aten.reshape.default:
             return self._splits_samples(op.operands[0], op.results[0])
         if name in _LOOKUPS:
-            return not all(map(self._finds_positions, self._indices(op)))
+            return not all(itertools.starmap(self._finds_positions, self._indices(op)))
         floats = name in _SCANS and op.results[0].dtype.is_floating_point
-        if name in _BY_POSITION or floats or any(part in name for part in _WINDOWED):
+        shifted = name == "diagonal" and op.arguments["offset"] != 0
+        if name in _BY_POSITION or floats or shifted or any(part in name for part in _WINDOWED):
             return self._needs_all(op, 0 if op.operands and name != "stack" else len(op.operands))
         return False
 
@@ -108,7 +110,8 @@ class _Samples:
         dim = op.arguments["dim"] % whole.ndim
         if is_cat and all(dim in self._dims(piece).values() for piece in pieces):
             factors = zip(self.factoring.factors(whole), self.factoring.families[whole.index])
-            self.joined.update(family for (each, _), family in factors if each == dim)
+            if all(len(self.context.dims(piece)[dim]) == 1 for piece in pieces):  # not flattened with a length
+                self.joined.update(family for (each, _), family in factors if each == dim)
             return False
         if dim not in self._dims(whole).values():
             return False
@@ -129,23 +132,25 @@ class _Samples:
                 return True
         return False
 
-    def _indices(self, op: Op) -> list[Value]:
-        """The integer operands that index the samples of the first."""
+    def _indices(self, op: Op) -> list[tuple[Value, Size]]:
+        """The operands that index the samples of the first, each with the length of that dimension."""
         table, arguments = op.operands[0], op.arguments
-        dims = set(self._dims(table).values())
         if isinstance(arguments.get("indices"), list):
-            return [index for dim, index in enumerate(arguments["indices"]) if index is not None and dim in dims]
-        return [op.operands[1]] if table.ndim and arguments.get("dim", 0) % table.ndim in dims else []
+            indices = dict(enumerate(arguments["indices"]))
+        else:
+            indices = {arguments.get("dim", 0) % max(table.ndim, 1): op.operands[1]}
+        return [(index, table.shape[dim]) for dim in self._dims(table).values() if (index := indices.get(dim))]
 
-    def _finds_positions(self, index: Value) -> bool:
+    def _finds_positions(self, index: Value, length: Size) -> bool:
         """Whether an index comes from the whole batch, and not from the caller or from a list in the code."""
-        return any(
-            _name(op) in _SEARCHES | _SCANS or (_name(op) == "arange" and self._is_all_positions(op.results[0]))
-            for op in ancestors([index])
-        )
-
-    def _is_all_positions(self, value: Value) -> bool:
-        return self.graph.hint(value.numel) % self.count == 0
+        ops, hint = ancestors([index]), self.graph.hint
+        if any(_name(op) in _SEARCHES | _SCANS for op in ops):
+            return True
+        if hint(index.numel) == self.count == hint(length) and any(
+            _name(op) in ("flip", "roll") or self._counts_within_batch(op, _ARITHMETIC | _SHIFTS) for op in ops
+        ):
+            return False  # a fixed permutation
+        return any(_name(op) == "arange" and hint(op.results[0].numel) % self.count == 0 for op in ops)
 
     def _counts(self, op: Op) -> bool:
         """Whether the op tells samples apart by their number, as `arange(n) < n // 2` does."""
@@ -155,14 +160,20 @@ class _Samples:
                 return False
         elif not op.operands or not self.positions.issuperset(op.operands):
             return False
-        number: Any = op.args[1] if op.operands and len(op.args) > 1 else None
-        number = self.graph.hint(number) if getattr(number, "is_Integer", None) is not None else number
-        is_position = isinstance(number, int | float) and number >= 0
-        if is_position and (name in ("eq", "ne") or (name in _ARITHMETIC and number % self.count)):
+        if (name in ("eq", "ne") and self._number(op) is not None) or self._counts_within_batch(op, _ARITHMETIC):
             return True
         if result.dtype is not torch.bool:
             self.positions.add(result)
         return result.dtype.is_floating_point
+
+    def _number(self, op: Op) -> float | None:
+        """The op's second argument, if that is a number that could be a position."""
+        number = op.args[1] if op.operands and len(op.args) > 1 else None
+        number = self.graph.hint(number) if isinstance(number, sympy.Expr) else number
+        return number if isinstance(number, int | float) and number >= 0 else None
+
+    def _counts_within_batch(self, op: Op, names: set[str]) -> bool:
+        return _name(op) in names and (self._number(op) or 0) % self.count != 0
 
     def _has_table(self, op: Op) -> bool:
         """Whether the op takes a constant that has an entry for each position in the batch."""

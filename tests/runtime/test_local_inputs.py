@@ -36,6 +36,8 @@ BY_POSITION = {
     "cumsum": lambda y, _: y.cumsum(0),
     "a list": lambda y, _: y[[0, 2]],
     "the caller's indices": lambda y, index: y[index],
+    "a permutation": lambda y, _: y * y[(torch.arange(4) + 2) % 4],
+    "neighbours": lambda y, _: (y @ y.t()).diagonal(1),
     "a mask": lambda y, _: y * (torch.arange(y.shape[0]) < 2).unsqueeze(1),
     "a written mask": lambda y, _: half_written(y),
     "a table": lambda y, _: y * torch.tensor([[1.0], [1.0], [-1.0], [-1.0]]),
@@ -48,6 +50,8 @@ IN_ANY_ORDER = {
     "statistics": lambda y, _: (y - y.mean(0)) / y.std(0) * y.softmax(0),
     "the hardest": lambda y, _: y[y.sum(1).topk(2).indices],
     "one entry a sample": lambda y, index: y[torch.arange(y.shape[0]), index],
+    "the last of each": lambda y, _: y.flatten()[torch.arange(4) * 3 + 2],
+    "flattened and joined": lambda y, _: torch.cat([y.flatten(), y.flatten().sin()]).view(8, 3)[:, 1:],
     "features": lambda y, _: y[:, 1:].reshape(-1, 1).cumsum(1),
 }
 
