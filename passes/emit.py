@@ -104,7 +104,8 @@ class Program:
                 node = graph.create_node("call_method", instruction.target, (rank, *args), kwargs, name)
             else:
                 op, target = instruction.op, instruction.target
-                target = without_draws(op, self.device) if op and is_opaque(target) else target
+                if op and is_opaque(target):
+                    target = without_draws(op, self.device, fallback=instruction.rule is None)
                 node = graph.create_node("call_function", target, args, kwargs, name)
             node.meta["instruction"] = instruction
             if instruction.slots is None:

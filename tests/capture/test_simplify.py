@@ -5,9 +5,12 @@ import math
 import pytest
 import torch
 
+from autopar import FakeMesh
 from autopar.capture import capture
 from autopar.capture.request import Request
 from autopar.capture.trees import flatten
+from tests.faults.test_arithmetic import mlp, randn
+from tests.reference import assert_trains_alike
 from tests.rules.cuts import CPU, Call, check, run_whole
 
 aten = torch.ops.aten
@@ -74,6 +77,15 @@ def test_near_misses(function):
 def test_a_strided_view_of_all_elements_or_nearly(size, stride, order):
     x = torch.randn(2, 3, 4, dtype=torch.float64, requires_grad=True)
     check(lambda x: x.sin().permute(order).as_strided(size, stride), (x,))
+
+
+def test_a_gradient_is_split_only_into_terms_of_its_own_shape_and_scale():
+    class Twice(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, weight: weight.clone())
+        backward = staticmethod(lambda ctx, g: torch.add(g + g, g + g.sum(0), alpha=3) + g.sum(0))
+
+    model = mlp(lambda m, x: (x @ Twice.apply(m.up.weight).T).sin().sum() + (m.up.weight + m.up.weight).sum())
+    assert_trains_alike(model, FakeMesh(dp=2), (randn(4, 4),), microbatches=2)
 
 
 def test_a_variance_with_no_degrees_of_freedom_is_infinite_on_any_mesh():
