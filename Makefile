@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 READY := .venv/.ready
+SEED ?= 0
 BENCH := $(BIN)/python -m benchmarks
 
-.PHONY: demo test lint bench
+.PHONY: demo test fuzz lint bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -15,6 +16,9 @@ demo: $(READY)
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=2 --dist=loadfile
+
+fuzz: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.fuzz --programs 3000 --jobs 2 --seed $(SEED) --reach
 
 # passes/ becomes autopar.passes only once installed, so types and imports are checked on an installed copy.
 lint: $(READY)
