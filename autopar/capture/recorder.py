@@ -48,6 +48,8 @@ class Recorder:
         try:
             key, node_args, node_kwargs = self._read(op, args, kwargs)
         except _Unusual:
+            if op.namespace not in ("aten", "prim"):
+                self._forget_values([*args, *kwargs.values()])
             return self._original(op, classes, args, kwargs)
         if recipe := self._recipes.get(key):
             return self._repeat(recipe, op, node_args, node_kwargs, args[0] if recipe.view else None)
@@ -65,6 +67,14 @@ class Recorder:
             return None
         recipe = self._recipes.get(key)
         return recipe and self._repeat(recipe, op, node_args, node_kwargs, None)
+
+    def _forget_values(self, arguments: Any) -> None:
+        """torch runs an op on the spot if it knows its operands, as in `torch.tensor(0)`. A custom op must not run."""
+        for argument in arguments:
+            if type(argument) is list:
+                self._forget_values(argument)
+            elif isinstance(argument, Tensor) and hasattr(argument, "constant") and argument in self._slots:
+                argument.constant, self._slots[argument] = None, proxy_slot(self._slots[argument].proxy)
 
     def _read(self, op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Hashable, tuple[Any, ...], dict[str, Any]]:
         key: list[Any] = [op, torch.get_default_dtype(), *kwargs]
