@@ -49,7 +49,10 @@ class Site(NamedTuple):
         return Call(self.op.target, tuple(arguments[a.name] for a in schema[:count]), {n: arguments[n] for n in named})
 
     def packed(self, **changes: Any) -> Call:
-        """As `call`, for a kernel that takes only contiguous tensors: local ones need not have the traced strides."""
+        """As `call`, for a kernel that takes only contiguous tensors: local ones need not have the traced strides.
+
+        `slice_scatter` and its kin need it too. They keep their operand's strides, even if its elements overlap.
+        """
         call = self.call(**changes)
         args, kwargs = substitute((call.args, call.kwargs), Local, lambda x: Call(torch.Tensor.contiguous, (x,)))
         return Call(call.target, args, kwargs)

@@ -63,8 +63,10 @@ def _into_slice(op: Op) -> Rule:
     sections = _window(op, x, piece)
 
     def local(site: Site) -> Call:
-        shape = {"input_sizes": site.results[0].shape} if "input_sizes" in site.arguments else {}
-        return site.call(**shape, **_bounds(site.results[0], dim, sections))
+        bounds = _bounds(site.results[0], dim, sections)
+        if "input_sizes" in site.arguments:
+            return site.call(input_sizes=site.results[0].shape, **bounds)
+        return site.packed(**bounds)
 
     labels = [*[_labels(x, dim, "all")] * (len(op.operands) - 1), _labels(piece, dim, "piece"), _labels(x, dim, "all")]
     linear = [range(len(op.operands))]
@@ -118,4 +120,5 @@ def _pad(op: Op) -> Rule:
 @rule(aten.select_scatter)
 def _select_scatter(op: Op) -> Rule:
     labels = numbered(op.results[0], without=[op.arguments["dim"]])
-    return describe(op, [labels, [label for label in labels if label is not None], labels], linear=[[0, 1]])
+    kept = [label for label in labels if label is not None]
+    return describe(op, [labels, kept, labels], linear=[[0, 1]], local=Site.packed)

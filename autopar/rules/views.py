@@ -110,7 +110,7 @@ def _diagonal(op: Op) -> Rule:
     square = numbered(max(values, key=lambda value: value.ndim), without=[arguments["dim1"], arguments["dim2"]])
     diagonal = [*(label for label in square if label is not None), None]
     labels = [square if value.ndim == len(square) else diagonal for value in values]
-    local = resized("input_sizes") if "input_sizes" in arguments else None
+    local = resized("input_sizes") if "input_sizes" in arguments else Site.packed if op.operands[1:] else None
     return describe(op, labels, linear=[range(len(op.operands))], local=local)
 
 
