@@ -37,7 +37,7 @@ def matmul(body):
 
 @statement()
 def weight_as_value(body):
-    body.offer(body.parameter(body.pick(4, 5), 6))
+    body.offer(body.pick(body.parameter(body.pick(4, 5), 6), body.attribute("weight", "nn.Parameter(randn(6, 4).t())")))
 
 
 @statement()

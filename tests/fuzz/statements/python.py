@@ -12,6 +12,7 @@ INPUTS = [
     "randn(samples, length, 12)[..., ::2]",
     "randn(samples + 1, length, 8)[1:, :, 2:]",
     "randn(samples, 1, 6).expand(-1, length, -1)",
+    "randn(samples, length + 5).unfold(1, 6, 1)",
     "randn(samples, 4, length, 6).contiguous(memory_format=torch.channels_last)",
 ]
 

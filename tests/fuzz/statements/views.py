@@ -72,7 +72,7 @@ def move_elements(body):
         body.pick(
             f"{x}.roll({body.pick(1, -2, 0)}, {dim})",
             f"{x}.flip({dim})",
-            f"{x}.unfold({dim}, 2, {body.pick(1, 2)})",
+            f"{x}.unfold({dim}, 2, {body.pick(1, 2)}){body.pick('', '.clone()')}",
             f"{x}.diagonal({body.pick(0, 1)}, {dim}, {body.dim(x)})",
             f"F.pad({x}, {padding}, value={body.pick(0.0, 0.5)})",
         )

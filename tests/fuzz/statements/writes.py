@@ -49,8 +49,11 @@ def write_to_copy_or_alias(body):
         f"{x}.to(torch.float64, copy=True)",
         f"{x} * 1",
         f"torch.cat([{x}])",
+        f"{x}.unfold({body.dim(x)}, 2, 1).clone()",
+        f"{x}[..., None].expand(*{x}.shape, 2).clone()",
     )
-    overwrite(body, body.assign(result))
+    result = body.assign(result)
+    overwrite(body, body.pick(result, result, body.let(view_of(body, result))))
 
 
 @statement(2)
@@ -100,5 +103,6 @@ def counter(body):
 @statement()
 def buffer_as_value(body):
     buffer = body.buffer(body.pick("randn(4, 6)", "randn(6, 4).t()"))
-    body.offer(buffer)
     body.add("change", f"{buffer}.mul_(0.5)")
+    body.offer(buffer)
+    body.pick(write, write_through_view, write_to_copy_or_alias, lambda body: None)(body)
