@@ -25,6 +25,7 @@ from autopar.runtime.compiler import Compiler
 from autopar.runtime.families import Bound, Family
 from autopar.runtime.feeding import Deal, data_ranks, deal, row_dims
 from autopar.runtime.input_strides import StridePattern, example_input, stride_pattern
+from autopar.runtime.interrupts import interruptible
 from autopar.runtime.numbers import as_tensors, may_be_tensor, numbers_in
 from autopar.runtime.peers import peers
 from autopar.runtime.sample_order import check_sample_order
@@ -244,6 +245,7 @@ class Dispatcher:
                 del self._lifted[name]  # The next value is tried again.
         return [name for name in changing if self._lifted.get(name)]
 
+    @interruptible
     def _compile(self, family: Family, request: Request, dealt: Deal, order: tuple[str, ...]) -> None:
         """If it fails on one rank, or gives another program there, all ranks raise."""
         compiler, weights = self.compiler, self.compiler.weights

@@ -17,6 +17,7 @@ from autopar.ir.graph import Value
 from autopar.runtime.calls import Call, Mode
 from autopar.runtime.driver import Driver, Sources
 from autopar.runtime.executor import Run
+from autopar.runtime.interrupts import uninterrupted
 from autopar.torch_private import version_of
 
 
@@ -68,6 +69,7 @@ class Invocation:
         constants = call.bound.executable.graph.constants
         return {("constant", name): seen.get(id(x), x.detach()) for name, x in constants.items()}
 
+    @uninterrupted
     def backward(self, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
         driver, call, runs, plan = self.driver, self.call, self.runs, self.driver.compiler.plan
         given = {key: cotangent for key, cotangent in zip(self.keys, cotangents) if cotangent is not None}

@@ -22,6 +22,7 @@ from autopar.runtime.driver import Driver
 from autopar.runtime.executable import Executable
 from autopar.runtime.executor import Run
 from autopar.runtime.feeding import data_group
+from autopar.runtime.interrupts import uninterrupted
 from autopar.torch_private import calls_redirected
 
 _SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
@@ -51,6 +52,7 @@ class CompiledModel(nn.Module):
         group = data_group(compiler.mesh) if dispatcher.real else None
         own.update(data_rank=dispatcher.data_rank, data_size=dispatcher.data_size, data_group=group)
 
+    @uninterrupted
     def step(
         self,
         *args: Any,
@@ -80,6 +82,7 @@ class CompiledModel(nn.Module):
             )
         return torch.as_tensor(scale, dtype=torch.float64).reshape(())
 
+    @uninterrupted
     def evaluate(
         self,
         *args: Any,
@@ -110,6 +113,7 @@ class CompiledModel(nn.Module):
                 self.materialize()
         return self.plan
 
+    @uninterrupted
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         enabled = torch.is_grad_enabled()
         call = self._open("forward", args, kwargs, None, Mode(False, True, self._guess if enabled else (), enabled))

@@ -1,5 +1,6 @@
 """One rank fails: the other stops with a message, whoever started the process group. And a launch on two nodes."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -16,6 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import autopar
 from autopar import ProcessMesh
 from tests.faults.script import Launch, assert_alike, batch, compiled, language, sgd, step_both, train_both
+from tests.ranks import run_ranks
 
 # The launch's own process group waits for minutes, so these cases pass only if the mesh's timeout holds.
 on_two_ranks = Launch(2)
@@ -69,6 +71,46 @@ def a_rank_raises_in_a_step():
 @pytest.mark.parametrize("case", on_two_ranks)
 def test_on_two_ranks(case):
     on_two_ranks.check(case)
+
+
+@torch.library.custom_op("failures::trouble", mutates_args=())
+def trouble(x: torch.Tensor) -> torch.Tensor:
+    if troubles and dist.get_rank() == 0:
+        troubles.pop()()
+    return x.clone()
+
+
+troubles = []
+trouble.register_fake(torch.empty_like)
+
+
+class Troubled(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(trouble(x)).square().mean()
+
+
+def interrupted_and_saved(folder):
+    def raises():
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    model, x = compiled(Troubled(4, 4), ProcessMesh(dp=2), zero=3), torch.ones(4, 4)
+    model.step(x)
+    once = model.weight.grad.full_tensor()
+    troubles.append(lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt) if dist.get_rank() == 0 else contextlib.nullcontext():
+        model.step(x)
+    assert torch.equal(model.weight.grad.full_tensor(), 2 * once)
+    autopar.save(folder, model)
+    # A second Ctrl-C does break off the step. The other rank then stops waiting at once.
+    troubles.append(raises)
+    with pytest.raises([KeyboardInterrupt, autopar.Error][dist.get_rank()]):
+        model.step(x)
+    autopar.save(folder, model)
+
+
+def test_ranks_can_save_after_ctrl_c(tmp_path):
+    run_ranks(interrupted_and_saved, 2, tmp_path / "saved")  # in a fraction of the mesh's timeout
 
 
 def free_port():
