@@ -82,6 +82,7 @@ def trouble(x: torch.Tensor) -> torch.Tensor:
 
 troubles = []
 trouble.register_fake(torch.empty_like)
+autopar.register_rule("failures::trouble", "... -> ...")
 
 
 class Troubled(torch.nn.Linear):
