@@ -31,11 +31,23 @@ make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 truncated_normal = torch.nn.init._no_grad_trunc_normal_
 
 
-def compiling() -> AbstractContextManager[Any]:
-    """Makes `torch.compiler.is_compiling()` true, which tells libraries not to branch on a tensor's values."""
-    if torch.__version__ < "2.13":
-        return mock.patch.object(torch.compiler, "_is_compiling_flag", True)
-    return torch.compiler._compile_session_context()
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Within a trace: torch's functions make and take real tensors, and nothing is recorded."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+def is_parameter(tensor: torch.Tensor) -> bool:
+    return getattr(tensor, "_is_param", False)
+
+
+def under_transform() -> bool:
+    """Whether the caller is inside one of `torch.func`'s transforms."""
+    return torch._C._are_functorch_transforms_active()
+
+
+FX_TRACING_FLAG = torch.fx._symbolic_trace, "_is_fx_tracing_flag"
 
 
 def storage_users(tensor: torch.Tensor) -> int:
@@ -136,6 +148,21 @@ def proxy_slot(proxy: Any) -> Any:
     return torch.fx.experimental.proxy_tensor._ProxyTensor(proxy, None)
 
 
+def is_folded(tensor: torch.Tensor) -> bool:
+    """Whether a traced tensor is a small constant, on which torch runs ops instead of tracing them."""
+    if not isinstance(tensor, FunctionalTensor):
+        return False
+    return getattr(from_functional(tensor.elem), "constant", None) is not None
+
+
+def tensor_of(node: torch.fx.Node) -> torch.Tensor:
+    """Within make_fx and functionalization: a tensor that stands for a node of the graph."""
+    tracer: Any = torch.fx.experimental.proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
+    fake = fake_like(node.meta["val"], None)
+    tracer.tensor_tracker[fake] = proxy_slot(torch.fx.Proxy(node, tracer))
+    return FunctionalTensor.to_functional(fake)
+
+
 @contextmanager
 def lean_tracing() -> Iterator[None]:
     """Within make_fx: notes no torch function on the nodes, and traces through `torch.compile`d code."""
@@ -150,11 +177,11 @@ def global_module_hooks() -> list[dict[int, Any]]:
     return [table for name, table in vars(torch.nn.modules.module).items() if name.endswith("_hooks")]
 
 
-def replace_control_flow(name: str, function: Callable[..., Any]) -> AbstractContextManager[Any]:
-    """Sends `cond`, `while_loop` or `scan`, however it was imported, to `function` once its arguments are flat."""
+def control_flow_op(name: str) -> tuple[Any, str]:
+    """The module and the variable by which `cond`, `while_loop` or `scan` calls its op, once its arguments are flat."""
     from importlib import import_module
 
-    return mock.patch.object(import_module(f"torch._higher_order_ops.{name}"), f"{name}_op", function)
+    return import_module(f"torch._higher_order_ops.{name}"), f"{name}_op"
 
 
 @contextmanager

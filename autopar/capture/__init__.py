@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from autopar.capture.convert import convert
+from autopar.capture.history import check_history
 from autopar.capture.request import Key, Request
 from autopar.capture.shapes import Shapes
 from autopar.capture.trace import trace
@@ -43,6 +44,7 @@ def without_collection() -> Iterator[None]:
 def capture(model: nn.Module, request: Request) -> Captured:
     traced = trace(model, request)
     graph = convert(traced, request.device)
+    check_history(model, request, traced)
     if request.watch:
         request.watch.record(traced.reads, request.held, traced.values_read, traced.changed_state)
     return Captured(graph, traced.shapes, traced.template, traced.differentiable, traced.differentiated)

@@ -5,11 +5,28 @@ if labels.max() >= self.vocabulary:
 """
 
 import dis
+import itertools
 import types
 
 
 def passing_outcome(frame: types.FrameType) -> bool | None:
     """For a frame that is asking for a truth value: the one with which it goes on, if with the other it must raise."""
+    branch = _branch(frame)
+    return None if branch is None else branch[0]
+
+
+def raised_text(frame: types.FrameType) -> str:
+    """The end of a message: the exception that the frame's check raises, with "..." for what is computed."""
+    instructions, branch = list(dis.get_instructions(frame.f_code)), _branch(frame)
+    path = [each for each in instructions if branch and each.offset >= branch[1]]
+    path = list(itertools.takewhile(lambda each: each.opname != "RAISE_VARARGS", path))
+    names = [each.argval for each in path if each.opname == "LOAD_GLOBAL" and each.argval.endswith("Error")]
+    texts = [each.argval for each in path if each.opname == "LOAD_CONST" and isinstance(each.argval, str)]
+    return "".join(f": {part}" for part in (*names[:1], "...".join(texts)) if part) or "."
+
+
+def _branch(frame: types.FrameType) -> tuple[bool, int] | None:
+    """The passing outcome, and the offset at which the other goes on."""
     instructions = list(dis.get_instructions(frame.f_code))
     ahead = [each for each in instructions if each.offset >= frame.f_lasti]
     while ahead and ahead[0].opname in ("TO_BOOL", "EXTENDED_ARG"):
@@ -18,7 +35,8 @@ def passing_outcome(frame: types.FrameType) -> bool | None:
         return None
     jumps_if = ahead[0].opname.endswith("TRUE")
     raising = _raising(instructions)
-    return jumps_if if ahead[1].offset in raising else not jumps_if if ahead[0].argval in raising else None
+    paths = (jumps_if, ahead[1].offset), (not jumps_if, ahead[0].argval)
+    return next((path for path in paths if path[1] in raising), None)
 
 
 def _raising(instructions: list[dis.Instruction]) -> set[int]:

@@ -44,35 +44,36 @@ def _is_size(node: fx.Node) -> bool:
 
 
 class Constants:
-    def __init__(self, root: Any, sources: dict[fx.Node, Any]) -> None:
-        self.root, self.sources = root, sources
+    def __init__(self, root: Any, sources: dict[fx.Node, Any], largest: int = _LARGEST) -> None:
+        self.root, self.sources, self.largest = root, sources, largest
         self.read: dict[int, Tensor] = {}  # the real tensors whose values Python has seen
         self.uniform: set[fx.Node] = set()  # the results of torch.rand
-        self._values: dict[fx.Node, Any] = {}
+        self.values: dict[fx.Node, Any] = {}
 
     def evaluate(self, op: Any, args: Any, node_of: Callable[[Tensor], Any]) -> Any:
         """The result of one of `READS`, or None if it depends on data."""
-        values = [self._value(node_of(x)) if isinstance(x, Tensor) else x for x in args]
+        values = [self.value(node_of(x)) if isinstance(x, Tensor) else x for x in args]
         if any(value is None for value in values):
             return None
         with disable_dispatch_modes():
             return op(*values)
 
-    def _value(self, wanted: fx.Node | None) -> Any:
+    def value(self, wanted: fx.Node | None) -> Any:
+        """A node's real value, or None if it depends on a source that is not among `values`."""
         if wanted is None:
             return None
         needed, pending = set(), [wanted]
         while pending:
             node = pending.pop()
-            if node not in needed and node not in self._values:
+            if node not in needed and node not in self.values:
                 if not self._computable(node):
                     return None
                 needed.add(node)
                 pending += [] if node.target in _SHAPE_ONLY or self._certain(node) is not None else node.all_input_nodes
         with disable_dispatch_modes(), torch.no_grad():
             for node in sorted(needed):
-                self._values[node] = self._compute(node)
-        return self._values[wanted]
+                self.values[node] = self._compute(node)
+        return self.values[wanted]
 
     def _certain(self, node: fx.Node) -> bool | None:
         """The outcome of comparing a uniform draw with a number that is not between 0 and 1."""
@@ -92,7 +93,7 @@ class Constants:
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             return False
         examples = example if isinstance(example, tuple | list) else [example]
-        return all(isinstance(x, Tensor) and type(x.numel()) is int and x.numel() <= _LARGEST for x in examples)
+        return all(isinstance(x, Tensor) and type(x.numel()) is int and x.numel() <= self.largest for x in examples)
 
     def _compute(self, node: fx.Node) -> Any:
         if node.op == "get_attr":
@@ -105,5 +106,5 @@ class Constants:
             first = torch.empty((), dtype=like.dtype, device=like.device)
             first = first if node.target.__name__.startswith("new_") else first.expand(like.shape)  # type: ignore[union-attr]
             return node.target(first, *node.args[1:], **node.kwargs)  # type: ignore[operator]
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._values.__getitem__)
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
         return node.target(*args, **kwargs)  # type: ignore[operator]

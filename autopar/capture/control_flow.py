@@ -9,16 +9,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
+from autopar.capture.patches import patched
+from autopar.capture.provenance import Provenance
 from autopar.capture.scopes import Loop, Scopes
+from autopar.ir.graph import where
 from autopar.rules.control_flow import carried, carry, element, stacked
-from autopar.torch_private import replace_control_flow, tree_flatten, tree_leaves
+from autopar.torch_private import control_flow_op, is_folded, tensor_of, tree_flatten, tree_leaves
 
+aten = torch.ops.aten
 Function = Callable[..., Any]
+_ASSERTIONS = (aten._assert_async.default, aten._assert_async.msg)
 
 
 @dataclass
@@ -83,8 +87,9 @@ class _Leave(torch.autograd.Function):
 
 
 class _Inliner:
-    def __init__(self) -> None:
-        self.scopes, self.numbers = Scopes(), itertools.count(1)
+    def __init__(self, provenance: Provenance) -> None:
+        self.scopes, self.numbers, self.provenance = Scopes(), itertools.count(1), provenance
+        self._taken: set[fx.Node] = set()  # the assertions that have been handed to an outer scope
         self.anchor: Tensor | None = None
         self._grad = torch.autograd.grad
 
@@ -99,12 +104,14 @@ class _Inliner:
             if predicate.node.has_hint():
                 return (if_true if predicate else if_false)(*operands)
             predicate = torch.scalar_tensor(predicate, dtype=torch.bool)
-        predicate, branches = predicate.detach().reshape(()), []
+        predicate, branches, checks = predicate.detach().reshape(()), [], []
         for test, function in ((torch.ne, if_true), (torch.eq, if_false)):
             taken = test(predicate, 0)
-            with self.scopes.inside(self.scopes.latest()) as results:
+            with self.scopes.inside(start := self.scopes.latest()) as results:
                 leaves, tree = tree_flatten(function(*operands))
                 results += [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+                if any(isinstance(region, Loop) for region in self.scopes.current):
+                    checks += [(taken, *check) for check in self._checks_since(start)]
             branches.append((taken, leaves, tree))
         (taken, firsts, tree), (_, seconds, other_tree) = branches
         if tree != other_tree or _kinds(firsts) != _kinds(seconds):
@@ -113,7 +120,10 @@ class _Inliner:
                 "Pad or cast one of them."
             )
         merged = [torch.where(taken, a, b) if isinstance(a, Tensor) else a for a, b in zip(firsts, seconds)]
+        checks = [(taken & failed, message) for taken, failed, message in checks]
         self.scopes.label(merge=True)
+        for failed, message in checks:
+            aten._assert_async.msg(~failed, message)
         return tree.unflatten(merged)
 
     def while_loop(self, test: Function, body: Function, initial: Sequence[Any], extra: Sequence[Any]) -> Any:
@@ -145,20 +155,44 @@ class _Inliner:
         return returned[0][1].unflatten([None if leaf is None else next(results) for leaf in returned[0][0]])
 
     def _loop(self, body: Function, initial: list[Tensor], sequences: Sequence[Tensor], trips: Any) -> list[Tensor]:
-        trip = _Trip(next(self.numbers), trips, len(initial))
+        """The loop also carries the number of an assertion that has failed, or 0. Unused, that is pruned."""
+        count, device = len(initial), [*initial, *sequences][0].device
+        trip = _Trip(next(self.numbers), trips, count + 1)
         if self.anchor is None:
-            self.anchor = torch.zeros((), device=initial[0].device, requires_grad=True)
+            self.anchor = torch.zeros((), device=device, requires_grad=True)
         self.scopes.renew([*initial, *sequences])
+        failure = torch.zeros((), dtype=torch.int64, device=device)
+        initial = [torch.where(failure == 0, x, x) if is_folded(x) else x for x in initial]
         with self.scopes.inside(Loop(trip.loop, trips)) as results:
-            inside = _Enter.apply(trip, self.anchor, *initial, *sequences)
-            given = body(*inside)
-            if _kinds(given[: trip.carries]) != _kinds(initial):
+            inside = _Enter.apply(trip, self.anchor, *initial, failure, *sequences)
+            start, failure = self.scopes.latest(), inside[count]
+            given = body(*inside[:count], *inside[count + 1 :])
+            if _kinds(given[:count]) != _kinds(initial):
                 raise ValueError(
                     f"a loop must carry values of one shape and type, but {_kinds(initial)} become "
-                    f"{_kinds(given[: trip.carries])}."
+                    f"{_kinds(given[:count])}."
                 )
-            results += _Leave.apply(trip, *inside[: trip.carries], *given)
-        return results
+            checks = self._checks_since(start)
+            for number, (failed, _) in enumerate(checks, 1):
+                failure = torch.where((failure == 0) & failed, number, failure)
+            if checks and trips == -1:  # An assertion may be all that ends a while_loop.
+                given[0] = given[0] & (failure == 0)
+            results += _Leave.apply(trip, *inside[: count + 1], *given[:count], failure, *given[count:])
+        for number, (_, message) in enumerate(checks, 1):
+            aten._assert_async.msg(results[count] != number, message)
+        return [*results[:count], *results[count + 1 :]]
+
+    def _checks_since(self, start: fx.Node) -> list[tuple[Tensor, str]]:
+        """For each assertion after `start`, whether it failed and its message. A program checks none inside a loop."""
+        newer = itertools.takewhile(lambda node: node is not start, reversed(self.scopes.graph.nodes))
+        nodes = sorted(node for node in newer if node.target in _ASSERTIONS and node not in self._taken)
+        self._taken.update(nodes)
+        checks = []
+        for node in nodes:
+            tag, holds = self.provenance.tags[node], tensor_of(node.all_input_nodes[0])
+            message = str(node.args[1]) if node.args[1:] else f"an assertion in {where(tag.module, tag.line)}"
+            checks.append(((holds == 0).reshape(()), message))
+        return checks
 
 
 def _kinds(values: Sequence[Any]) -> list[Any]:
@@ -170,12 +204,12 @@ def _uncompiled(function: Any = None, **_: Any) -> Any:
 
 
 @contextmanager
-def control_flow() -> Iterator[None]:
-    inliner = _Inliner()
+def control_flow(provenance: Provenance) -> Iterator[None]:
+    inliner = _Inliner(provenance)
     with ExitStack() as stack:
         # torch hands each body to Dynamo, which would hide its modules, lines and pins.
-        stack.enter_context(mock.patch.object(torch, "compile", _uncompiled))
-        stack.enter_context(mock.patch.object(torch.autograd, "grad", inliner.grad))
+        stack.enter_context(patched(torch, "compile", _uncompiled))
+        stack.enter_context(patched(torch.autograd, "grad", inliner.grad))
         for name in ("cond", "while_loop", "scan"):
-            stack.enter_context(replace_control_flow(name, getattr(inliner, name)))
+            stack.enter_context(patched(*control_flow_op(name), getattr(inliner, name)))
         yield

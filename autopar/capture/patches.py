@@ -9,8 +9,10 @@ original, even one that looked the function up meanwhile and kept it.
 
 import functools
 import threading
+import types
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 LOCK = threading.RLock()  # a trace holds it from start to end
@@ -23,19 +25,25 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_switches = weakref.WeakSet[Any]()
+
+
+def is_patch(value: Any) -> bool:
+    return type(value) is types.FunctionType and value in _switches
 
 
 @contextmanager
 def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Sets an attribute for all threads, so `value` itself must act as before in the others."""
     with LOCK:
-        before = vars(owner).get(name, _ABSENT)
-        setattr(owner, name, value)
+        # A metaclass may have its own idea of what setting an attribute means.
+        before, base = vars(owner).get(name, _ABSENT), type if isinstance(owner, type) else object
+        base.__setattr__(owner, name, value)  # type: ignore[call-arg,arg-type]
         try:
             yield
         finally:
             if vars(owner).get(name) is value:  # Otherwise a library has since made a patch of its own, to keep.
-                delattr(owner, name) if before is _ABSENT else setattr(owner, name, before)
+                base.__delattr__(owner, name) if before is _ABSENT else base.__setattr__(owner, name, before)  # type: ignore[call-arg,arg-type]
 
 
 @contextmanager
@@ -45,6 +53,11 @@ def _replacing(replacements: dict[tuple[int, str], Callable[..., Any]]) -> Itera
         yield
     finally:
         _thread.replacements = before
+
+
+def paused() -> AbstractContextManager[None]:
+    """Gives this thread the originals for a while."""
+    return _replacing({})
 
 
 @contextmanager
@@ -57,5 +70,6 @@ def patched(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[
         def switch(*args: Any, **kwargs: Any) -> Any:
             return _thread.replacements.get(key, original)(*args, **kwargs)
 
+        _switches.add(switch)
         with swapped(owner, name, switch), _replacing(_thread.replacements | {key: replacement}):
             yield

@@ -6,18 +6,19 @@ differentiated, and which gradients it was given.
 
 import itertools
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 import torch.utils.checkpoint
 from torch import fx, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from autopar.capture.patches import patched, swapped
 from autopar.capture.tables import is_users
 from autopar.torch_private import CHECKPOINT_GENERATORS, next_sequence_number
 
@@ -63,6 +64,7 @@ class Provenance:
         self.tags: dict[fx.Node, Tag] = {}
         self.gradients: dict[int, list[Any]] = defaultdict(list)  # by sequence number, those that its node was given
         self.backward = False
+        self._thread = threading.get_ident()  # Global hooks are called in every thread.
         self._differentiating: int | None = None
         self._checkpoint, self._checkpoints = 0, itertools.count(1)
 
@@ -74,30 +76,36 @@ class Provenance:
             self.tags[node] = Tag(self.modules[-1], line, False, self._checkpoint, sequence)
 
     @contextmanager
-    def watching(self, graph: fx.Graph) -> Iterator[None]:
+    def watching(self, graph: fx.Graph, made: Callable[[fx.Node], None]) -> Iterator[None]:
+        """`made` is called with each new node that fetches a constant."""
         create = graph.create_node
 
         def create_node(*args: Any, **kwargs: Any) -> fx.Node:
             node = create(*args, **kwargs)
             self.tag(node)
+            if node.op == "get_attr":
+                made(node)
             return node
 
         with ExitStack() as stack:
-            stack.enter_context(mock.patch.object(graph, "create_node", create_node))
+            stack.enter_context(swapped(graph, "create_node", create_node))
             stack.enter_context(register_module_forward_pre_hook(self._enter))
             stack.enter_context(register_module_forward_hook(self._leave))
             # A checkpoint only tags its ops: run twice, it would draw its random numbers twice.
             checkpoint = torch.utils.checkpoint
             for name in CHECKPOINT_GENERATORS:
-                stack.enter_context(mock.patch.object(checkpoint, name, self._region, create=True))
-            stack.enter_context(mock.patch.object(checkpoint.CheckpointFunction, "apply", self._reentrant))
+                if hasattr(checkpoint, name):
+                    stack.enter_context(patched(checkpoint, name, self._region))
+            stack.enter_context(patched(checkpoint.CheckpointFunction, "apply", self._reentrant))
             yield
 
     def _enter(self, module: nn.Module, args: Any) -> None:
-        self.modules.append(self.names.get(id(module), self.modules[-1]))
+        if threading.get_ident() == self._thread:
+            self.modules.append(self.names.get(id(module), self.modules[-1]))
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        self.modules.pop()
+        if threading.get_ident() == self._thread:
+            self.modules.pop()
 
     def _region(self, *args: Any, **kwargs: Any) -> Iterator[None]:
         outer, self._checkpoint = self._checkpoint, self._checkpoint or next(self._checkpoints)

@@ -1,32 +1,46 @@
-"""What a trace reads from Python: which code runs, its globals, and which attributes of modules."""
+"""What a trace reads from Python: which code runs, its globals, and which attributes of objects and modules."""
 
+import builtins
 import dis
 import inspect
 import logging
 import os
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
 
+from autopar.capture.annotations import TRACING
+from autopar.capture.patches import is_patch, paused, swapped
 from autopar.capture.provenance import stack, users_line
-from autopar.capture.tables import MISSING, is_users, is_users_module
-from autopar.errors import CaptureError
+from autopar.capture.stand_ins import EagerType
+from autopar.capture.tables import MISSING, is_native, is_users, is_users_module
 from autopar.ir.graph import where
+from autopar.torch_private import untraced
 
 _REFLECTION = frozenset({"getattr", "hasattr", "vars", "__dict__", "__getattribute__", "asdict", "attrgetter"})
+_EVERYTHING = frozenset({"__dict__", "__reduce_ex__", "__reduce__", "__getstate__"})  # reading one reads all attributes
 _SET_ATTRIBUTE, _ENVIRONMENT = nn.Module.__setattr__.__code__, type(os.environ).__getitem__.__code__
-# These look in a module's `__dict__` for its parameters and children, and not for its attributes.
+# These look in an object's `__dict__` for their own ends, and not for the model's.
 _BOOKKEEPERS = _SET_ATTRIBUTE.co_filename, os.path.dirname(__file__)
 _LOG = logging.Logger.handle.__code__
-_SEEDS = [inspect.unwrap(function).__code__ for function in (torch.manual_seed, torch.seed)]
+_IS_COMPILING = torch.compiler.is_compiling
+# Calls of these are noted by kind, however the function was imported.
+_NOTED_FUNCTIONS = {
+    "seed": (torch.manual_seed, torch.seed, torch.cuda.manual_seed, torch.cuda.manual_seed_all, torch.cuda.seed),
+    "get_rng_state": (torch.get_rng_state, torch.cuda.get_rng_state),
+    "set_rng_state": (torch.set_rng_state, torch.cuda.set_rng_state),
+    "thread": (threading.Thread.start, ThreadPoolExecutor.submit),
+}
+_NOTED = {id(inspect.unwrap(each).__code__): kind for kind, functions in _NOTED_FUNCTIONS.items() for each in functions}
 
 
 @dataclass(frozen=True)
@@ -54,6 +68,20 @@ def names_in(code: types.CodeType) -> Names:
     return Names(frozenset(variables), frozenset(imports), loaded, stored)
 
 
+def _variables(namespace: dict[str, Any]) -> list[str]:
+    return [name for name in namespace if not name.startswith("__")]
+
+
+def _aside(importing: bool) -> ExitStack:
+    """What a log's handlers or an import do is no part of the model. An import runs as it would outside the trace."""
+    aside = ExitStack()
+    if importing:
+        for context in (untraced(), paused(), torch.enable_grad()):
+            aside.enter_context(context)
+        aside.callback(TRACING.reset, TRACING.set(False))
+    return aside
+
+
 class Reads:
     """`reach` is told of each value before the traced code can change it: its table, its name, and the module."""
 
@@ -61,23 +89,48 @@ class Reads:
         self.reach = reach
         self.entries: dict[int, tuple[dict[str, Any], set[str]]] = {}  # of modules' and globals' tables, by id
         self.namespaces: dict[int, dict[str, Any]] = {}  # those tables that hold globals
-        self.modules: dict[int, dict[str, Any]] = {}  # each known module's attributes, by its id
+        self.objects: dict[int, dict[str, Any]] = {}  # by id, the attributes of those whose every read is recorded
+        self.modules: dict[int, dict[str, Any]] = {}  # those of them that are torch's modules
+        self.python_modules: list[Any] = []  # those that were reached, which need not be in sys.modules
         self.mentioned: set[str] = set()
         self.environment: set[str] = set()
         self.code: dict[types.CodeType, str] = {}  # with the module in which it first ran
-        self.globals_of: dict[types.CodeType, dict[str, Any]] = {}
         self.assignments: dict[tuple[int, str], tuple[str, int]] = {}  # where a module's attribute was last set
-        self.complete = True  # False if a debugger took over
+        self.calls: dict[str, str] = {}  # for each kind of noted function that was called, the first place
+        self._classes: dict[type, Callable[[Any, str], Any]] = {nn.Module: object.__getattribute__}
+        self._running, self._thread = [""], threading.get_ident()
+        self._patches: ExitStack | None = None  # while recording
+        self._asides: list[ExitStack] = []
 
     def follows(self, name: Any) -> bool:
         """Whether the code may have read an attribute of this name."""
         return name in self.mentioned or not self.mentioned.isdisjoint(_REFLECTION)
 
+    def ran(self, code: types.CodeType) -> bool:
+        """Whether code may have run. A library's is not recorded."""
+        return code in self.code or not is_users(code.co_filename)
+
     def add(self, table: dict[str, Any], name: str, module: str = "") -> None:
         names = self.entries.setdefault(id(table), (table, set()))[1]
         if name not in names:
             names.add(name)
-            self.reach(table, name, module)
+            if not (table.get(name) is EagerType or is_patch(table.get(name))):  # These are gone after the trace.
+                self.reach(table, name, module)
+
+    def record(self, value: Any) -> bool:
+        """Has each read of an object's attributes recorded from now on. False if its class does not allow that."""
+        kind = type(value)
+        if not isinstance(value, nn.Module) and kind not in self._classes:
+            getters = (vars(cls).get("__getattribute__") for cls in kind.__mro__ if cls not in self._classes)
+            getter = next(filter(None, getters))
+            # Code of the class's own may go around the recording.
+            if is_native(kind) or type(getter) is not types.WrapperDescriptorType or hasattr(kind, "__getattr__"):
+                return False
+            self._classes[kind] = getter
+            self._patch(kind)
+        table = self.objects[id(value)] = vars(value)
+        self.entries.setdefault(id(table), (table, set()))
+        return True
 
     def add_global(self, namespace: dict[str, Any], name: str, module: str = "") -> None:
         self.namespaces[id(namespace)] = namespace
@@ -92,58 +145,111 @@ class Reads:
                     return where(module, f"{code.co_filename}:{min(lines[name] for name in found)}")
         return ""
 
-    @contextmanager
-    def recording(self, running: list[str]) -> Iterator[None]:
-        """`running` is the stack of modules' names."""
-        entries, known = self.entries, self.modules
-        ignored: dict[int, types.CodeType] = {}
-        asides: list[types.CodeType] = []
+    def _patch(self, kind: type) -> None:
+        entries, known, get = self.entries, self.objects, self._classes[kind]
 
-        def get_attribute(module: nn.Module, name: str) -> Any:
-            table = known.get(id(module))
-            if table is not None:
-                if name == "__dict__":
-                    for each in () if sys._getframe(1).f_code.co_filename.startswith(_BOOKKEEPERS) else list(table):
-                        self.add(table, each, running[-1])
-                elif name not in entries[id(table)][1]:
-                    self.add(table, name, running[-1])
-            return object.__getattribute__(module, name)
+        def get_attribute(value: Any, name: str) -> Any:
+            table = known.get(id(value))
+            if table is not None and name not in entries[id(table)][1] and self._listening():
+                if name not in _EVERYTHING:
+                    self.add(table, name, self._running[-1])
+                elif not sys._getframe(1).f_code.co_filename.startswith(_BOOKKEEPERS):
+                    for each in list(table):
+                        self.add(table, each, self._running[-1])
+            return get(value, name)
+
+        if self._patches:
+            self._patches.enter_context(swapped(kind, "__getattribute__", get_attribute))
+
+    def _listening(self) -> bool:
+        return not self._asides and threading.get_ident() == self._thread
+
+    def record_python_module(self, module: Any) -> None:
+        """Has the user's reads of a Python module's variables recorded, if it is theirs."""
+        if self._patches and type(module) is types.ModuleType and is_users_module(vars(module).get("__name__")):
+            module.__class__ = self._module_class
+            self._recorded_modules.append(module)
+
+    def _record_python_modules(self, patches: ExitStack) -> None:
+        """All of them, since code can get at any through `import` or `sys.modules`."""
+        get = types.ModuleType.__getattribute__
+
+        def get_variable(module: Any, name: str) -> Any:
+            try:
+                return get(module, name)
+            finally:  # A module's __getattr__ may have just made the variable.
+                if self._listening() and is_users(sys._getframe(1).f_code.co_filename):
+                    namespace = get(module, "__dict__")
+                    for each in _variables(namespace) if name == "__dict__" else [name]:
+                        self.add_global(namespace, each, self._running[-1])
+
+        def restore() -> None:
+            for module in self._recorded_modules:
+                if type(module) is self._module_class:
+                    module.__class__ = types.ModuleType
+
+        self._module_class = type("module", (types.ModuleType,), {"__getattribute__": get_variable, "__slots__": ()})
+        self._recorded_modules: list[Any] = []
+        patches.callback(restore)
+        for module in [*sys.modules.values(), *self.python_modules]:
+            self.record_python_module(module)
+
+    @contextmanager
+    def recording(self, running: list[str], raised: Callable[[BaseException, Any, Any], None]) -> Iterator[None]:
+        """`running` is the stack of modules' names. `raised` is told of exceptions that the user's code may catch."""
+        ignored: dict[int, types.CodeType] = {}
+        catching: dict[int, types.CodeType] = {}
+        asides = self._asides
 
         def on_call(frame: Any, event: str, argument: Any) -> Any:
             code = frame.f_code
             if id(code) in ignored or asides:
                 return None
             if code is _LOG or (code.co_name == "<module>" and frame.f_back.f_code.co_filename.startswith("<frozen")):
-                asides.append(code)  # What a log's handlers or a lazy import do is no part of the model.
+                asides.append(_aside(importing=code is not _LOG))
                 frame.f_trace_lines = False
                 return on_aside
             if code is _SET_ATTRIBUTE:
                 self._assigned(frame)
             elif code is _ENVIRONMENT:
                 self.environment.add(frame.f_locals["key"])
-            elif code in _SEEDS:
-                place = where(running[-1], users_line(stack()))
-                raise CaptureError(f"{place} seeds torch's generator, which a program cannot. Seed before the step.")
-            else:
-                ignored[id(code)] = code
+            elif id(code) in _NOTED:
+                self.calls.setdefault(_NOTED[id(code)], where(running[-1], users_line(stack())))
+            elif id(code) not in catching:
                 # Generated code belongs to whoever runs it.
-                if is_users((frame.f_back.f_code if code.co_name == "<module>" else code).co_filename):
+                users = is_users((frame.f_back.f_code if code.co_name == "<module>" else code).co_filename)
+                (catching if users and code.co_exceptiontable else ignored)[id(code)] = code
+                if users:
                     self._ran(code, frame.f_globals, running[-1])
-            return None
+            if id(code) not in catching:
+                return None
+            frame.f_trace_lines = False
+            return on_catching
+
+        def on_catching(frame: Any, event: str, argument: Any) -> Any:
+            if event == "exception":
+                raised(argument[1], frame, argument[2])
+            return on_catching
 
         def on_aside(frame: Any, event: str, argument: Any) -> Any:
             if event == "return":
-                asides.pop()
+                asides.pop().close()
+                if frame.f_code is not _LOG:
+                    for module in list(sys.modules.values()):
+                        self.record_python_module(module)
             return on_aside
 
-        previous = sys.gettrace()
-        with mock.patch.object(nn.Module, "__getattribute__", get_attribute):
+        previous, self._running = sys.gettrace(), running
+        with ExitStack() as self._patches:
+            for kind in self._classes:
+                self._patch(kind)
+            self._record_python_modules(self._patches)
             sys.settrace(on_call)
             try:
                 yield
             finally:
-                self.complete = sys.gettrace() is on_call
-                sys.settrace(previous if self.complete or sys.gettrace() is None else sys.gettrace())
+                self._patches = None
+                sys.settrace(previous if sys.gettrace() in (on_call, None) else sys.gettrace())  # or a debugger's
 
     def _assigned(self, frame: Any) -> None:
         module, name, caller = frame.f_locals["self"], frame.f_locals["name"], frame.f_back
@@ -151,6 +257,14 @@ class Reads:
             caller = caller.f_back
         if id(module) in self.modules:
             self.assignments[id(self.modules[id(module)]), name] = caller.f_code.co_filename, caller.f_lineno
+
+    def _shadow(self, namespace: dict[str, Any], name: str) -> None:
+        """Gives the traced code our form of a builtin, or of a function that it imported before that was patched."""
+        value, before = namespace.get(name, vars(builtins).get(name)), namespace.get(name, MISSING)
+        if self._patches and (value is type or value is _IS_COMPILING):
+            namespace[name] = EagerType if value is type else torch.compiler.is_compiling
+            undo = partial(namespace.pop, name) if before is MISSING else partial(namespace.update, {name: before})
+            self._patches.callback(undo)
 
     def may_have_run(self, function: Any) -> None:
         """For a function behind a cache, which acts as if it ran, and so do the functions that it names."""
@@ -164,10 +278,13 @@ class Reads:
 
     def _ran(self, code: types.CodeType, namespace: dict[str, Any], module: str) -> None:
         names = names_in(code)
-        self.code[code], self.globals_of[code] = module, namespace
+        self.code[code] = module
         self.mentioned.update(names.loaded)
-        for name in names.variables:
+        for name in [*names.variables, *(_variables(namespace) if "globals" in names.variables else ())]:
             self.add_global(namespace, name, module)
+            self._shadow(namespace, name)
+            if name not in namespace and name in vars(builtins):
+                self.add_global(vars(builtins), name, module)
         pending = [namespace.get(name) for name in names.variables] + [sys.modules.get(name) for name in names.imports]
         seen = set()
         while pending:

@@ -2,13 +2,15 @@
 
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from autopar.capture.assertions import passing_outcome
+from autopar.capture.assertions import passing_outcome, raised_text
+from autopar.capture.memory import CONSTRUCTORS, Memory
 from autopar.capture.overrides import Overrides
 from autopar.capture.tables import MISSING, contents, is_users, is_users_module, walk
 from autopar.errors import CaptureError
@@ -45,14 +47,31 @@ def check_unshared(written: tuple[Source, str], tensors: Mapping[tuple[Source, s
             )
 
 
-def _overlap(first: Tensor, second: Tensor) -> bool:
-    if not all(type(x) is Tensor and x.numel() and not x.is_meta for x in (first, second)):
-        return False
-    spans = [
-        (x.data_ptr(), x.data_ptr() + x.itemsize * (1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride()))))
-        for x in (first, second)
-    ]
-    return first.device == second.device and max(start for start, _ in spans) < min(stop for _, stop in spans)
+def check_no_views(written: str, buffer: Tensor, others: Iterable[tuple[Any, str]], place: str) -> None:
+    """`others` are the tensors and arrays that the model used besides its buffers, with their names."""
+    for other, name in others:
+        if _overlap(buffer, other):
+            raise CaptureError(
+                f"{place} writes to the buffer {written!r}, and {name!r} is a view of it, in which a program would not "
+                "see the write. Take the view in forward, from the buffer."
+            )
+
+
+def _span(x: Any) -> tuple[Any, int, int] | None:
+    """The device of a tensor's or an array's memory, and the addresses where it starts and stops."""
+    if isinstance(x, np.ndarray):
+        start, reaches = x.ctypes.data, [(size - 1) * step for size, step in zip(x.shape, x.strides)]
+        before, after = sum(min(each, 0) for each in reaches), sum(max(each, 0) for each in reaches)
+        return (torch.device("cpu"), start + before, start + after + x.itemsize) if x.size else None
+    if type(x) is not Tensor or not x.numel() or x.is_meta or x.layout is not torch.strided:
+        return None
+    last = sum((size - 1) * step for size, step in zip(x.shape, x.stride()))
+    return x.device, x.data_ptr(), x.data_ptr() + x.itemsize * (1 + last)
+
+
+def _overlap(first: Any, second: Any) -> bool:
+    a, b = _span(first), _span(second)
+    return a is not None and b is not None and a[0] == b[0] and max(a[1], b[1]) < min(a[2], b[2])
 
 
 def watch_arguments(arguments: Mapping[str, Any], place_of: Callable[[set[str]], str]) -> Callable[[Any], None]:
@@ -78,15 +97,19 @@ def watch_arguments(arguments: Mapping[str, Any], place_of: Callable[[set[str]],
 
 
 class Guarded(Overrides):
-    """`place` says where the traced code now is."""
-
-    def __init__(self, place: Callable[[], str], *args: Any) -> None:
+    def __init__(self, memory: Memory, *args: Any) -> None:
         super().__init__(*args)
-        self.place = place
+        self.memory, self.place = memory, memory.place
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is Tensor.item and sys._getframe(1).f_code is FunctionalTensor.__bool__.__code__:
-            return self._truth(args[0], sys._getframe(2))
+        if function is Tensor.item:
+            caller: Any = sys._getframe(1)
+            while caller.f_code.co_name == "__torch_function__":  # In a branch or a loop, other modes come first.
+                caller = caller.f_back
+            if caller.f_code is FunctionalTensor.__bool__.__code__:
+                return self._truth(args[0], caller.f_back)
+        if function in CONSTRUCTORS:
+            return self.memory.construct(function, args, kwargs or {})
         if function in _SPECIAL:
             if function == _SET_DATA:
                 return self._set_data(*args)
@@ -107,7 +130,7 @@ class Guarded(Overrides):
         if isinstance(value, bool | int | float) or (outcome := passing_outcome(frame)) is None:
             return value
         holds = tensor != 0 if outcome else tensor == 0
-        torch.ops.aten._assert_async.msg(holds.reshape(()), f"The check in {self.place()} failed.")
+        torch.ops.aten._assert_async.msg(holds.reshape(()), f"The check in {self.place()} failed{raised_text(frame)}")
         return outcome
 
     def _set_data(self, tensor: Any, value: Tensor) -> None:

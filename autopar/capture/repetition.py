@@ -21,7 +21,7 @@ from autopar.torch_private import disable_dispatch_modes
 
 Outputs = Mapping[Key, fx.Node]
 aten = torch.ops.aten
-_IDENTITIES = (aten.alias.default, aten.detach.default)
+IDENTITIES = (aten.alias.default, aten.detach.default)
 
 
 def check_repeats(
@@ -70,10 +70,10 @@ def value_numbers(root: Any, graph: fx.Graph, sources: Mapping[fx.Node, tuple[So
     for node in graph.nodes:
         key: Hashable
         if node in sources:
-            key = sources[node]
+            key = sources[node], str(node.meta["val"].shape)
         elif node.op == "get_attr":
             key = _content(operator.attrgetter(str(node.target))(root))
-        elif node.target in _IDENTITIES:
+        elif node.target in IDENTITIES:
             numbers[node] = numbers[node.all_input_nodes[0]]
             continue
         elif not isinstance(node.meta.get("val"), Tensor | tuple | list | None) and _is_size(node.meta["val"]):

@@ -2,6 +2,7 @@
 
 import gc
 import random
+import types
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
@@ -10,9 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from autopar.capture.reads import Reads, names_in
+from autopar.capture.opaque import is_opaque, may_be_read, snapshot
+from autopar.capture.reads import Reads
 from autopar.capture.tables import (
     CACHED_FUNCTION,
+    GENERATORS,
     MISSING,
     REGISTERED,
     contents,
@@ -29,7 +32,6 @@ from autopar.ir.graph import where
 from autopar.torch_private import FunctionalTensor
 
 _TRACED = (FunctionalTensor, torch.SymInt, torch.SymFloat, torch.SymBool)
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 
 
 class Unavailable:
@@ -103,6 +105,10 @@ def _generator_state(generator: Any) -> str:
     return str((hash(keys.tobytes()), rest))
 
 
+def _has_attributes(value: Any) -> bool:
+    return not isinstance(value, type) and has_state(value) and type(getattr(value, "__dict__", None)) is dict
+
+
 class State:
     def __init__(self, model: nn.Module, roots: list[Any]) -> None:
         self.model, self.reads = model, Reads(self._reach)
@@ -114,9 +120,10 @@ class State:
         self._loans: dict[tuple[int, Any], int] = {}  # per table and key, the id of the tensor that was there
         self._generators: list[tuple[Any, str, str]] = []
         self._arrays: list[tuple[np.ndarray, np.ndarray, str]] = []
-        self._iterators: list[str] = []  # the names of those whose position cannot be seen
+        self._opaque: list[tuple[Any, bytes | None, str]] = []
+        self._generator_reached = False  # one of torch's
         self._caches: list[tuple[Any, int]] = []
-        self._random = random.getstate(), np.random.get_state()
+        self._random = random.getstate(), np.random.get_state(), torch.get_rng_state(), torch.initial_seed()
         for name, module in model.named_modules():
             self._add_module(module, name)
         for generator in (random.random.__self__, np.random.rand.__self__):  # type: ignore[attr-defined]
@@ -127,7 +134,8 @@ class State:
     def _add_module(self, module: nn.Module, name: str) -> None:
         table = vars(module)
         if id(module) not in self.reads.modules:
-            self.reads.modules[id(module)], self.reads.entries[id(table)] = table, (table, set())
+            self.reads.record(module)
+            self.reads.modules[id(module)] = table
             self.owners[id(table)], self._seen[id(table)] = (name, module), table
             self._remember(_Table(table, dict(table), ""))
             self._walk(type(module), "")
@@ -150,6 +158,11 @@ class State:
 
     def _walk(self, root: Any, root_name: str, trusted: bool = False) -> None:
         for value, name, named in walk(root, self._seen, root_name):
+            if is_opaque(value):
+                self._opaque.append((value, snapshot(value), name))
+            if _has_attributes(value) and self.reads.record(value):  # What it holds is reached when that is read.
+                self._seen[id(vars(value))] = vars(value)
+                self._remember(_Table(vars(value), dict(vars(value)), ""))
             if is_table(value):
                 self._remember(_Table(value, contents(value), "" if named else name, trusted and value is root))
             elif isinstance(value, Tensor):
@@ -157,18 +170,22 @@ class State:
             elif isinstance(value, nn.Module):
                 for module in value.modules():
                     self._add_module(module, name)
-            elif isinstance(value, _GENERATORS):
+            elif isinstance(value, GENERATORS):
                 self._generators.append((value, _generator_state(value), name))
             elif isinstance(value, np.ndarray) and value.flags.writeable and not isinstance(value, np.memmap):
                 self._arrays.append((value, value.copy(), name))
-            elif isinstance(value, Iterator) and not has_state(value):
-                self._iterators.append(name)
+            elif isinstance(value, types.ModuleType):
+                self.reads.python_modules.append(value)
+                self.reads.record_python_module(value)
+            elif isinstance(value, torch.Generator):
+                self._generator_reached = True
             elif isinstance(value, CACHED_FUNCTION):
                 self._caches.append((value, value.cache_info().misses))
                 self.reads.may_have_run(value)
 
     def _remember(self, table: _Table) -> None:
-        self._lend(self._tables.setdefault(id(table.holder), table), list(table.before))
+        known = self._tables.setdefault(id(table.holder), table)
+        self._lend(known, list(known.before))
 
     def _lend(self, table: _Table, keys: list[Any]) -> None:
         loans = {key: id(table.before[key]) for key in keys if id(table.before[key]) in self._lent}
@@ -237,18 +254,54 @@ class State:
                     f"{place} draws from {kind} random generator, and a program would repeat that one draw. "
                     "Use torch.rand with torch.where, or draw outside forward and pass the result in."
                 )
-        for name in self._iterators:
-            if any({name, "next"} <= names_in(code).loaded.keys() for code in self.reads.code):
-                raise CaptureError(
-                    f"{self.reads.place_of({name})} advances the iterator {name!r}, which a compiled program would "
-                    "not do again. Call next() outside forward, and pass the result in."
-                )
+        for value, before, name in self._opaque:
+            self._check_opaque(value, before, name)
+        if place := self.reads.calls.get("thread"):
+            raise CaptureError(
+                f"{place} hands work to another thread, where a trace sees nothing. Call the function directly, or "
+                "outside forward."
+            )
         for array, before, name in self._arrays:
             if array.tobytes() != before.tobytes():
                 raise CaptureError(
                     f"{self.reads.place_of({name}) or 'The forward'} writes to the array {name!r}, which a compiled "
                     "program would not do again. Keep it in a buffer."
                 )
+
+    def _check_opaque(self, value: Any, before: bytes | None, name: str) -> None:
+        place = self.reads.place_of({name})
+        if before is not None and snapshot(value) != before:
+            raise CaptureError(
+                f"{place or 'The forward'} changes {name!r}, which a compiled program would not do again. "
+                "Keep the value in a buffer, or change it outside forward."
+            )
+        if before is None and place and may_be_read(value, self.reads.mentioned):
+            kind = type(value)
+            what = "advances the iterator" if isinstance(value, Iterator) else f"reads the {kind.__name__} in"
+            raise CaptureError(
+                f"{place} {what} {name!r}, whose state autopar cannot watch, so a program would go on using this "
+                "one result. Get the value outside forward, and pass it in or keep it in an attribute."
+            )
+
+    def check_generator(self, draws: bool) -> None:
+        """A program's random numbers come from one seed a step, so the forward cannot steer torch's generator."""
+        calls, reads = self.reads.calls, self.reads
+        direct = self._generator_reached or not reads.mentioned.isdisjoint({"default_generator", "default_generators"})
+        by_method = reads.place_of({"manual_seed", "seed", "set_state", "set_offset"}) if direct else ""
+        if place := calls.get("seed") or (torch.initial_seed() != self._random[3] and by_method):
+            raise CaptureError(f"{place} seeds torch's generator, which a program cannot. Seed before the step.")
+        if (place := calls.get("set_rng_state") or by_method) and (
+            draws or not (by_method or "get_rng_state" in calls)
+        ):
+            raise CaptureError(
+                f"{place} sets the state of torch's generator, as fork_rng and set_rng_state do, but a program's "
+                "draws do not come from it. To use a mask twice, draw it once and keep it; to recompute, use "
+                "torch.utils.checkpoint."
+            )
+
+    def arrays(self) -> list[tuple[np.ndarray, str]]:
+        """Those that were reached, with their names."""
+        return [(array, name) for array, _, name in self._arrays]
 
     def _is_drawn(self, name: str, generator: Any) -> bool:
         """Whether a global of this name is a method of `generator`, as after `from random import uniform`."""
@@ -261,7 +314,8 @@ class State:
         for holder, entries in tables.values():
             put(holder, entries)
         for array, before, _ in self._arrays:
-            array[...] = before
+            if array.tobytes() != before.tobytes():
+                array[...] = before
         for function, misses in self._caches:
             if function.cache_info().misses != misses and traced_values(tuple(gc.get_referents(function))):
                 function.cache_clear()
@@ -269,6 +323,8 @@ class State:
     def restore_generators(self) -> None:
         random.setstate(self._random[0])
         np.random.set_state(self._random[1])
+        if self.reads.calls.keys() & {"seed", "set_rng_state"} or torch.initial_seed() != self._random[3]:
+            torch.set_rng_state(self._random[2])
 
     def keep(self, changes: list[Change], stashes: list[Change]) -> bool:
         """After `restore`, redoes what can be redone of a forward's changes; True if its reads may have changed.

@@ -1,16 +1,21 @@
 """Python state as tables: the dicts, lists, sets, attributes and closure cells that can be reached from a value."""
 
-import argparse
 import collections
 import contextlib
+import contextvars
 import enum
 import functools
+import gc
 import importlib
+import io
+import logging
 import os
+import random
 import sys
 import sysconfig
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -30,23 +35,27 @@ REGISTERED = ("_parameters", "_buffers", "_modules")
 CACHED_FUNCTION = type(functools.lru_cache(len))
 _MACHINERY = ("torch", "numpy", "autopar", "sympy", "mpmath")
 _FOLDERS = tuple(os.path.dirname(importlib.import_module(name).__file__ or "") + os.sep for name in _MACHINERY)
+_CAPTURE = os.path.dirname(__file__)  # During a trace, its functions stand in the user's classes.
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
-_RECORDS = (
-    types.SimpleNamespace,
-    argparse.Namespace,
-    threading.local,
-    collections.UserDict,
-    collections.UserList,
-    collections.ChainMap,
-)
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+# What these hold is no input of a model, or is watched in another way.
+_INERT = (logging.Filterer, logging.LoggerAdapter, logging.Manager, threading.Thread, io.IOBase, type(os.environ))
+_INERT_HOMES = ("autopar", "sympy", "mpmath", "typing", "torch", "numpy", "importlib", "_frozen_importlib", "inspect")
+_OPEN_HOMES = ("torch.nn", "torch.distributions", "torch.optim", "torch.amp", "torch.utils.data", "torch.ao")
+_WITHOUT_ATTRIBUTES = (types.FunctionType, types.MethodType, type, staticmethod, classmethod, CACHED_FUNCTION)
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+
+@functools.cache
+def is_standard(filename: str) -> bool:
+    return filename.startswith("<frozen") or (filename.startswith(_STANDARD) and "-packages" not in filename)
 
 
 @functools.cache
 def is_users(filename: str) -> bool:
     """Whether code is the user's or a model library's, and not Python's, torch's, numpy's or ours."""
-    if filename.startswith(_STANDARD) and "-packages" not in filename:
-        return False
-    return not filename.startswith((*_FOLDERS, "<frozen", "<eval_with_key"))
+    return not is_standard(filename) and not filename.startswith((*_FOLDERS, "<eval_with_key"))
 
 
 @functools.cache
@@ -61,7 +70,7 @@ def is_data(value: Any) -> bool:
         return all(map(is_data, value))
     if type(value) is dict:
         return all(map(is_data, value.items()))
-    return type(value) in SCALARS or isinstance(value, enum.Enum | np.generic)
+    return type(value) in SCALARS or issubclass(type(value), enum.Enum | np.generic)
 
 
 def user_attributes(tensor: Tensor) -> dict[str, Any]:
@@ -88,9 +97,10 @@ class Slots:
 
 def contents(table: Any) -> dict[Any, Any]:
     if isinstance(table, dict):
-        return dict(dict.items(table))
+        return table.copy() if type(table) is dict else dict(dict.items(table))
     if isinstance(table, type):
-        return dict(vars(table))
+        # While a trace records the reads of a class's objects, that method is its own.
+        return {name: value for name, value in vars(table).items() if name != "__getattribute__"}
     if isinstance(table, Slots):
         return {name: getattr(table.owner, name, MISSING) for name in table.names}
     if isinstance(table, types.CellType):
@@ -117,12 +127,36 @@ def put(table: Any, entries: dict[Any, Any]) -> None:
             base.__delattr__(owner, name) if value is MISSING else base.__setattr__(owner, name, value)
 
 
-def has_state(value: Any) -> bool:
-    """Whether an object's attributes are the user's business: not those of a logger, a file or a process group."""
-    home = type(value).__module__ or ""
-    if isinstance(value, _RECORDS) or is_users_module(home):
+def is_native(cls: type) -> bool:
+    """Whether a class is written in C."""
+    if cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE:
         return True
-    return home.startswith(("torch.nn", "torch.distributions", "torch.optim", "torch.amp"))
+    methods = types.MethodDescriptorType, types.WrapperDescriptorType
+    return any(type(member) in methods and member.__objclass__ is cls for member in vars(cls).values())
+
+
+@functools.cache
+def is_inert(kind: type) -> bool:
+    """Whether objects are machinery that no result depends on: loggers, ops, process groups, type annotations."""
+    home = str(kind.__module__)
+    ours = home.partition(".")[0] in _INERT_HOMES and not home.startswith(_OPEN_HOMES)
+    return ours or issubclass(kind, _INERT)
+
+
+def has_state(value: Any) -> bool:
+    """Whether an object's attributes are the user's business."""
+    kind = type(value)
+    return not is_inert(kind) and not issubclass(kind, (Tensor, nn.Module, types.ModuleType, *GENERATORS))
+
+
+def referent(reference: Any) -> Any:
+    """What a weak reference or proxy stands for, or None if that is gone."""
+    if issubclass(type(reference), weakref.ref):
+        return reference()
+    try:
+        return reference.__mro__[0] if isinstance(reference, type) else reference.__sizeof__.__self__
+    except ReferenceError:
+        return None
 
 
 def is_wrapper(value: Any) -> bool:
@@ -137,25 +171,37 @@ class Found(NamedTuple):
     named: bool = False  # it is a table of attributes, which code reads by name
 
 
-def _parts(value: Any, name: str) -> Iterator[Found]:
+def _parts(value: Any, name: str, ran: Callable[[types.CodeType], bool]) -> Iterator[Found]:
     """What `value` holds directly, unless as a table."""
     held: Iterable[Any] = ()
     if isinstance(value, tuple | frozenset):
         held = value
-    elif isinstance(value, types.FunctionType):
-        yield from map(Found, value.__closure__ or (), value.__code__.co_freevars)
+    elif isinstance(value, types.FunctionType) and not value.__code__.co_filename.startswith(_CAPTURE):
         yield Found(vars(value), name, True)
-        held = value.__defaults__, value.__kwdefaults__
-    elif isinstance(value, types.MethodType | types.BuiltinMethodType):
+        if ran(value.__code__):
+            cells = map(Found, value.__closure__ or (), value.__code__.co_freevars)
+            yield from (cell for cell in cells if cell.name != "__class__")  # the cell behind super()
+            held = value.__defaults__, value.__kwdefaults__
+    elif isinstance(value, types.MethodType | types.BuiltinMethodType | types.MethodWrapperType):
         held = value.__self__, getattr(value, "__func__", None)
     elif isinstance(value, functools.partial):
         held = value.func, value.args, value.keywords
-    elif is_wrapper(value):
+    elif isinstance(value, property):
+        held = [value.fget]
+    elif isinstance(value, staticmethod | classmethod) or is_wrapper(value):
         held = [value.__wrapped__]
     elif isinstance(value, type):
         held = value.__bases__
-    elif not isinstance(value, Tensor | nn.Module | types.ModuleType) and has_state(value):
-        held = [type(value)]
+    elif isinstance(value, weakref.ref):
+        held = [value()]
+    elif isinstance(value, contextvars.ContextVar):
+        held = [value.get(None)]
+    elif isinstance(value, VIEWS):
+        held = gc.get_referents(value)
+    elif isinstance(value, np.ndarray) and value.dtype == object:
+        held = value.flat
+    if not isinstance(value, _WITHOUT_ATTRIBUTES) and has_state(value):
+        yield Found(type(value), name)
         if hasattr(value, "__dict__"):
             yield Found(vars(value), name, True)
         if hasattr(type(value), "__slots__") and (slots := Slots(value)).names:
@@ -164,9 +210,14 @@ def _parts(value: Any, name: str) -> Iterator[Found]:
 
 
 def walk(
-    root: Any, seen: dict[int, Any], name: str = "", follow: Callable[[Any], bool] = lambda name: True
+    root: Any,
+    seen: dict[int, Any],
+    name: str = "",
+    follow: Callable[[Any], bool] = lambda name: True,
+    ran: Callable[[types.CodeType], bool] = lambda code: True,
 ) -> Iterator[Found]:
-    """Everything that `root` reaches and that is not yet `seen`. `follow` picks among the names of attributes.
+    """Everything that `root` reaches and that is not yet `seen`. `follow` picks among the names of attributes,
+    and `ran` the functions whose closures and defaults count.
 
     It does not enter modules, torch's or Python's: what code reads of those is recorded as it runs.
     """
@@ -175,17 +226,25 @@ def walk(
         value, name, named = pending.pop()
         if type(value) in SCALARS or id(value) in seen:
             continue
+        if type(value) in weakref.ProxyTypes:  # A proxy passes for its referent in isinstance(), or raises.
+            target = referent(value)
+            if target is not None:
+                pending += [Found(target, name), Found(weakref.ref(target), name)]
+            continue
         if isinstance(value, type):
             if not is_users_module(value.__module__):
                 continue
             named = True
         seen[id(value)] = value
-        pending += _parts(value, name)
+        pending += _parts(value, name, ran)
         if is_table(value):
             for key, item in contents(value).items():
-                # A class's functions are reached by running them.
-                machinery = isinstance(value, type) and (isinstance(item, types.FunctionType) or key.startswith("__"))
-                if type(item) not in SCALARS and not machinery and (not named or follow(key)):
+                special = isinstance(value, type) and key.startswith("__")
+                if isinstance(value, type) and type(item) is types.FunctionType:
+                    wanted = ran(item.__code__)
+                else:
+                    wanted = not special and (not named or follow(key))
+                if type(item) not in SCALARS and wanted:
                     pending.append(Found(item, str(key) if named else name))
         yield Found(value, name, named)
 

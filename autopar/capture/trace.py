@@ -1,45 +1,50 @@
 """Traces forward, loss and backward together into functional ATen, on fake tensors, in one pass."""
 
 import logging
-import traceback
-from contextlib import suppress
+import operator
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx, nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 
 from autopar.capture.annotations import TRACING
 from autopar.capture.constants import Constants, origins
 from autopar.capture.control_flow import control_flow
 from autopar.capture.decompositions import decompositions
+from autopar.capture.failures import Failures
 from autopar.capture.functional import Functionalizer
-from autopar.capture.patches import LOCK
+from autopar.capture.memory import Memory
+from autopar.capture.patches import LOCK, patched, swapped
 from autopar.capture.provenance import Provenance, stack, traced_call, users_line
 from autopar.capture.randomness import Randomness
 from autopar.capture.reads import Reads
 from autopar.capture.recorder import Recorder
-from autopar.capture.refusals import Guarded, check_traceable, check_unshared, watch_arguments
+from autopar.capture.refusals import Guarded, check_no_views, check_traceable, check_unshared, watch_arguments
 from autopar.capture.repetition import check_repeats, value_numbers
 from autopar.capture.request import LOSS, TARGET, Key, Request
 from autopar.capture.shapes import Shapes
+from autopar.capture.stand_ins import plain_numbers
 from autopar.capture.state import Change, State, traced_values
 from autopar.capture.tables import user_attributes
 from autopar.capture.trees import Template, flatten, unflatten
-from autopar.errors import CaptureError, Error
+from autopar.errors import CaptureError
 from autopar.ir.graph import Source, where
 from autopar.torch_private import (
-    DataDependentOutputException,
+    FX_TRACING_FLAG,
     FakeTensorMode,
     FunctionalTensor,
-    compiling,
     enable_python_dispatcher,
     lean_tracing,
     replay_views,
+    under_transform,
+    untraced,
 )
 
 Tensor = torch.Tensor
@@ -61,13 +66,33 @@ class Trace:
     reads: Reads
     values_read: list[Tensor]  # real tensors whose values Python saw
     changed_state: bool
+    cache: str  # says where the forward fills a cache that no program keeps, if it does
 
 
 class _Finished(BaseException):
     """Leaves make_fx before it generates code for the graph, which is never run."""
 
 
-class _Tracer:
+@contextmanager
+def _tracing() -> Iterator[None]:
+    """The settings that every trace runs under."""
+    thread, log = threading.get_ident(), logging.getLogger(FakeTensorMode.__module__)
+
+    def is_from_elsewhere(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    with torch.inference_mode(False), replay_views(True), enable_python_dispatcher(), ExitStack() as settings:
+        settings.callback(TRACING.reset, TRACING.set(True))
+        log.addFilter(is_from_elsewhere)  # The refusal says what failed; torch would log a traceback of it first.
+        settings.callback(log.removeFilter, is_from_elsewhere)
+        # This tells libraries not to branch on a tensor's values.
+        settings.enter_context(patched(torch.compiler, "is_compiling", lambda: True))
+        if torch.is_anomaly_enabled():  # Its search for NaNs in each gradient needs values.
+            settings.enter_context(torch.autograd.set_detect_anomaly(True, check_nan=False))
+        yield
+
+
+class Tracer:
     def __init__(self, model: nn.Module, request: Request) -> None:
         self.model, self.request = model, request
         self.provenance, self.randomness = Provenance(model), Randomness()
@@ -82,34 +107,34 @@ class _Tracer:
         for key, tensor in self.real.items():
             check_traceable(*key, tensor)
         self.state = State(model, request.held)
+        self.failures, self.memory = Failures(self.provenance), Memory(self._place)
+        self.tracer: Any = None
         self.changes: list[Change] = []
         self.stashes: list[Change] = []  # those that hold tensors that differ from call to call
         self.sources: dict[fx.Node, tuple[Source, str]] = {}
+        self.outputs: dict[Key, fx.Node] = {}
+        self.given: dict[int, list[fx.Node]] = {}
         self.template: Template | None = None
         self.differentiable: tuple[Key, ...] = ()
         self.differentiated: tuple[Key, ...] = ()
 
     def run(self) -> Trace:
         table = decompositions() | self.randomness.decompositions()
-        token = TRACING.set(True)
         try:
-            with torch.inference_mode(False), self.mode, compiling(), replay_views(True), enable_python_dispatcher():
+            with _tracing(), self.mode, suppress(_Finished):
                 fakes = [self._fake(*key, tensor) for key, tensor in self.real.items()]
-                # The refusal says what failed; torch would log a traceback of it first.
-                with (
-                    suppress(_Finished),
-                    mock.patch.object(logging.getLogger(FakeTensorMode.__module__), "disabled", True),
-                ):
-                    make_fx(lambda fakes: self._traced(fakes), table)(fakes)
+                make_fx(lambda fakes: self._traced(fakes), table)(fakes)
         except Exception as error:
             self.state.restore_generators()
-            if isinstance(error, Error):
+            refusal = self.failures.refusal(error, self.tracer and self.tracer.graph, self.sources)
+            if refusal is error:
                 raise
-            raise self._refusal(error) from error
+            raise refusal from error
         finally:
-            TRACING.reset(token)
             self.state.restore()
         changed = self.state.keep(self.changes, self.stashes)
+        stashed = {id(change) for change in self.stashes}
+        dropped = [] if changed else [c for c in self.changes if id(c) not in stashed and c.key != "training"]
         module = self.tracer.root
         module.graph = self.tracer.graph
         outside = self.functional.outside
@@ -124,8 +149,12 @@ class _Tracer:
             self.differentiable,
             self.differentiated,
             self.state.reads,
-            values_read=[tensor for key, tensor in self.functional.constants.read.items() if key in outside],
+            values_read=[
+                *(x for key, x in self.functional.constants.read.items() if key in outside),
+                *self.memory.read.values(),
+            ],
             changed_state=changed,
+            cache=f"{self.state.place(dropped[0])} caches a value in {dropped[0].name!r}" if dropped else "",
         )
 
     def _fake(self, source: Source, name: str, tensor: Tensor) -> Tensor:
@@ -142,17 +171,37 @@ class _Tracer:
         self.functional = Functionalizer(recorder, Constants(self.tracer.root, self.sources))
         self.sources.update({self._node(fake): key for key, fake in zip(self.real, fakes)})
         self.randomness.seed = fakes[-1]
-        with lean_tracing(), self.functional, self.provenance.watching(self.tracer.graph), control_flow():
-            self.outputs = self._step({key: FunctionalTensor.to_functional(x) for key, x in zip(self.real, fakes)})
-            self.given = {
-                sequence: [self._node(gradient) for gradient in gradients]
-                for sequence, gradients in self.provenance.gradients.items()
-            }
-            self.state.check_outside_torch()
-            self.changes = self.state.changes()
-            if self.changes:
-                self._check_repeats()
+        with (
+            swapped(*FX_TRACING_FLAG, False),  # Under it, torch.compile raises in every thread.
+            lean_tracing(),
+            self.functional,
+            self.provenance.watching(self.tracer.graph, self._note_constant),
+            control_flow(self.provenance),
+            plain_numbers(),
+            self.memory.watching(),
+        ):
+            self.steps(fakes)
         raise _Finished
+
+    def steps(self, fakes: list[Tensor]) -> None:
+        """Traces the step, and again if it changed Python's state. Raises for what a program would not repeat."""
+        self.outputs = self._step({key: FunctionalTensor.to_functional(x) for key, x in zip(self.real, fakes)})
+        self.given = {
+            sequence: [self._node(gradient) for gradient in gradients]
+            for sequence, gradients in self.provenance.gradients.items()
+        }
+        self.failures.check_none_caught()
+        draws = any(node.users for node, (source, _) in self.sources.items() if source is Source.SEED)
+        with untraced():
+            self.state.check_generator(draws)
+            self.state.check_outside_torch()
+        self.memory.check_unwritten()
+        self.changes = self.state.changes()
+        if self.changes:
+            self._check_repeats()
+
+    def _note_constant(self, node: fx.Node) -> None:
+        self.memory.note_constant(operator.attrgetter(str(node.target))(self.tracer.root))
 
     def _step(self, tensors: dict[tuple[Source, str], Tensor]) -> dict[Key, fx.Node]:
         for key, tensor in tensors.items():
@@ -161,8 +210,8 @@ class _Tracer:
             vars(tensor).update(user_attributes(real) | vars(tensor))
         self.state.lend({id(self.real[key]): x for key, x in tensors.items() if key[0] is not Source.INPUT})
         self.provenance.backward = False
-        with self.state.reads.recording(self.provenance.modules):
-            with torch.set_grad_enabled(self.request.grad_enabled), Guarded(self._place):
+        with self.state.reads.recording(self.provenance.modules, self.failures.note):
+            with torch.set_grad_enabled(self.request.grad_enabled), Guarded(self.memory):
                 outputs = self._forward({name: tensors[Source.INPUT, name] for name in self.request.inputs})
             nodes = {key: self._node(tensor) for key, tensor in outputs.items()}
             nodes |= self._mutations(tensors)
@@ -175,22 +224,26 @@ class _Tracer:
                     )
             return nodes | gradients
 
-    def _check_repeats(self) -> None:
-        graph, sources, kept = self.tracer.graph, dict(self.sources), len(self.tracer.graph.nodes)
-        keys = {
+    def varying(self) -> set[tuple[Source, str]]:
+        """The sources whose values differ from call to call."""
+        return {
             key
-            for key in sources.values()
+            for key in self.sources.values()
             if key[0] not in (Source.PARAMETER, Source.BUFFER)
             or self.real[key].requires_grad
             or (key[0].value, key[1]) in self.outputs
         }
 
-        def again() -> dict[Key, fx.Node]:
-            tensors = {key: self._fake(*key, tensor) for key, tensor in self.real.items()}
-            self.sources.update({self._node(tensor): key for key, tensor in tensors.items()})
-            self.randomness.seed = tensors[Source.SEED, ""].from_functional()  # type: ignore[attr-defined]
-            return self._step(tensors)
+    def step_again(self) -> dict[Key, fx.Node]:
+        """Traces one more step, on new tensors, from the Python state that the last one left."""
+        tensors = {key: self._fake(*key, tensor) for key, tensor in self.real.items()}
+        self.sources.update({self._node(tensor): key for key, tensor in tensors.items()})
+        self.randomness.seed = tensors[Source.SEED, ""].from_functional()  # type: ignore[attr-defined]
+        return self._step(tensors)
 
+    def _check_repeats(self) -> None:
+        graph, sources, kept = self.tracer.graph, dict(self.sources), len(self.tracer.graph.nodes)
+        keys, again = self.varying(), self.step_again
         numbers = partial(value_numbers, self.tracer.root, graph, self.sources)
         check_repeats(self.state, self.outputs, again, {n for n in sources if sources[n] in keys}, self._nodes, numbers)
         self.changes = self.state.changes()
@@ -249,6 +302,8 @@ class _Tracer:
                 what = "writes to the parameter" if source is Source.PARAMETER else "changes the shape or type of"
                 raise CaptureError(f"{self._made_at(node)} {what} {name!r}. Do that outside forward.")
             check_unshared((source, name), self.real, self._made_at(node))
+            if source is Source.BUFFER:
+                self._check_no_views(name, self._made_at(node))
             changed[source.value, name] = node
         for real, tensor, first in self.functional.outside.values():
             if self._node(tensor) is not first:
@@ -257,6 +312,12 @@ class _Tracer:
                     "which is not one of the model's buffers, so a compiled program would not. Use register_buffer()."
                 )
         return changed
+
+    def _check_no_views(self, buffer: str, place: str) -> None:
+        used = [*(real for real, _, _ in self.functional.outside.values()), *self.memory.read.values()]
+        others = [(tensor, self.state.names.get(id(tensor)) or "a tensor") for tensor in used]
+        with untraced():
+            check_no_views(buffer, self.real[Source.BUFFER, buffer], [*others, *self.state.arrays()], place)
 
     def _made_at(self, node: fx.Node) -> str:
         """The user's line nearest to a node; a write through a view is replayed after the model has returned."""
@@ -293,19 +354,6 @@ class _Tracer:
         self.sources[self._node(cotangent)] = (Source.COTANGENT, ":".join(key))
         return cotangent
 
-    def _refusal(self, error: Exception) -> CaptureError:
-        line = users_line(reversed(list(traceback.walk_tb(error.__traceback__))))
-        place = where(self.provenance.modules[-1], line)
-        if isinstance(error, (GuardOnDataDependentSymNode, DataDependentOutputException)):
-            return CaptureError(
-                f"{place} lets a tensor's values decide what Python does, so no one graph is right for every batch. "
-                "Use torch.cond, torch.while_loop or torch.where."
-            )
-        return CaptureError(
-            f"Tracing failed in {place}: {type(error).__name__}: {error}\nCheck that the model runs on one device "
-            "with these arguments. Code that needs a tensor's memory can be wrapped in torch.library.custom_op."
-        )
-
 
 def loss_of(output: Any) -> Tensor:
     loss = output
@@ -321,5 +369,10 @@ def loss_of(output: Any) -> Tensor:
 
 
 def trace(model: nn.Module, request: Request) -> Trace:
+    if under_transform():
+        raise CaptureError(
+            "The compiled model is called inside a torch.func transform (jvp, vmap, grad or the like), which cannot "
+            "see into a program. Apply the transform inside forward, or use backward() on the compiled model's output."
+        )
     with LOCK:
-        return _Tracer(model, request).run()
+        return Tracer(model, request).run()

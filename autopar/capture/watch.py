@@ -7,11 +7,14 @@
 Only what the traced code read is watched, so a counter that the training loop keeps on the model costs nothing.
 """
 
+import collections
 import itertools
+import logging
 import operator
 import os
 import types
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -20,11 +23,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from autopar.capture.memory import same_values
+from autopar.capture.opaque import LOCKS, is_opaque, may_be_read, snapshot
 from autopar.capture.reads import Reads
 from autopar.capture.tables import MISSING, REGISTERED, Slots, contents, is_data, is_table, walk
 from autopar.torch_private import global_module_hooks
 
 _REMEMBERED = 16
+_LEVELS = frozenset({"level", "isEnabledFor", "getEffectiveLevel"})
+_SETTINGS = frozenset(
+    {"get_float32_matmul_precision", "are_deterministic_algorithms_enabled", "is_anomaly_enabled", "initial_seed"}
+)
 _flat = itertools.chain.from_iterable
 
 
@@ -41,34 +50,52 @@ class Guard:
         self._lengths: list[int] = []
         self._items: list[Any] = []
         self._empty: list[Any] = []
+        self._counted: tuple[list[Any], list[int]] = ([], [])  # tables of attributes, and their lengths
+        self._cells: tuple[list[Any], list[Any]] = ([], [])  # closures' cells, and what they held
         self._others: list[tuple[Callable[[], Any], Any]] = []
         self._checks: list[Callable[[], bool]] = []
         self._texts: dict[int, str] = {}  # of plain data, by id: an equal list in a list's place is no change
-        self._weights: set[int] = set()  # programs read parameters and buffers by name, so these may be replaced
+        # Programs read parameters and buffers by name, so one may be replaced: everywhere at once, by a new tensor.
+        self._weights: dict[int, Tensor] = {}
+        self._places = collections.Counter[int]()  # by id, how many of the watched places hold each tensor
 
     def holds(self) -> bool:
         views, names, values = self._classes
+        replaced: list[tuple[Tensor, Tensor]] = []
+        same = partial(self._same, replaced)
         return (
-            self._same(list(map(dict.get, self._tables, self._names, itertools.repeat(MISSING))), self._values)
+            same(list(map(dict.get, self._tables, self._names, itertools.repeat(MISSING))), self._values)
             and not any(self._empty)
             and list(map(len, self._whole)) == self._lengths
-            and self._same(list(_flat(self._whole)), self._items)
-            and self._same(list(map(types.MappingProxyType.get, views, names, itertools.repeat(MISSING))), values)
-            and self._same([read() for read, _ in self._others], [value for _, value in self._others])
+            and list(map(len, self._counted[0])) == self._counted[1]
+            and same(_in_cells(self._cells[0]), self._cells[1])
+            and same(list(_flat(self._whole)), self._items)
+            and same(list(map(types.MappingProxyType.get, views, names, itertools.repeat(MISSING))), values)
+            and same([read() for read, _ in self._others], [value for _, value in self._others])
+            and (not replaced or self._tied_as_before(replaced))
             and all(check() for check in self._checks)
         )
 
-    def _same(self, now: list[Any], then: list[Any]) -> bool:
+    def _same(self, replaced: list[tuple[Tensor, Tensor]], now: list[Any], then: list[Any]) -> bool:
+        """Adds the weights that were replaced to `replaced`."""
         if all(map(operator.is_, now, then)):
             return True
-        return all(self._alike(*pair) for pair in itertools.compress(zip(now, then), map(operator.is_not, now, then)))
+        pairs = list(itertools.compress(zip(now, then), map(operator.is_not, now, then)))
+        replaced += [pair for pair in pairs if id(pair[1]) in self._weights]
+        return all(self._alike(*pair) for pair in pairs)
 
     def _alike(self, now: Any, then: Any) -> bool:
         if id(then) in self._weights:
             return isinstance(now, Tensor) and now.shape == then.shape and now.dtype == then.dtype
-        if isinstance(then, types.MethodType):
-            return isinstance(now, types.MethodType) and now == then
+        if type(then) is types.MethodType:
+            return type(now) is types.MethodType and now == then
         return id(then) in self._texts and is_data(now) and repr(now) == self._texts[id(then)]
+
+    def _tied_as_before(self, replaced: list[tuple[Tensor, Tensor]]) -> bool:
+        counts = collections.Counter((id(now), id(then)) for now, then in replaced)
+        new = {now for now, _ in counts}
+        everywhere = all(count == self._places[then] for (_, then), count in counts.items())
+        return everywhere and len(new) == len(counts) and new.isdisjoint(self._places)
 
     def _new(self, *key: Any) -> bool:
         known = key in self._seen
@@ -77,6 +104,7 @@ class Guard:
 
     def _held(self, values: Iterable[Any]) -> list[Any]:
         values = list(values)
+        self._places.update(id(value) for value in values if issubclass(type(value), Tensor))
         self._texts.update({id(value): repr(value) for value in values if is_data(value)})
         return values
 
@@ -100,7 +128,8 @@ class Guard:
         if not self._new(id(table)):
             return
         if isinstance(table, types.CellType):
-            self._add_call(_in_cell, table)
+            self._cells[0].append(table)
+            self._cells[1].extend(self._held(_in_cells([table])))
         elif not table:
             self._empty.append(table)
         else:
@@ -112,7 +141,7 @@ class Guard:
     def add_values(self, array: Any) -> None:
         if self._new(id(array), "values"):
             if isinstance(array, Tensor):
-                self._checks.append(partial(torch.equal, array, array.clone()))
+                self._checks.append(partial(same_values, array, array.detach().clone()))
             else:
                 then = array.tobytes()
                 self._checks.append(lambda: array.tobytes() == then)
@@ -120,7 +149,7 @@ class Guard:
     def add(self, model: nn.Module, reads: Reads, roots: Iterable[Any], values: Iterable[Tensor]) -> None:
         """Watches what was read, what that and `roots` reach, and the values of the tensors `values`."""
         roots, seen = [*roots, *map(type, model.modules()), *global_module_hooks()], dict[int, Any]()
-        self._weights.update(map(id, [*model.parameters(), *model.buffers()]))
+        self._weights |= {id(weight): weight for weight in (*model.parameters(), *model.buffers())}
         for table in reads.modules.values():
             weights = [x for name in REGISTERED[:2] for x in table[name].values() if x is not None]
             for weight in weights:
@@ -131,27 +160,61 @@ class Guard:
             self.add_entries(table, names)
             roots += [table[name] for name in names if name in table]
         used = reads.mentioned.union(*(names for _, names in reads.entries.values()))
-        for value, _, named in _flat(walk(root, seen, follow=reads.follows) for root in roots):
+        for value, _, named in _flat(walk(root, seen, follow=reads.follows, ran=reads.ran) for root in roots):
+            if is_opaque(value) and may_be_read(value, reads.mentioned) and snapshot(value) is not None:
+                self._add_call(snapshot, value)
             if isinstance(value, type):
-                self.add_entries(value, filter(used.__contains__, vars(value)))
+                self.add_entries(value, filter(used.__contains__, contents(value)))
             elif named:
                 self.add_entries(value, filter(reads.follows, contents(value)))
-                if isinstance(value, dict):  # A new attribute may hide the class's, or a default.
-                    self._add_call(len, value) if value else self.add_table(value)
+                # A new attribute may hide the class's, or a default.
+                if isinstance(value, dict) and self._new(id(value), len):
+                    self._counted[0].append(value)
+                    self._counted[1].append(len(value))
             elif is_table(value):
                 self.add_table(value)
-            elif isinstance(value, ContextVar):
-                self._add_call(value.get, None)
-            elif isinstance(value, np.ndarray):
-                self.add_values(value)
+            else:
+                self._add_leaf(value, reads)
+        self._add_call(operator.call, torch.get_default_dtype)
+        for name in reads.mentioned & _SETTINGS:
+            self._add_call(operator.call, getattr(torch, name))
         for name in reads.environment:
             self._add_call(os.getenv, name)
         for tensor in values:
             self.add_values(tensor)
 
+    def _add_leaf(self, value: Any, reads: Reads) -> None:
+        """Watches what can change in a value that is no table."""
+        if isinstance(value, ContextVar):
+            self._add_call(value.get, None)
+        elif isinstance(value, np.ndarray):
+            self.add_values(value)
+        elif isinstance(value, weakref.ref):
+            self._add_call(_is_gone, value)
+        elif isinstance(value, LOCKS[0]) and "locked" in reads.mentioned:
+            self._add_call(LOCKS[0].locked, value)
+        elif isinstance(value, logging.Logger) and not reads.mentioned.isdisjoint(_LEVELS):
+            self._add_call(logging.Logger.getEffectiveLevel, value)
+        elif isinstance(value, Tensor) and id(value) not in self._weights:
+            self._add_call(_outside_of, value)
+            self.add_entries(vars(value), filter(reads.mentioned.__contains__, vars(value)))
+        elif isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:  # Its reads are not recorded.
+            self.add_entries(vars(value), [name for name in reads.mentioned & vars(value).keys() if name[:2] != "__"])
 
-def _in_cell(cell: types.CellType) -> Any:
-    return contents(cell).get("", MISSING)
+
+def _is_gone(reference: weakref.ref[Any]) -> bool:
+    return reference() is None
+
+
+def _outside_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.requires_grad
+
+
+def _in_cells(cells: list[types.CellType]) -> list[Any]:
+    try:
+        return list(map(operator.attrgetter("cell_contents"), cells))
+    except ValueError:  # One is empty.
+        return [contents(cell).get("", MISSING) for cell in cells]
 
 
 class Watch:
@@ -161,6 +224,8 @@ class Watch:
         self._model = model
         self._guards: dict[int, Guard] = {}  # the latest last
         self._current = self._unused = 0
+        self.inputs: list[Mapping[str, Tensor]] = []  # some of those that it was traced for
+        self.cache = ""  # where a trace filled a cache, if one has
 
     def fingerprint(self) -> int:
         """Changes when a program traced under the present number may no longer be right."""

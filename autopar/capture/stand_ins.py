@@ -1,0 +1,105 @@
+"""Makes symbolic numbers look like the numbers that they stand for, to the user's code.
+
+    isinstance(x.shape[1], int), type(x.shape[1]) is int      # true, and the size stays symbolic
+    f"layer{x.shape[1]}", table[x.shape[1]]                   # right, and the program holds for this size alone
+
+torch's code and ours still see the symbols.
+"""
+
+import dis
+import sys
+import types
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autopar.capture import patches
+from autopar.capture.tables import CACHED_FUNCTION, is_standard, is_users
+from autopar.torch_private import FunctionalTensor, is_parameter
+
+SYMBOLS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+
+
+def _users_caller() -> types.FrameType | None:
+    """The frame that asked a symbol for something, itself or through Python's library, if it is the user's."""
+    frame = sys._getframe(2)
+    while frame.f_back and (is_standard(file := frame.f_code.co_filename) or file == patches.__file__):
+        frame = frame.f_back
+    return frame if is_users(frame.f_code.co_filename) else None
+
+
+def _get_attribute(number: Any, name: str) -> Any:
+    if name == "__class__" and _users_caller():  # isinstance() asks for this when the type does not match.
+        return SYMBOLS[type(number)]
+    return object.__getattribute__(number, name)
+
+
+def _text(original: Callable[..., str], name: str, number: Any, *args: Any) -> str:
+    if number.node.has_hint() and _users_caller():
+        return getattr(SYMBOLS[type(number)](number), name)(*args)
+    return original(number, *args)
+
+
+def _hash(original: Callable[[Any], int], number: Any) -> int:
+    if (frame := _users_caller()) is None:
+        return original(number)
+    # A miss makes a cached function compute its result from the symbol, which then need not be fixed.
+    return id(number) if _calls_cached_function(frame) else hash(int(number))
+
+
+def _calls_cached_function(frame: types.FrameType) -> bool:
+    """Whether the frame is now in `name(...)`, where `name` is a global function under `lru_cache`."""
+    instructions = [each for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti]
+    starts = [each.positions and (each.positions.lineno, each.positions.col_offset) for each in instructions]
+    chain = [each for each, start in zip(instructions, starts) if start == starts[-1]]
+    chain = [each for each in chain if each.opname not in ("PUSH_NULL", "PRECALL", "KW_NAMES", "EXTENDED_ARG", "NOP")]
+    if [each.opname.partition("_KW")[0] for each in chain] != ["LOAD_GLOBAL", "CALL"]:
+        return False
+    return isinstance(frame.f_globals.get(chain[0].argval), CACHED_FUNCTION)
+
+
+def _to_list(tensor: Tensor) -> Any:
+    """torch's own form fails on a traced tensor of more than one dimension."""
+    return [_to_list(row) for row in tensor] if tensor.ndim else tensor.item()
+
+
+@contextmanager
+def plain_numbers() -> Iterator[None]:
+    with ExitStack() as stack:
+        for kind in SYMBOLS:
+            stack.enter_context(patches.swapped(kind, "__getattribute__", _get_attribute))
+            for name in ("__repr__", "__format__"):
+                stack.enter_context(patches.patched(kind, name, partial(_text, getattr(kind, name), name)))
+        stack.enter_context(patches.patched(torch.SymInt, "__hash__", partial(_hash, torch.SymInt.__hash__)))
+        stack.enter_context(patches.patched(FunctionalTensor, "tolist", _to_list))
+        yield
+
+
+class _ActsAsType(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if cls is not EagerType:
+            return super().__call__(*args, **kwargs)
+        if len(args) != 1:
+            name, bases, members = args
+            return type(name, bases, {"__module__": sys._getframe(1).f_globals.get("__name__"), **members}, **kwargs)
+        kind = type(args[0])
+        if kind is FunctionalTensor:
+            return nn.Parameter if is_parameter(args[0]) else Tensor
+        return cls if kind is type else SYMBOLS.get(kind, kind)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, type) if cls is EagerType else super().__instancecheck__(value)
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return issubclass(other, type) if cls is EagerType else super().__subclasscheck__(other)
+
+    def __getitem__(cls, item: Any) -> Any:
+        return type[item]
+
+
+class EagerType(type, metaclass=_ActsAsType):
+    """Stands for `type` in the user's code during a trace, and gives the type that a value has in eager mode."""
