@@ -120,9 +120,9 @@ class _Inliner:
                 "Pad or cast one of them."
             )
         merged = [torch.where(taken, a, b) if isinstance(a, Tensor) else a for a, b in zip(firsts, seconds)]
-        checks = [(taken & failed, message) for taken, failed, message in checks]
+        failures = [(taken & failed, message) for taken, failed, message in checks]
         self.scopes.label(merge=True)
-        for failed, message in checks:
+        for failed, message in failures:
             aten._assert_async.msg(~failed, message)
         return tree.unflatten(merged)
 

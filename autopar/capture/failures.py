@@ -91,7 +91,7 @@ class Failures:
         self, error: BaseException, graph: fx.Graph | None, sources: Mapping[fx.Node, Any]
     ) -> Iterator[str]:
         """A sentence on the inputs whose values became the Python numbers that `error` is about."""
-        symbols = getattr(getattr(error, "cond", None), "free_symbols", set())
+        symbols: Any = getattr(getattr(error, "cond", None), "free_symbols", set())
         nodes = [
             node for node in (graph.nodes if graph else ()) if symbols & set(node.meta.get("unbacked_bindings", ()))
         ]

@@ -3,6 +3,7 @@
 A guard compares what such an object pickles to. One that cannot be pickled is refused, if the trace may have read it.
 """
 
+import _multiprocessing
 import abc
 import collections
 import contextvars
@@ -10,6 +11,7 @@ import enum
 import functools
 import io
 import pickle
+import re
 import threading
 import types
 import warnings
@@ -31,8 +33,7 @@ _UNDERSTOOD = (
     *(property, staticmethod, classmethod, types.GetSetDescriptorType, types.MemberDescriptorType, BaseException),
     *(types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, types.MethodWrapperType),
     *(types.ClassMethodDescriptorType, type(vars(abc.ABC)["_abc_impl"]), type(vars(Found)["name"])),
-    *(np.ufunc, type(np.sum), slice, types.EllipsisType, types.NotImplementedType, *LOCKS),
-    io.IOBase,  # Files, like the clock, are read once.
+    *(np.ufunc, type(np.sum), slice, re.Match, types.EllipsisType, types.NotImplementedType, *LOCKS),
 )
 _OPERATORS = frozenset(
     f"__{name}__" for name in ("getitem", "len", "iter", "next", "contains", "bool", "int", "float", "index", "call")
@@ -40,7 +41,7 @@ _OPERATORS = frozenset(
 
 
 @functools.cache
-def _is_opaque(kind: type) -> bool:
+def _is_opaque(kind: Any) -> bool:
     native = [cls for cls in kind.__mro__[:-1] if is_native(cls)]
     if not native or issubclass(kind, _UNDERSTOOD) or is_inert(kind):
         return False
@@ -60,8 +61,10 @@ def may_be_read(value: Any, mentioned: Collection[str]) -> bool:
 
 def snapshot(value: Any) -> bytes | None:
     """Bytes that differ when an opaque object's state does, or None if there is no way to tell."""
-    if isinstance(value, Iterator):
+    if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
         return None
+    if isinstance(value, _multiprocessing.SemLock):  # Locks and events between processes are made of these.
+        return str(value._get_value()).encode()
     try:
         with memoryview(value) as memory:
             return memory.tobytes()

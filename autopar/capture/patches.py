@@ -8,6 +8,7 @@ original, even one that looked the function up meanwhile and kept it.
 """
 
 import functools
+import gc
 import threading
 import types
 import weakref
@@ -44,6 +45,22 @@ def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
         finally:
             if vars(owner).get(name) is value:  # Otherwise a library has since made a patch of its own, to keep.
                 base.__delattr__(owner, name) if before is _ABSENT else base.__setattr__(owner, name, before)  # type: ignore[call-arg,arg-type]
+
+
+@contextmanager
+def claimed_class(kind: type, answer: Callable[[Any], type]) -> Iterator[None]:
+    """Has `answer` say what `__class__` is for the objects of `kind`, in all threads."""
+    # Setting that attribute would change the metaclass, and a __getattribute__ would slow every other read.
+    (members,) = gc.get_referents(vars(kind))
+    with LOCK:
+        members["__class__"] = property(answer)
+        kind.__doc__ = kind.__doc__  # Any assignment makes Python forget what it has looked up in the class.
+        try:
+            yield
+        finally:
+            removed = members.pop("__class__")  # kept alive until it is forgotten
+            kind.__doc__ = kind.__doc__
+            del removed
 
 
 @contextmanager

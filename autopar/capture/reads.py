@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
+from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
@@ -26,7 +27,9 @@ from autopar.capture.tables import MISSING, is_native, is_users, is_users_module
 from autopar.ir.graph import where
 from autopar.torch_private import untraced
 
-_REFLECTION = frozenset({"getattr", "hasattr", "vars", "__dict__", "__getattribute__", "asdict", "attrgetter"})
+# Code that names one of these may read any attribute.
+_REFLECTION = frozenset({"getattr", "hasattr", "vars", "__dict__", "__getattribute__", "attrgetter", "getmembers"})
+_REFLECTION |= {"asdict", "astuple", "repr", "format", "format_map", "dumps"}
 _EVERYTHING = frozenset({"__dict__", "__reduce_ex__", "__reduce__", "__getstate__"})  # reading one reads all attributes
 _SET_ATTRIBUTE, _ENVIRONMENT = nn.Module.__setattr__.__code__, type(os.environ).__getitem__.__code__
 # These look in an object's `__dict__` for their own ends, and not for the model's.
@@ -38,7 +41,8 @@ _NOTED_FUNCTIONS = {
     "seed": (torch.manual_seed, torch.seed, torch.cuda.manual_seed, torch.cuda.manual_seed_all, torch.cuda.seed),
     "get_rng_state": (torch.get_rng_state, torch.cuda.get_rng_state),
     "set_rng_state": (torch.set_rng_state, torch.cuda.set_rng_state),
-    "thread": (threading.Thread.start, ThreadPoolExecutor.submit),
+    "thread": (threading.Thread.start, ThreadPoolExecutor.submit, Connection.recv),
+    "environment": (type(os.environ).__iter__,),
 }
 _NOTED = {id(inspect.unwrap(each).__code__): kind for kind, functions in _NOTED_FUNCTIONS.items() for each in functions}
 
@@ -93,6 +97,7 @@ class Reads:
         self.modules: dict[int, dict[str, Any]] = {}  # those of them that are torch's modules
         self.python_modules: list[Any] = []  # those that were reached, which need not be in sys.modules
         self.mentioned: set[str] = set()
+        self.near_objects: set[str] = set()  # the names in any code, a library's too, that read one of `objects`
         self.environment: set[str] = set()
         self.code: dict[types.CodeType, str] = {}  # with the module in which it first ran
         self.assignments: dict[tuple[int, str], tuple[str, int]] = {}  # where a module's attribute was last set
@@ -151,6 +156,8 @@ class Reads:
         def get_attribute(value: Any, name: str) -> Any:
             table = known.get(id(value))
             if table is not None and name not in entries[id(table)][1] and self._listening():
+                if kind is not nn.Module and not (code := sys._getframe(1).f_code).co_filename.startswith(_BOOKKEEPERS):
+                    self.near_objects.update(code.co_names)
                 if name not in _EVERYTHING:
                     self.add(table, name, self._running[-1])
                 elif not sys._getframe(1).f_code.co_filename.startswith(_BOOKKEEPERS):

@@ -11,13 +11,14 @@ import sys
 import types
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from autopar.capture import patches
+from autopar.capture.annotations import TRACING
 from autopar.capture.tables import CACHED_FUNCTION, is_standard, is_users
 from autopar.torch_private import FunctionalTensor, is_parameter
 
@@ -32,10 +33,16 @@ def _users_caller() -> types.FrameType | None:
     return frame if is_users(frame.f_code.co_filename) else None
 
 
-def _get_attribute(number: Any, name: str) -> Any:
-    if name == "__class__" and _users_caller():  # isinstance() asks for this when the type does not match.
-        return SYMBOLS[type(number)]
-    return object.__getattribute__(number, name)
+@cache
+def _is_library(filename: str) -> bool:
+    return not is_users(filename) and not is_standard(filename)
+
+
+def _class_of(number: Any) -> type:
+    """`isinstance` and `match` ask for this when the type does not match, which in torch's code is very often."""
+    if _is_library(sys._getframe(1).f_code.co_filename) or not TRACING.get() or not _users_caller():
+        return type(number)
+    return SYMBOLS[type(number)]
 
 
 def _text(original: Callable[..., str], name: str, number: Any, *args: Any) -> str:
@@ -71,7 +78,7 @@ def _to_list(tensor: Tensor) -> Any:
 def plain_numbers() -> Iterator[None]:
     with ExitStack() as stack:
         for kind in SYMBOLS:
-            stack.enter_context(patches.swapped(kind, "__getattribute__", _get_attribute))
+            stack.enter_context(patches.claimed_class(kind, _class_of))
             for name in ("__repr__", "__format__"):
                 stack.enter_context(patches.patched(kind, name, partial(_text, getattr(kind, name), name)))
         stack.enter_context(patches.patched(torch.SymInt, "__hash__", partial(_hash, torch.SymInt.__hash__)))

@@ -254,13 +254,13 @@ class State:
                     f"{place} draws from {kind} random generator, and a program would repeat that one draw. "
                     "Use torch.rand with torch.where, or draw outside forward and pass the result in."
                 )
-        for value, before, name in self._opaque:
-            self._check_opaque(value, before, name)
-        if place := self.reads.calls.get("thread"):
+        if "thread" in self.reads.calls:
             raise CaptureError(
-                f"{place} hands work to another thread, where a trace sees nothing. Call the function directly, or "
-                "outside forward."
+                f"{self.reads.calls['thread']} hands work to another thread or process, where a trace sees nothing. "
+                "Call the function directly, or outside forward."
             )
+        for opaque in self._opaque:
+            self._check_opaque(*opaque)
         for array, before, name in self._arrays:
             if array.tobytes() != before.tobytes():
                 raise CaptureError(
@@ -269,13 +269,14 @@ class State:
                 )
 
     def _check_opaque(self, value: Any, before: bytes | None, name: str) -> None:
-        place = self.reads.place_of({name})
+        place = self.reads.place_of({name}) or "The forward"
         if before is not None and snapshot(value) != before:
             raise CaptureError(
-                f"{place or 'The forward'} changes {name!r}, which a compiled program would not do again. "
+                f"{place} changes {name!r}, which a compiled program would not do again. "
                 "Keep the value in a buffer, or change it outside forward."
             )
-        if before is None and place and may_be_read(value, self.reads.mentioned):
+        names = self.reads.mentioned | self.reads.near_objects
+        if before is None and name in names and may_be_read(value, names):
             kind = type(value)
             what = "advances the iterator" if isinstance(value, Iterator) else f"reads the {kind.__name__} in"
             raise CaptureError(
@@ -298,6 +299,16 @@ class State:
                 "draws do not come from it. To use a mask twice, draw it once and keep it; to recompute, use "
                 "torch.utils.checkpoint."
             )
+
+    def holders(self, tensor: Tensor) -> list[str]:
+        """The names under which the traced code could still find a lent tensor, of those that it read."""
+        entries, names = self.reads.entries, []
+        for (holder, key), real in self._loans.items():
+            table = self._tables[holder]
+            read = holder not in entries or key in entries[holder][1]
+            if real == id(tensor) and read and contents(table.holder).get(key) is self._lent[real]:
+                names.append(table.name or str(key))
+        return names
 
     def arrays(self) -> list[tuple[np.ndarray, str]]:
         """Those that were reached, with their names."""

@@ -38,11 +38,19 @@ _FOLDERS = tuple(os.path.dirname(importlib.import_module(name).__file__ or "") +
 _CAPTURE = os.path.dirname(__file__)  # During a trace, its functions stand in the user's classes.
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
-VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 # What these hold is no input of a model, or is watched in another way.
 _INERT = (logging.Filterer, logging.LoggerAdapter, logging.Manager, threading.Thread, io.IOBase, type(os.environ))
 _INERT_HOMES = ("autopar", "sympy", "mpmath", "typing", "torch", "numpy", "importlib", "_frozen_importlib", "inspect")
-_OPEN_HOMES = ("torch.nn", "torch.distributions", "torch.optim", "torch.amp", "torch.utils.data", "torch.ao")
+_OPEN_HOMES: tuple[str, ...] = (
+    "torch.nn",
+    "torch.distributions",
+    "torch.optim",
+    "torch.amp",
+    "torch.utils.data",
+    "torch.ao",
+)
+_OPEN_HOMES += ("numpy.polynomial", "numpy.ma", "numpy.lib")
 _WITHOUT_ATTRIBUTES = (types.FunctionType, types.MethodType, type, staticmethod, classmethod, CACHED_FUNCTION)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
@@ -137,15 +145,15 @@ def is_native(cls: type) -> bool:
 
 @functools.cache
 def is_inert(kind: type) -> bool:
-    """Whether objects are machinery that no result depends on: loggers, ops, process groups, type annotations."""
+    """Whether objects are machinery that no result depends on: loggers, files, ops, process groups, annotations."""
     home = str(kind.__module__)
     ours = home.partition(".")[0] in _INERT_HOMES and not home.startswith(_OPEN_HOMES)
-    return ours or issubclass(kind, _INERT)
+    return ours or (issubclass(kind, _INERT) and not issubclass(kind, io.StringIO | io.BytesIO))
 
 
 def has_state(value: Any) -> bool:
     """Whether an object's attributes are the user's business."""
-    kind = type(value)
+    kind: Any = type(value)
     return not is_inert(kind) and not issubclass(kind, (Tensor, nn.Module, types.ModuleType, *GENERATORS))
 
 
@@ -191,7 +199,7 @@ def _parts(value: Any, name: str, ran: Callable[[types.CodeType], bool]) -> Iter
     elif isinstance(value, staticmethod | classmethod) or is_wrapper(value):
         held = [value.__wrapped__]
     elif isinstance(value, type):
-        held = value.__bases__
+        held = *value.__bases__, type(value)
     elif isinstance(value, weakref.ref):
         held = [value()]
     elif isinstance(value, contextvars.ContextVar):
@@ -232,7 +240,7 @@ def walk(
                 pending += [Found(target, name), Found(weakref.ref(target), name)]
             continue
         if isinstance(value, type):
-            if not is_users_module(value.__module__):
+            if not is_users_module(str(value.__module__)) or is_native(value):
                 continue
             named = True
         seen[id(value)] = value
@@ -244,6 +252,8 @@ def walk(
                     wanted = ran(item.__code__)
                 else:
                     wanted = not special and (not named or follow(key))
+                if type(key) not in SCALARS:
+                    pending.append(Found(key, name))
                 if type(item) not in SCALARS and wanted:
                     pending.append(Found(item, str(key) if named else name))
         yield Found(value, name, named)

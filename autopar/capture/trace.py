@@ -304,6 +304,11 @@ class Tracer:
             check_unshared((source, name), self.real, self._made_at(node))
             if source is Source.BUFFER:
                 self._check_no_views(name, self._made_at(node))
+                if now is not tensor and (others := self.state.holders(self.real[source, name])):
+                    raise CaptureError(
+                        f"{self._made_at(node)} replaces the buffer {name!r}, while {others[0]!r} keeps the old one, "
+                        "and a program cannot keep the two apart. Make that a clone, or write the buffer with copy_()."
+                    )
             changed[source.value, name] = node
         for real, tensor, first in self.functional.outside.values():
             if self._node(tensor) is not first:

@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from autopar.capture.memory import same_values
 from autopar.capture.opaque import LOCKS, is_opaque, may_be_read, snapshot
 from autopar.capture.reads import Reads
-from autopar.capture.tables import MISSING, REGISTERED, Slots, contents, is_data, is_table, walk
+from autopar.capture.tables import MISSING, REGISTERED, Slots, contents, is_data, is_table, is_users_module, walk
 from autopar.torch_private import global_module_hooks
 
 _REMEMBERED = 16
@@ -133,7 +133,8 @@ class Guard:
         elif not table:
             self._empty.append(table)
         else:
-            for view in (dict.keys(table), dict.values(table)) if isinstance(table, dict) else (table,):
+            base: Any = collections.OrderedDict if isinstance(table, collections.OrderedDict) else dict
+            for view in (base.keys(table), base.values(table)) if isinstance(table, dict) else (table,):
                 self._whole.append(view)
                 self._lengths.append(len(view))
                 self._items += self._held(view)
@@ -161,7 +162,11 @@ class Guard:
             roots += [table[name] for name in names if name in table]
         used = reads.mentioned.union(*(names for _, names in reads.entries.values()))
         for value, _, named in _flat(walk(root, seen, follow=reads.follows, ran=reads.ran) for root in roots):
-            if is_opaque(value) and may_be_read(value, reads.mentioned) and snapshot(value) is not None:
+            if (
+                is_opaque(value)
+                and may_be_read(value, reads.mentioned | reads.near_objects)
+                and snapshot(value) is not None
+            ):
                 self._add_call(snapshot, value)
             if isinstance(value, type):
                 self.add_entries(value, filter(used.__contains__, contents(value)))
@@ -180,6 +185,8 @@ class Guard:
             self._add_call(operator.call, getattr(torch, name))
         for name in reads.environment:
             self._add_call(os.getenv, name)
+        if "environment" in reads.calls:
+            self._add_call(list, os.environ)
         for tensor in values:
             self.add_values(tensor)
 
@@ -198,8 +205,16 @@ class Guard:
         elif isinstance(value, Tensor) and id(value) not in self._weights:
             self._add_call(_outside_of, value)
             self.add_entries(vars(value), filter(reads.mentioned.__contains__, vars(value)))
-        elif isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:  # Its reads are not recorded.
-            self.add_entries(vars(value), [name for name in reads.mentioned & vars(value).keys() if name[:2] != "__"])
+        elif isinstance(value, torch.Generator) and "initial_seed" in reads.mentioned:
+            self._add_call(torch.Generator.initial_seed, value)
+        elif isinstance(value, types.ModuleType):
+            # Reads are recorded on the user's plain modules alone. Of the others, the data that code names counts.
+            table = vars(value)
+            if type(value) is not types.ModuleType or not is_users_module(table.get("__name__")):
+                names = [name for name in reads.mentioned & table.keys() if name[0] != "_" and is_data(table[name])]
+                self.add_entries(table, names)
+                for inner in filter(is_table, map(table.get, names)):
+                    self.add_table(inner)
 
 
 def _is_gone(reference: weakref.ref[Any]) -> bool:

@@ -7,7 +7,9 @@ import ctypes
 import enum
 import functools
 import gc
+import io
 import logging
+import multiprocessing
 import queue
 import re
 import sqlite3
@@ -111,6 +113,27 @@ STATES = {
     "an array of objects": (objects, None, lambda a: a[0].epoch, lambda a, n: set_epoch(a[0], n)),
     "a C array": (lambda: array.array("d", [0]), None, lambda a: a[0], set_item(0)),
     "a C number": (ctypes.c_double, None, lambda c: c.value, lambda c, n: setattr(c, "value", n)),
+    "a number shared between processes": (
+        lambda: multiprocessing.Value("d"),
+        None,
+        lambda c: c.value,
+        lambda c, n: setattr(c, "value", n),
+    ),
+    "an event between processes": (
+        multiprocessing.Event,
+        None,
+        lambda e: 1 + e.is_set(),
+        lambda e, n: n > 1 and e.set(),
+    ),
+    "text in memory": (io.StringIO, None, lambda text: len(text.getvalue()), lambda text, n: text.write("a")),
+    "an object in a set": (Trainer, lambda t: weakref.WeakSet([t]), lambda held: next(iter(held)).epoch, set_epoch),
+    "a formatted attribute": (types.SimpleNamespace, None, lambda held: int(repr(held)[-2]), set_epoch),
+    "an order": (
+        lambda: collections.OrderedDict(a=1, b=2),
+        None,
+        lambda d: next(iter(d.values())),
+        lambda d, n: d.move_to_end(next(iter(d))),
+    ),
     "tolist()": (ONE, None, lambda t: t.tolist()[0], fill),
     "numpy()": (ONE, None, lambda t: float(t.numpy()[0]), fill),
     "a list of tensors": (lambda: ONE()[0], None, lambda t: torch.tensor([t]), fill),
@@ -252,6 +275,16 @@ def viewed(view):
     return Middle(forward, {"counts": counts}, view=view(counts))
 
 
+def replaced():
+    def forward(self, x):
+        self.mean = self.mean + 1
+        return x * self.initial
+
+    middle = Middle(forward, {"mean": ONE()})
+    middle.initial = middle.mean
+    return middle
+
+
 def writes_bytes(self, x):
     self.raw[0] += 1
     return x * self.raw[0]
@@ -267,6 +300,7 @@ REFUSED = {
     "a write to a C object": (lambda: Middle(writes_bytes, raw=bytearray(1)), "changes 'raw'"),
     "a view of a written buffer": (lambda: viewed(lambda x: x[:2]), "counts', and 'view' is a view"),
     "an array on a written buffer": (lambda: viewed(torch.Tensor.numpy), "counts', and 'view' is a view"),
+    "a replaced buffer that is still held": (replaced, "'initial' keeps the old one"),
     "a rewritten array": (lambda: Middle(rewrites(torch.from_numpy)), r"torch.tensor\(array\)"),
 }
 
