@@ -9,7 +9,11 @@ import torch
 from torch import Tensor, fx
 
 from autopar.capture.constants import READS, Constants
+from autopar.capture.provenance import stack, users_line
 from autopar.capture.recorder import Recorder
+from autopar.capture.strides import overlaps_itself
+from autopar.errors import CaptureError
+from autopar.ir.graph import where
 from autopar.torch_private import (
     FunctionalTensor,
     FunctionalTensorMode,
@@ -41,6 +45,13 @@ def _short_cut(op: Any) -> str | None:
     return None if has_kernel(op, "Functionalize") and op is not aten._to_copy.default else _PURE
 
 
+@cache
+def _writes_to_first(op: Any) -> bool:
+    """To its elements: `t_` and the like change only sizes and strides."""
+    aliases = [argument.alias_info for argument in schema_of(op).arguments[:1]]
+    return torch.Tag.inplace_view not in op.tags and any(alias and alias.is_write for alias in aliases)
+
+
 def _unwrapped(argument: Any) -> Any:
     if type(argument) is FunctionalTensor:
         sync_functional(argument.elem)
@@ -56,6 +67,7 @@ class Functionalizer(FunctionalTensorMode):
         # for it, and the node that it began as.
         self.outside: dict[int, tuple[Tensor, Tensor, fx.Node]] = {}
         self._kinds: dict[int, str | None] = {}  # by id, as an op's hash is slow
+        self._viewed: dict[int, tuple[Tensor, Tensor]] = {}  # by id, each view with the tensor that it was taken from
         # Set here and not on the class, where torch would wrap it in checks for Dynamo, which is not running.
         self.__torch_dispatch__ = self._dispatch  # type: ignore[method-assign,assignment]
 
@@ -73,7 +85,11 @@ class Functionalizer(FunctionalTensorMode):
         sys.settrace(None)
         try:
             result = self._short(kind, op, args, kwargs) if kind else None
-            return self._long(op, classes, args, kwargs) if result is None else result
+            result = self._long(op, classes, args, kwargs) if result is None else result
+            if op.is_view and type(args[0]) is FunctionalTensor:
+                views = result if isinstance(result, list | tuple) else [result]
+                self._viewed.update({id(x.elem): (x.elem, args[0].elem) for x in views if x.elem is not args[0].elem})
+            return result
         finally:
             sys.settrace(watcher)
 
@@ -84,10 +100,23 @@ class Functionalizer(FunctionalTensorMode):
                 return aten._assert_async.msg((args[0] == 0).all(), message)
         if op in READS and (value := self.constants.evaluate(op, args, self.node)) is not None:
             return value
+        if _writes_to_first(op) and type(args[0]) is FunctionalTensor:
+            self._check_write(op, args[0].elem)
         result = super().__torch_dispatch__(op, classes, args, kwargs)
         if op is aten.rand.default:
             self.constants.uniform.add(self.node(result))
         return result
+
+    def _check_write(self, op: Any, x: Tensor) -> None:
+        """Functionalization takes the copies of an element for separate ones, and adds up their changes."""
+        while not overlaps_itself(x):
+            if id(x) not in self._viewed:
+                return
+            x = self._viewed[id(x)][1]
+        raise CaptureError(
+            f"{where('', users_line(stack()))} writes with {op.overloadpacket.__name__} to a tensor whose elements "
+            "share memory, as after expand() or unfold(). Clone it first, or write to the tensor that it was made from."
+        )
 
     def _short(self, kind: str, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if kind is _VIEW and type(args[0]) is FunctionalTensor and not any(isinstance(x, Tensor) for x in args[1:]):
