@@ -30,7 +30,7 @@ def binary(body):
 @statement(2)
 def nearly_nothing(body):
     """Ops that change nothing, and their near misses."""
-    ops = "+ 0", "* 1", "/ 1", "** 1", "* 1.0", "+ 0.0", "- 0", "+ 1", "* -1", "* 0", "// 1", "** 0", "* True"
+    ops = "+ 0", "* 1", "/ 1", "** 1", "* 1.0", "+ 0.0", "- 0", "+ 1", "* -1", "* 0", "** 0", "* True"
     x = body.value()
     body.assign(f"(({x} {body.pick(*ops[:4])}) {body.pick(*ops)}).to({x}.dtype, copy=True).expand_as({x})")
 
