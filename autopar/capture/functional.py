@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, fx
 
 from autopar.capture.constants import READS, Constants
+from autopar.capture.overlap import overlaps_itself
 from autopar.capture.provenance import stack, users_line
 from autopar.capture.recorder import Recorder
-from autopar.capture.strides import overlaps_itself
 from autopar.errors import CaptureError
 from autopar.ir.graph import where
 from autopar.torch_private import (

@@ -14,7 +14,6 @@ from torch.fx.experimental.proxy_tensor import (
     get_proxy_slot,
     set_proxy_slot,
 )
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -24,19 +23,6 @@ def _is_itself(x: Tensor, size: Sequence[int], stride: Sequence[int], offset: in
     """Whether the view has the elements of `x`, in their order."""
     kept = [[pair for pair in zip(*layout) if pair[0] != 1] for layout in ((x.shape, x.stride()), (size, stride))]
     return offset in (None, x.storage_offset()) and kept[0] == kept[1]
-
-
-def overlaps_itself(x: Tensor) -> bool:
-    """Whether two elements may share memory. With symbolic sizes it only finds broadcasts, and adds no guard."""
-    layout = [(step, size) for step, size in zip(x.stride(), x.shape) if not statically_known_true(size == 1)]
-    if not all(type(number) is int for pair in layout for number in pair):
-        return any(statically_known_true(step == 0) and statically_known_true(size > 1) for step, size in layout)
-    reach = 0
-    for step, size in sorted(layout):
-        if step <= reach:
-            return x.numel() > 0
-        reach += (size - 1) * step
-    return False
 
 
 def _memory_order(strides: Sequence[int]) -> list[int]:
