@@ -166,7 +166,7 @@ def control_flow(body):
     loop = f"lambda i, x: i < {flag}, lambda i, x: (i + 1, {layer}(x).tanh())"
     body.assign(
         body.pick(
-            f"torch.cond({flag} > 1, {branches}, ({x}.contiguous(),))",
-            f"torch.while_loop({loop}, (torch.tensor(0), {x}.contiguous()))[1]",
+            f"torch.cond({flag} > 1, {branches}, ({x}.clone(),))",
+            f"torch.while_loop({loop}, (torch.tensor(0), {x}.clone()))[1]",
         )
     )
