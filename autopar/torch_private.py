@@ -47,6 +47,7 @@ def under_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+CHECK_WITH = torch, "_check_with"  # what torch._check and its relatives call
 FX_TRACING_FLAG = torch.fx._symbolic_trace, "_is_fx_tracing_flag"
 
 
@@ -107,6 +108,7 @@ def inductor_compile(module: torch.fx.GraphModule, examples: list[torch.Tensor])
 
 _FUNCTIONALIZE = torch._C.DispatchKey.Functionalize
 to_functional, from_functional = torch._to_functional_tensor, torch._from_functional_tensor
+is_functional = torch._is_functional_tensor
 share_storage = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from autopar.capture.patches import patched
 from autopar.errors import CaptureError
-from autopar.torch_private import FunctionalTensor, tree_leaves, tree_map_only, untraced
+from autopar.torch_private import FunctionalTensor, is_functional, tree_leaves, tree_map_only, untraced
 
 # These read a tensor's memory without an op, so no mode sees them.
 _READERS = ("tolist", "numpy", "__repr__", "__dlpack__")
@@ -26,8 +26,9 @@ def same_values(first: Tensor, second: Tensor) -> bool:
 
 
 def _is_real(value: Any) -> bool:
-    traced = type(value) is FunctionalTensor or hasattr(value, "fake_mode")
-    return isinstance(value, Tensor) and not traced and not value.is_meta
+    if not isinstance(value, Tensor) or type(value) is FunctionalTensor or hasattr(value, "fake_mode"):
+        return False
+    return not is_functional(value) and not value.is_meta
 
 
 class Memory:

@@ -246,6 +246,8 @@ class Reads:
                         self.record_python_module(module)
             return on_aside
 
+        with untraced():  # Its first use imports modules, and each import from here on uses it.
+            pass
         previous, self._running = sys.gettrace(), running
         with ExitStack() as self._patches:
             for kind in self._classes:

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from autopar.capture import patches
 from autopar.capture.annotations import TRACING
 from autopar.capture.tables import CACHED_FUNCTION, is_standard, is_users
-from autopar.torch_private import FunctionalTensor, is_parameter
+from autopar.torch_private import CHECK_WITH, FunctionalTensor, is_parameter
 
 SYMBOLS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
@@ -74,6 +74,17 @@ def _to_list(tensor: Tensor) -> Any:
     return [_to_list(row) for row in tensor] if tensor.ndim else tensor.item()
 
 
+def _check(original: Callable[..., None], error_type: type, cond: Any, message: Any = None) -> None:
+    """Traced, `torch._check` only assumes what it is told about data. The user's is made when the program runs."""
+    caller: Any = sys._getframe(1)
+    while caller.f_code.co_filename in (torch.__file__, patches.__file__):
+        caller = caller.f_back
+    if type(cond) is torch.SymBool and not cond.node.has_hint() and is_users(caller.f_code.co_filename):
+        holds = torch.scalar_tensor(cond, dtype=torch.bool)  # type: ignore[arg-type]
+        torch.ops.aten._assert_async.msg(holds, f"{error_type.__name__}: {message() if message else 'a check failed'}")
+    original(error_type, cond, message)
+
+
 @contextmanager
 def plain_numbers() -> Iterator[None]:
     with ExitStack() as stack:
@@ -83,6 +94,7 @@ def plain_numbers() -> Iterator[None]:
                 stack.enter_context(patches.patched(kind, name, partial(_text, getattr(kind, name), name)))
         stack.enter_context(patches.patched(torch.SymInt, "__hash__", partial(_hash, torch.SymInt.__hash__)))
         stack.enter_context(patches.patched(FunctionalTensor, "tolist", _to_list))
+        stack.enter_context(patches.patched(*CHECK_WITH, partial(_check, getattr(*CHECK_WITH))))
         yield
 
 

@@ -4,9 +4,11 @@ import contextlib
 import functools
 import json
 import numbers
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -187,6 +189,23 @@ def test_a_module_first_imported_by_a_trace_is_as_if_imported_before(tmp_path, m
     assert len(module.graphs) == 2 and not module.is_compiling()
 
 
+PRINTS = """
+import torch
+from tests.capture.toys import Around, Middle, assert_alike
+
+def forward(self, x):
+    print(self.scale, x, f"{x.sum()}")
+    return x * self.scale
+
+assert assert_alike(lambda: Around(Middle(forward, scale=torch.tensor(2.0)))).compiles == 1
+"""
+
+
+def test_printing_tensors_in_the_first_trace_of_a_process():
+    """torch imports some of its own modules on first use."""
+    subprocess.run([sys.executable, "-c", PRINTS], check=True, cwd=Path(__file__).parents[2])
+
+
 class Settings:
     scale = 2
 
@@ -275,6 +294,20 @@ def test_an_assertion_in_a_loop_is_checked(function):
     assert model.step(x).isfinite()
     x[-1] = 1e5
     with pytest.raises(autopar.Error, match=f"check in module 'middle' at {__file__}:.*too large"):
+        model.step(x)
+
+
+def checks(x):
+    torch._check(x.abs().max().item() < 50, lambda: "too large")
+    return x.sin()
+
+
+@pytest.mark.parametrize("function", [lambda self, x: checks(x), in_while_loop(lambda i, h: checks(h))])
+def test_a_check_on_a_number_from_data(function):
+    model, x = autopar.compile(Around(Middle(function)), autopar.FakeMesh(dp=2)), batch()
+    assert model.step(x).isfinite()
+    x[-1] = 1e5
+    with pytest.raises(autopar.Error, match=f"module 'middle' at {__file__}:.*too large"):
         model.step(x)
 
 
