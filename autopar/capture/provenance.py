@@ -20,7 +20,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from autopar.capture.patches import patched, swapped
 from autopar.capture.tables import is_users
-from autopar.torch_private import CHECKPOINT_GENERATORS, next_sequence_number
+from autopar.torch_private import CHECKPOINT_GENERATORS, FunctionalTensor, next_sequence_number, version_of
 
 
 class Tag(NamedTuple):
@@ -55,6 +55,30 @@ def stack() -> Iterator[tuple[Any, int]]:
     while frame is not None:
         yield frame, frame.f_lineno
         frame = frame.f_back
+
+
+@contextmanager
+def _saving_apart() -> Iterator[None]:
+    """Eager mode recomputes what a checkpoint saves, so a write after the region must not reach it."""
+    saved: list[tuple[Any, int]] = []
+
+    def pack(x: torch.Tensor) -> int:
+        saved.append((x, version_of(x)))
+        return len(saved) - 1
+
+    def unpack(index: int) -> torch.Tensor:
+        x, version = saved[index]
+        if version_of(x) != version:  # With hooks, autograd leaves this check to them.
+            raise RuntimeError("a checkpointed function writes in place to a tensor that its backward pass needs")
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        yield
+    # Not when they are saved: rrelu saves its noise first, and then fills it.
+    for index, (x, version) in enumerate(saved):
+        if type(x) is FunctionalTensor and version_of(x) == version:
+            apart = FunctionalTensor.to_functional(x.from_functional())
+            saved[index] = apart, version_of(apart)
 
 
 class Provenance:
@@ -109,7 +133,8 @@ class Provenance:
 
     def _region(self, *args: Any, **kwargs: Any) -> Iterator[None]:
         outer, self._checkpoint = self._checkpoint, self._checkpoint or next(self._checkpoints)
-        yield
+        with _saving_apart():
+            yield
         self._checkpoint = outer
 
     def _reentrant(self, function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -81,7 +82,8 @@ def watch_arguments(arguments: Mapping[str, Any], place_of: Callable[[set[str]],
     dict that is returned.
     """
     found = [(name, each.value) for name, tree in arguments.items() for each in walk(tree, {})]
-    tables = [(name, table, contents(table)) for name, table in found if isinstance(table, dict | list | set)]
+    found += [(name, vars(x)) for name, x in found if isinstance(x, Tensor)]
+    tables = [(name, table, contents(table)) for name, table in found if isinstance(table, dict | list | set | deque)]
 
     def check(output: Any) -> None:
         for name, table, before in tables:

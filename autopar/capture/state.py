@@ -221,6 +221,8 @@ class State:
                 continue
             if module is not None and table.holder is module._buffers and loan:
                 continue
+            if table.holder is self._buffers_of(change) and key not in module._non_persistent_buffers_set:  # type: ignore[union-attr]
+                raise self._new_buffer(change)
             brings_weights = isinstance(value, nn.Module) and any(id(x) not in lent for x in value.parameters())
             if module is not None and (table.holder is module._parameters or brings_weights):
                 raise CaptureError(
@@ -349,13 +351,22 @@ class State:
         for change in changes if plain else ():
             put(change.table.holder, {change.key: change.value})
         for change in stashes:
-            if change.table.holder is not self._buffers_of(change):
-                message = (
-                    f"{self.place(change)} leaves a tensor in {change.name!r}, but a compiled program keeps none "
-                    "there. Return it from forward, use it in loss_fn or metrics, or copy it into a buffer."
-                )
-                put(change.table.holder, {change.key: _withheld(change.value, Unavailable(message))})
+            if change.table.holder is self._buffers_of(change):
+                raise self._new_buffer(change)
+            message = (
+                f"{self.place(change)} leaves a tensor in {change.name!r}, but a compiled program keeps none "
+                "there. Return it from forward, use it in loss_fn or metrics, or copy it into a buffer."
+            )
+            put(change.table.holder, {change.key: _withheld(change.value, Unavailable(message))})
         return plain and bool(changes)
+
+    def _new_buffer(self, change: Change) -> CaptureError:
+        """Only a non-persistent buffer that caches a constant may be made in forward: nobody can miss it."""
+        return CaptureError(
+            f"{self.place(change)} gives the buffer {change.name!r} its first value, but a compiled program can only "
+            "update buffers that have one. Give it a tensor of its shape before the step, or call the model once "
+            "before compile()."
+        )
 
     def _buffers_of(self, change: Change) -> Any:
         _, module = self.owners.get(id(change.table.holder), ("", None))

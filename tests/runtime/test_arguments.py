@@ -172,6 +172,13 @@ def test_arguments_that_print_or_compare_alike_are_told_apart():
     step_both(*models, floats(4, 3), array)
 
 
+@pytest.mark.parametrize("store", [lambda x, queue: queue.append(1), lambda x, queue: setattr(x, "seen", True)])
+def test_what_the_forward_stores_in_an_argument_is_not_lost(store):
+    model, _ = both(lambda f, x, queue: (store(x, queue), f(x).sum())[1])
+    with pytest.raises(autopar.Error, match="in its argument"):
+        model.step(floats(4, 3), collections.deque())
+
+
 def test_one_tensor_passed_twice_is_itself():
     def function(f, a, b):
         a.mul_(2)

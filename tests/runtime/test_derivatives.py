@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 import autopar
 from tests.reference import assert_close
@@ -91,6 +92,8 @@ def test_a_second_derivative_of_ctc_loss_raises():
 
 PRODUCERS = {
     "attention": lambda f, x: F.scaled_dot_product_attention(*[f(x)] * 3),
+    "checkpoint": lambda f, x: checkpoint(lambda y: f(y).tanh(), f(x), use_reentrant=False),
+    "reentrant checkpoint": lambda f, x: checkpoint(lambda y: f(y).tanh(), f(x), use_reentrant=True),
 }
 
 
@@ -106,6 +109,12 @@ def test_a_result_may_be_written_in_place(producer):
         reference(x).backward()
     model.step(x)
     assert_close(model.linear.weight.grad, reference.linear.weight.grad, "gradient", 1e-9)
+
+
+def test_a_write_to_a_saved_tensor_inside_a_checkpoint_still_raises():
+    model, _ = both(lambda f, x: checkpoint(lambda y: f(y).tanh().add_(1), x, use_reentrant=False).sum())
+    with pytest.raises(autopar.Error, match="writes in place"):
+        model.step(floats(4, 3))
 
 
 class Contrast(nn.Module):

@@ -123,9 +123,18 @@ class Lazy(Pair):
         return super().forward(x)
 
 
-def test_a_buffer_first_set_in_forward_from_the_batch_is_refused():
-    with pytest.raises(autopar.Error, match=r"test_weights\.py:\d+.*'shift'"):
-        autopar.compile(Lazy(lambda x: x.mean(0)), autopar.FakeMesh(dp=2)).step(X)
+@pytest.mark.parametrize("make", [lambda x: x.mean(0), lambda x: torch.arange(4.0).double()])
+def test_a_buffer_first_set_in_forward_is_refused_with_advice_that_works(make):
+    with pytest.raises(autopar.Error, match=r"test_weights\.py:\d+ gives the buffer 'shift' its first value"):
+        autopar.compile(Lazy(make), autopar.FakeMesh(dp=2)).step(X)
+    (model := Lazy(make))(X)
+    assert_trains_alike(model, autopar.FakeMesh(dp=2), (X + 1,), search="exact")
+
+
+def test_a_non_persistent_buffer_may_cache_a_constant():
+    eager, model = (Lazy(lambda x: torch.arange(4.0).double()) for _ in range(2))
+    model.register_buffer("shift", None, persistent=False)
+    assert_close(autopar.compile(model, autopar.FakeMesh(dp=2)).step(X), eager(X).detach())
 
 
 def test_compile_inside_deferred_init_is_refused():
