@@ -2,6 +2,7 @@
 
 import argparse
 import faulthandler
+import gc
 import itertools
 import logging
 import multiprocessing
@@ -23,6 +24,8 @@ LEAST_MATCHES = 0.85  # as a share: a compiler that refused everything would giv
 
 
 def check(seed):
+    if seed % 25 == 0:
+        gc.collect()  # A compile counts its objects as old, so Python would not free the earlier programs by itself.
     reach.forget()
     return outcomes.run(programs.generate(seed), reach.confirm), reach.REACHED
 
