@@ -237,6 +237,6 @@ LazyGraphModule = _LazyGraphModule  # generates its code when that is first aske
 CHECKPOINT_GENERATORS = "_checkpoint_without_reentrant_generator", "_checkpoint_without_reentrant_generator_impl"
 
 
-def recomputing() -> bool:
-    """Whether a backward pass is running forward code again, which it does with gradients turned on."""
-    return torch._C._current_graph_task_id() != -1 and torch.is_grad_enabled()
+def current_backward_pass() -> int:
+    """The number of the backward pass that this thread is in, or -1."""
+    return torch._C._current_graph_task_id()

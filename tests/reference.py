@@ -84,7 +84,7 @@ def assert_trains_alike(model, mesh, args=(), kwargs=None, target=None, steps=3,
     """
     kwargs, reference = kwargs or {}, copy.deepcopy(model)
     fields = {name: options.pop(name) for name in list(options) if name in autopar.Strategy.model_fields}
-    options.setdefault("strategy", autopar.Strategy(**{"search": "none"} | fields))
+    options.setdefault("strategy", autopar.Strategy(**fields))
     compiled = autopar.compile(model, mesh, **options)
     optimizers = [torch.optim.SGD(each.parameters(), lr=0.05) for each in (reference, compiled)]
     for _ in range(steps):

@@ -65,7 +65,8 @@ def cross_entropy(
     )
     if not usual:
         return F.cross_entropy(input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing)
-    x = input.to(torch.promote_types(input.dtype, torch.float32))
+    # A copy, which the graph drops: torch does not save the logits, so the model may overwrite them afterwards.
+    x = input.to(torch.promote_types(input.dtype, torch.float32), copy=True)
     counted = target != ignore_index
     target = torch.where(counted, target, 0)
     highest = x.detach().amax(dim, keepdim=True)

@@ -134,6 +134,12 @@ def _lstm(*args: Any, **kwargs: Any) -> Any:
         return torch.lstm(*args, **kwargs)
 
 
+def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Switched off, it returns its input itself, which a later write then reaches. Traced, torch's returns a copy."""
+    off = isinstance(p, int | float) and (p == 0 or (0 <= p <= 1 and not training))
+    return input if off else F.dropout(input, p, training, inplace)
+
+
 OVERRIDES: dict[Callable[..., Any], Callable[..., Any]] = {
     _native_attention: _attention,
     torch.ops.aten.scaled_dot_product_attention: _attention,
@@ -144,6 +150,8 @@ OVERRIDES: dict[Callable[..., Any], Callable[..., Any]] = {
     F.gaussian_nll_loss: gaussian_nll_loss,
     is_all_true: _validate,
     F.one_hot: _one_hot,
+    F.dropout: _dropout,
+    torch.dropout: lambda input, p, train: _dropout(input, p, train),
     F.embedding_bag: _embedding_bag,
     torch.lstm: _lstm,
 }

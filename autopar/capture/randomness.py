@@ -13,7 +13,7 @@ import torch
 
 from autopar.rules.pointwise import checked
 from autopar.rules.random import random_bits, sample
-from autopar.torch_private import named_arguments, recomputing
+from autopar.torch_private import current_backward_pass, named_arguments
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -41,10 +41,12 @@ class Randomness:
 
     def __init__(self) -> None:
         self._streams = itertools.count()
+        self._outer_pass = current_backward_pass()  # the caller's backward() may be what asks for this trace
 
     def _stream(self) -> int:
         # Restoring torch's generator would not bring back a hashed draw.
-        _require(not recomputing(), "to run once, not again in a backward pass. Recompute with torch.utils.checkpoint")
+        recomputing = current_backward_pass() != self._outer_pass and torch.is_grad_enabled()
+        _require(not recomputing, "to run once, not again in a backward pass. Recompute with torch.utils.checkpoint")
         return next(self._streams)
 
     def bits(self, shape: Sequence[Any], wide: bool = False) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from autopar.capture.assertions import passing_outcome, raised_text
 from autopar.capture.memory import CONSTRUCTORS, Memory
+from autopar.capture.overlap import overlaps_itself
 from autopar.capture.overrides import Overrides
 from autopar.capture.tables import MISSING, contents, is_users, is_users_module, walk
 from autopar.errors import CaptureError
@@ -40,6 +41,11 @@ def check_traceable(source: Source, name: str, tensor: Tensor) -> None:
 
 def check_unshared(written: tuple[Source, str], tensors: Mapping[tuple[Source, str], Tensor], place: str) -> None:
     """A trace takes its tensors for separate ones, so it cannot show a write to one in another."""
+    if overlaps_itself(tensors[written]):
+        raise CaptureError(
+            f"{place} writes to the {written[0].value} {written[1]!r}, whose elements share memory, as after expand() "
+            "or unfold(). Clone it first, or do not write in place."
+        )
     for key, other in tensors.items():
         if key != written and key[0] is not Source.PARAMETER and _overlap(tensors[written], other):
             raise CaptureError(

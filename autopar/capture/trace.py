@@ -162,7 +162,7 @@ class Tracer:
         if source is Source.PARAMETER and dtype.is_floating_point:
             dtype = request.param_dtype or dtype
         if source is not Source.INPUT:
-            return torch.empty(tensor.shape, dtype=dtype, device=request.device)
+            return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=request.device)
         return torch.empty_strided(self.shapes.of(name), self.shapes.strides(name), dtype=dtype, device=request.device)
 
     def _traced(self, fakes: list[Tensor]) -> None:

@@ -38,7 +38,9 @@ def test_equals_one_device(model_type, sizes):
     example = build(model_type, batch=7, sequence=9, dtype=dtype)
     model, pins = prepared(example.model).to(dtype), PINS[model_type] if "tp" in sizes else {}
     mesh = autopar.FakeMesh(**sizes)
-    compiled = assert_trains_alike(model, mesh, kwargs=example.kwargs, shardings=pins, tolerance=2e-5, steps=2)
+    compiled = assert_trains_alike(
+        model, mesh, kwargs=example.kwargs, shardings=pins, tolerance=2e-5, steps=2, search="none"
+    )
     plan = compiled.plan
     assert model_type == "mixtral" or plan.fallbacks == []
     assert plan.tensors[model.main_input_name].spec[0] == ("dp" if "dp" in sizes else None)

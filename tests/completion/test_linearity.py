@@ -98,7 +98,7 @@ def test_gated_branches_share_one_all_reduce():
 
     model = Model(forward, gate=nn.Linear(4, 3), up=nn.Linear(4, 10), down=nn.Linear(10, 4))
     model.gate.requires_grad_(False)
-    plan = assert_trains_alike(model, FakeMesh(tp=2), (randn(5, 4),), steps=1, shardings=MEGATRON).plan
+    plan = assert_trains_alike(model, FakeMesh(tp=2), (randn(5, 4),), steps=1, shardings=MEGATRON, search="none").plan
     assert len(plan.collectives) == 1
 
 

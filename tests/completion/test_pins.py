@@ -35,7 +35,9 @@ def graph():
     ids=str,
 )
 def test_pins_hold_and_train(pins, expected):
-    model = assert_trains_alike(blocks(1), FakeMesh(dp=2, tp=2), (randn(5, 6, 4),), steps=1, shardings=pins)
+    model = assert_trains_alike(
+        blocks(1), FakeMesh(dp=2, tp=2), (randn(5, 6, 4),), steps=1, shardings=pins, search="none"
+    )
     context = model.executable.context
     context.validate()
     assert {name: spec(context, name) for name in pins | expected} == pins | expected

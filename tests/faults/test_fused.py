@@ -57,7 +57,9 @@ def attention(apart, heads, keys):
 
 
 def assert_two_reductions(model, ranks):
-    plan = assert_trains_alike(model, FakeMesh(tp=ranks), (randn(2, 3, 5),), steps=2, shardings=PINS).plan
+    plan = assert_trains_alike(
+        model, FakeMesh(tp=ranks), (randn(2, 3, 5),), steps=2, shardings=PINS, search="none"
+    ).plan
     assert [(c.kind, c.phase) for c in plan.collectives] == [("all_reduce", "forward"), ("all_reduce", "backward")]
 
 
@@ -102,7 +104,7 @@ def test_stock_phi3():
     config = Phi3Config(num_hidden_layers=1, num_attention_heads=4, num_key_value_heads=2, **sizes)
     pins = {"*qkv_proj.weight": ("tp", None), "*gate_up_proj.weight": ("tp", None), "*[on]_proj.weight": (None, "tp")}
     model, options = prepared(Phi3ForCausalLM(config)), {"shardings": pins, "tolerance": 1e-5}
-    plan = assert_trains_alike(model, FakeMesh(tp=2), kwargs=text_batch(2), **options).plan
+    plan = assert_trains_alike(model, FakeMesh(tp=2), kwargs=text_batch(2), search="none", **options).plan
     assert [collective.kind for collective in plan.collectives] == ["all_reduce"] * 4
 
 

@@ -60,7 +60,7 @@ def test_a_batch_that_does_not_divide(sizes):
 
 
 def test_layers_that_do_not_divide():
-    plan = assert_trains_alike(chain(10), FakeMesh(pp=4), (randn(8, 4),)).plan
+    plan = assert_trains_alike(chain(10), FakeMesh(pp=4), (randn(8, 4),), search="none").plan
     ranks = [plan.tensors[f"layers.{index}.weight"].process_mesh.process_ids[0] for index in range(10)]
     assert ranks == sorted(ranks) and sorted(map(ranks.count, range(4))) == [2, 2, 3, 3]
 

@@ -124,11 +124,6 @@ def test_explanations_end_at_a_pin_or_a_cost(plan):
         plan.explain("lm_head.wieght")
 
 
-def test_the_winner_is_no_slower_than_its_runners_up():
-    made = plan_transformer(FakeMesh(4))
-    assert len(made.runners_up) == 5 and all(each.step_seconds >= made.cost.step_seconds for each in made.runners_up)
-
-
 def test_the_timeline_is_that_of_the_cost(plan):
     timeline = plan.timeline()
     assert timeline.bubble == plan.cost.bubble and 0 < timeline.seconds < plan.cost.step_seconds

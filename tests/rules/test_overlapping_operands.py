@@ -24,4 +24,4 @@ class Windows(nn.Module):
 @pytest.mark.parametrize("part", PARTS)
 def test_a_write_to_one_window_leaves_the_others(part):
     x = torch.randn(4, 8, dtype=torch.float64)
-    assert_trains_alike(Windows(PARTS[part]), autopar.FakeMesh(dp=2), (x,), steps=1, search="exact")
+    assert_trains_alike(Windows(PARTS[part]), autopar.FakeMesh(dp=2), (x,), steps=1)
