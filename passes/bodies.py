@@ -10,13 +10,14 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from autopar.passes.emit import Program
 from torch import Tensor
 
 from autopar.ir.geometry import Coordinates, Grid
 from autopar.ir.graph import Graph
+from autopar.ir.instructions import Instruction, Received, Send
 from autopar.ir.layout import Size
-from autopar.ir.program import Instruction, Local
+from autopar.ir.program import Local
+from autopar.passes.emit import Program
 
 Nested = Callable[..., list[Any]]
 
@@ -25,9 +26,9 @@ class _Frame:
     """The `rank` of a nested program."""
 
     def __init__(self, rank: Any, arguments: Sequence[Any]) -> None:
-        self._rank, self.argument, self.results = rank, arguments.__getitem__, list[Any]()
+        self._rank, self.received, self.results = rank, arguments.__getitem__, list[Any]()
 
-    def returns(self, results: Sequence[Any]) -> None:
+    def send(self, results: Sequence[Any]) -> None:
         self.results = list(results)
 
     def __getattr__(self, name: str) -> Any:
@@ -48,13 +49,9 @@ class Body:
     @cached_property
     def program(self) -> Program:
         own = {local: replace(local) for local in self.arguments}
-        place = self.instructions[0].place if self.instructions else None
-        instructions = [Instruction("argument", (i,), {}, [own[x]], place) for i, x in enumerate(self.arguments)]  # type: ignore[arg-type]
+        instructions: list[Instruction] = [Received(i, results=[own[local]]) for i, local in enumerate(self.arguments)]
         # Copies take the results along, and leave the outer program's locals with their producers.
-        for instruction in (*self.instructions, Instruction("returns", (self.results,), {}, [], place)):  # type: ignore[arg-type]
-            own.update({local: replace(local) for local in instruction.results})
-            instructions.append(replace(instruction, results=[own[local] for local in instruction.results]))
-            instructions[-1].rewire(own.__getitem__)
+        instructions += [each.copied(each.place, own) for each in (*self.instructions, Send(self.results))]
         return Program(self.name, instructions, self.graph.device)
 
     def bind(self, grid: Grid, at: Coordinates) -> Nested:

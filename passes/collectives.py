@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from autopar.ir.graph import Op
+from autopar.ir.instructions import Compute, Instruction, Nested, Send, Unshard
 from autopar.ir.mesh import PIPELINE
-from autopar.ir.program import EVERYWHERE, LOOP, Instruction, Section
+from autopar.ir.program import EVERYWHERE, LOOP, Section
 from autopar.passes.lowered import Lowered
 
 
@@ -17,9 +18,6 @@ class CollectiveKind(enum.StrEnum):
     ALL_TO_ALL = "all_to_all"
     BROADCAST = "broadcast"
     SEND = "send"
-
-
-RESHARDS = frozenset({"all_reduce", "all_gather", "reduce_scatter", "all_to_all"})
 
 
 class Transfer(NamedTuple):
@@ -40,8 +38,8 @@ def transfers(lowered: Lowered) -> Iterator[Transfer]:
             calls = lowered.settings.gathers[groups[index].stage] if lowered.gathers_by_stage else 1
             yield from _gathers(lowered, rank, index, "parameters", calls)
     for instruction in lowered.instructions:
-        if isinstance(instruction.target, str):
-            yield from instruction_transfers(lowered, instruction)
+        if not isinstance(instruction, Compute):
+            yield from _transfers(lowered, instruction)
     for rank, buckets in lowered.buckets.items():
         for bucket in buckets:
             size = sum(map(lowered.parameter_elements, bucket.names)) * bucket.dtype.itemsize
@@ -61,25 +59,20 @@ def transfers(lowered: Lowered) -> Iterator[Transfer]:
                     yield Transfer(CollectiveKind.SEND, PIPELINE, share, bucket.stage, "gradients", None, others, name)
 
 
-def instruction_transfers(lowered: Lowered, instruction: Instruction) -> Iterator[Transfer]:
+def _transfers(lowered: Lowered, instruction: Instruction) -> Iterator[Transfer]:
     (section, stage), state = instruction.place, lowered.context.state
     calls, phase = state.microbatches if section in LOOP else 1, section.name.lower()
     if section not in LOOP:
         stage = len(state.stage_ranks) - 1 if stage == EVERYWHERE else state.stage_ranks.index(stage)
-    if instruction.target in RESHARDS:
-        size = max(map(lowered.nbytes, (*instruction.operands, *instruction.results)))
-        yield Transfer(
-            CollectiveKind(instruction.target), instruction.args[1], size, stage, phase, instruction.op, calls
-        )
-    elif instruction.target == "nested":
-        for inner in instruction.args[0].args[0].instructions:
-            yield from instruction_transfers(lowered, inner) if isinstance(inner.target, str) else ()
-    elif instruction.target == "unshard":
-        yield from _gathers(lowered, 0, instruction.args[0], phase, calls)
-    elif instruction.target == "collect" and lowered.context.mesh.size(PIPELINE) > 1:
-        size = lowered.nbytes(instruction.results[0])
-        yield Transfer(CollectiveKind.BROADCAST, PIPELINE, size, stage, phase, instruction.op)
-    elif instruction.target == "send":
+    if isinstance(instruction, Nested):
+        yield from (transfer for inner in instruction.body for transfer in _transfers(lowered, inner))
+    elif isinstance(instruction, Unshard):
+        yield from _gathers(lowered, 0, instruction.group, phase, calls)
+    elif (usage := instruction.usage(lowered.nbytes)) and usage.collective:
+        kind, mesh_dim, size = usage.collective
+        if lowered.context.mesh.size(mesh_dim) > 1:
+            yield Transfer(CollectiveKind(kind), mesh_dim, size, stage, phase, instruction.op, calls)
+    elif isinstance(instruction, Send):
         receiver = state.stage_ranks[stage + (1 if section is Section.FORWARD else -1)]
         if receiver != state.stage_ranks[stage]:
             for local in instruction.operands:

@@ -17,13 +17,14 @@ from typing import Any
 
 import sympy
 import torch
-from autopar.passes.draws import without_draws
 from torch import fx
 
 from autopar.ir.geometry import Coordinates, Grid
 from autopar.ir.graph import substitute
+from autopar.ir.instructions import Compute, Instruction
 from autopar.ir.layout import PARTIAL_MAX, PARTIAL_MIN, placed
-from autopar.ir.program import Instruction, Local, Query, emptiness, scalar
+from autopar.ir.program import Local, Query, emptiness, scalar
+from autopar.passes.draws import without_draws
 from autopar.rules.registry import is_opaque
 from autopar.torch_private import LazyGraphModule
 
@@ -40,10 +41,8 @@ class Program:
         checked: dict[Any, list[Query]] = {}
         self._guards: dict[Instruction, list[Query]] = {}
         for instruction in instructions:
-            substitute(
-                (instruction.args, instruction.kwargs), (Query, sympy.Basic), lambda x: queries.setdefault(_query(x))
-            )
-            if instruction.rule is not None:
+            substitute(instruction.arguments, (Query, sympy.Basic), lambda x: queries.setdefault(_query(x)))
+            if isinstance(instruction, Compute) and instruction.rule is not None:
                 tensors = (*instruction.operands, *instruction.results)
                 keys = [(local.dims, local.layout) for local in tensors]
                 checked.update({key: emptiness(local) for key, local in zip(keys, tensors) if key not in checked})
@@ -98,15 +97,10 @@ class Program:
                         aten.full.default, (nodes[local.shape], _identity(local)), options
                     )
                 continue
-            args, kwargs = substitute((instruction.args, instruction.kwargs), _VARIABLE, look_up)
             name = _identifier(results[0].value.name) if len(results) == 1 and instruction.slots is None else None
-            if isinstance(instruction.target, str):
-                node = graph.create_node("call_method", instruction.target, (rank, *args), kwargs, name)
-            else:
-                op, target = instruction.op, instruction.target
-                if op and is_opaque(target):
-                    target = without_draws(op, self.device, fallback=instruction.rule is None)
-                node = graph.create_node("call_function", target, args, kwargs, name)
+            node = instruction.emit(graph, rank, substitute(instruction.arguments, _VARIABLE, look_up), name)
+            if isinstance(instruction, Compute) and instruction.op and is_opaque(instruction.target):
+                node.target = without_draws(instruction.op, self.device, fallback=instruction.rule is None)
             node.meta["instruction"] = instruction
             if instruction.slots is None:
                 nodes.update(dict.fromkeys(results, node))
@@ -131,7 +125,7 @@ def _varies(argument: Any) -> bool:
     return isinstance(argument, sympy.Basic)
 
 
-def _runs_on_nothing(instruction: Instruction, empty: frozenset[Query]) -> bool:
+def _runs_on_nothing(instruction: Any, empty: frozenset[Query]) -> bool:
     """Many kernels fail on empty tensors, so they are not run; but one with an addend must still pass that on."""
     return bool(instruction.rule.addends) and empty.isdisjoint(emptiness(instruction.results[0]))
 

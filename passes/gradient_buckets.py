@@ -7,9 +7,10 @@ from collections import Counter, defaultdict
 from typing import Any
 
 import torch
-from autopar.passes.lowered import Bucket, Lowered, batched
 
-from autopar.ir.program import LOOP, Instruction, Local
+from autopar.ir.instructions import Accumulate, AccumulateMatmul, AccumulateRows, AccumulateTensor, Compute, Instruction
+from autopar.ir.program import LOOP, Local
+from autopar.passes.lowered import Bucket, Lowered, batched
 
 aten = torch.ops.aten
 
@@ -19,15 +20,15 @@ def gradient_buckets(lowered: Lowered) -> None:
     state = context.state
     counts: dict[int, Counter[str]] = defaultdict(Counter)
     stages: dict[int, dict[str, int]] = defaultdict(dict)  # in the order in which the gradients are complete
-    for instruction in lowered.instructions:
-        if instruction.target == "accumulate":
-            (section, stage), name = instruction.place, instruction.args[0]
+    for index, instruction in enumerate(lowered.instructions):
+        if isinstance(instruction, AccumulateTensor):
+            (section, stage), name = instruction.place, instruction.name
             rank = state.stage_ranks[stage] if section in LOOP else stage
             counts[rank][name] += state.microbatches if section in LOOP else 1
             stages[rank].pop(name, None)
             stages[rank][name] = stage if section in LOOP else state.stage_ranks.index(rank)
-            if instruction.args[1].dtype == _dtype(lowered, name):
-                _fuse(instruction, users)
+            if instruction.term.dtype == _dtype(lowered, name):
+                lowered.instructions[index] = _fused(instruction, users)
     for rank, names in stages.items():
         kinds: dict[Any, dict[str, int]] = defaultdict(dict)
         for name, stage in names.items():
@@ -48,17 +49,17 @@ def _dtype(lowered: Lowered, name: str) -> torch.dtype:
     return lowered.settings.reduce_dtype or own if own.is_floating_point else own
 
 
-def _fuse(instruction: Instruction, users: dict[Local, list[Instruction]]) -> None:
-    def sole(local: Local) -> Any:
+def _fused(instruction: AccumulateTensor, users: dict[Local, list[Instruction]]) -> Accumulate:
+    def sole(local: Local, target: Any) -> Compute | None:
         made = local.producer
-        return made if made and made.place == instruction.place and len(users[local]) == 1 else None
+        alone = isinstance(made, Compute) and made.place == instruction.place and len(users[local]) == 1
+        return made if alone and made.target is target else None  # type: ignore[return-value, union-attr]
 
-    name, made = instruction.args[0], sole(instruction.args[1])
-    transposed = made is not None and made.target is aten.permute.default and made.args[1] == [1, 0]
-    if transposed:
-        made = sole(made.args[0])
-    if made is not None and made.target is aten.mm.default:
-        instruction.target, instruction.args = "accumulate_product", (name, *made.args, transposed)
-    elif made is not None and made.target is aten.embedding_dense_backward.default and not (transposed or made.args[4]):
-        instruction.target, instruction.args = "accumulate_rows", (name, *made.args[:2], made.args[3])
-    instruction.__post_init__()
+    name, term, turn = instruction.name, instruction.term, sole(instruction.term, aten.permute.default)
+    transposed = turn is not None and turn.args[1] == [1, 0]
+    if made := sole(turn.args[0] if turn and transposed else term, aten.mm.default):
+        left, right = made.args
+        return AccumulateMatmul(name, left, right, transposed, gradient=term, arithmetic=1.0).at(made.place, made.op)
+    if (made := sole(term, aten.embedding_dense_backward.default)) and not made.args[4]:
+        return AccumulateRows(name, made.args[0], made.args[1], made.args[3], gradient=term).at(made.place, made.op)
+    return instruction

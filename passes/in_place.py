@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from autopar.ir.instructions import AllReduce
 from autopar.ir.program import Local
 from autopar.torch_private import OpOverload
 
@@ -21,7 +22,6 @@ _FRESH = _WRITABLE | {"mm", "addmm", "bmm", "cat", "sum", "mean", "amax", "pow",
 _FRESH |= {"silu", "silu_backward", "gelu", "gelu_backward", "tanh_backward", "threshold_backward", "slice_backward"}
 _WIDE_RANGE = (torch.bfloat16, torch.float32, torch.float64)
 _DENSE_VIEWS = (aten.reshape.default, aten.permute.default)
-_READERS = ("accumulate", "accumulate_rows")
 
 
 def op_name(node: fx.Node) -> str:
@@ -60,14 +60,14 @@ def in_place(graph: fx.Graph, fresh: Collection[Any]) -> None:
             roots[node], owner[node] = frozenset({node}), node
         elif node.op == "call_method":
             roots[node] = frozenset()
-            for root in () if node.target in _READERS else shared:
+            for root in shared if node.meta["instruction"].retains else ():
                 kept.setdefault(root, index)
         else:
             roots[node] = shared
             if node.target in _DENSE_VIEWS and node.args[0] in owner:
                 owner[node] = owner[node.args[0]]  # type: ignore[index]
     for index, node in enumerate(graph.nodes):
-        if node.target == "start_all_reduce":
+        if isinstance(node.meta.get("instruction"), AllReduce):
             positions = [1]
         elif op_name(node) in _WRITABLE:
             positions = [0, 1] if node.target in _COMMUTING and len(node.args) == 2 and not node.kwargs else [0]

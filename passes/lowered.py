@@ -1,13 +1,15 @@
 """What each pass takes and changes: a step's instructions, and the tables that go with them."""
 
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
 from autopar.ir.context import DistributedContext
-from autopar.ir.program import Instruction, Local, Place
+from autopar.ir.instructions import Instruction
+from autopar.ir.program import Local, Place
 
 # What the runtime holds, which the cost model must know too.
 GATHERS_IN_FLIGHT = 2
@@ -21,6 +23,7 @@ _BUCKETS, _SMALLEST, _LARGEST = 8, 1 << 20, 1 << 27
 
 @dataclass(frozen=True)
 class Settings:
+    price: Callable[[Sequence[Instruction]], float]  # seconds, by which an op's algorithm is picked
     zero: int = 0
     recompute: bool | tuple[str, ...] = False
     split_backward: bool = False

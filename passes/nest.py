@@ -7,15 +7,15 @@ the same on every trip (reading, casting or gathering a weight) stays outside, a
 import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any
-
-from autopar.passes.bodies import Body, Branch, Loop, bound
-from autopar.passes.lowered import Lowered
+from typing import Any, TypeGuard
 
 from autopar.errors import PlanError
 from autopar.ir.graph import Value
+from autopar.ir.instructions import Compute, Instruction, Nested
 from autopar.ir.layout import REPLICATED
-from autopar.ir.program import Instruction, Local, Query, Section
+from autopar.ir.program import Local, Query, Section
+from autopar.passes.bodies import Body, Branch, Loop, bound
+from autopar.passes.lowered import Lowered
 from autopar.rules.control_flow import ENTRIES, EXITS, MARKS, carried, carry, element, stacked, total
 
 
@@ -28,11 +28,15 @@ def nest(lowered: Lowered, guards: Mapping[Instruction, Local]) -> None:
         nester.branch(run, guards[run[0]])
     loops = defaultdict(list)
     for instruction in lowered.instructions:
-        if instruction.target in MARKS:
+        if _is_mark(instruction):
             loops[instruction.args[-3]].append(instruction)
     for number in sorted(loops, reverse=True):  # inner loops first
         nester.loop(loops[number])
     lowered.instructions = nester.ordered(nester.order)
+
+
+def _is_mark(instruction: Instruction) -> TypeGuard[Compute]:
+    return isinstance(instruction, Compute) and instruction.target in MARKS
 
 
 def _branches(instructions: list[Instruction], guards: Mapping[Instruction, Local]) -> list[list[Instruction]]:
@@ -49,7 +53,7 @@ def _branches(instructions: list[Instruction], guards: Mapping[Instruction, Loca
                 current, made = key, set()
             runs[-1].append(instruction)
             made.update(instruction.results)
-        elif instruction.target in MARKS or (instruction.results and not made.isdisjoint(instruction.operands)):
+        elif _is_mark(instruction) or (instruction.results and not made.isdisjoint(instruction.operands)):
             current = None
     return runs
 
@@ -61,8 +65,8 @@ class _Nester:
         self.order = {instruction: index for index, instruction in enumerate(lowered.instructions)}
 
     def replace(self, members: list[Instruction], body: Body, operands: list[Any], results: list[Local]) -> None:
-        args, last = (Query(bound, (body,), positional=True), *operands), max(members, key=self.order.__getitem__)
-        nested = Instruction("nested", args, {}, results, last.place, last.op, tuple(range(len(results))))
+        last, program = max(members, key=self.order.__getitem__), Query(bound, (body,), positional=True)
+        nested = Nested(program, operands, slots=tuple(range(len(results)))).at(last.place, last.op, results)
         self.order[nested] = self.order[last]
         for member in members:
             del self.order[member]
@@ -75,9 +79,9 @@ class _Nester:
         results = [local for local in made if not members.issuperset(self.users[local])]
         self.replace(run, Branch("branch", run, arguments, results, self.graph), [guard, *arguments], results)
 
-    def loop(self, marks: list[Instruction]) -> None:
+    def loop(self, marks: list[Compute]) -> None:
         inside: set[Instruction] = set()
-        pending = [mark for mark in marks if mark.target in ENTRIES]
+        pending: list[Instruction] = [mark for mark in marks if mark.target in ENTRIES]
         while pending:
             for user in (user for result in pending.pop().results for user in self.users[result]):
                 if user in self.order and user not in inside and user not in marks:
@@ -88,7 +92,7 @@ class _Nester:
             self.ordered(each for each in inside if each.place.section is section)
             for section in (Section.FORWARD, Section.BACKWARD)
         ]
-        made = {x for each in (*ends[0], *bodies[0]) if each.target not in EXITS for x in each.results}
+        made = {x for each in (*(end for end in ends[0] if end.target not in EXITS), *bodies[0]) for x in each.results}
         saved = [local for local in _outside([*bodies[1], *ends[1]], []) if local in made]
         tape = Local(Value("tape", (), None), (), self.whole, None)
         if ends[0]:
@@ -97,7 +101,7 @@ class _Nester:
             self.one_way(ends[1], bodies[1], tape if ends[0] else None, saved, Local(tape.value, (), self.whole, None))
 
     def one_way(
-        self, marks: list[Instruction], body: list[Instruction], read: Local | None, saved: list[Local], tape: Local
+        self, marks: list[Compute], body: list[Instruction], read: Local | None, saved: list[Local], tape: Local
     ) -> None:
         carries, elements, lasts, stacks, totals = (
             [mark for mark in marks if mark.target is kind] for kind in (carry, element, carried, stacked, total)

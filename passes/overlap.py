@@ -10,8 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from autopar.passes.collectives import RESHARDS
 from torch import fx
+
+from autopar.ir.instructions import Accumulate, Collective
 
 _MOST_DELAYED = 3  # each keeps its operands alive
 _VIEWS = (torch.ops.aten.reshape.default, torch.ops.aten.permute.default)
@@ -42,7 +43,7 @@ def overlap(source: fx.Graph) -> fx.Graph:
             start.meta, started[node], remaining = node.meta, start, remaining - 1
             while delayed:
                 copy(delayed.pop(0))
-        elif node.op == "call_method" and str(node.target).startswith("accumulate") and remaining:
+        elif isinstance(node.meta.get("instruction"), Accumulate) and remaining:
             delayed.append(node)
             if len(delayed) > _MOST_DELAYED:
                 copy(delayed.pop(0))
@@ -60,4 +61,4 @@ def wait(pending: Callable[[], torch.Tensor]) -> torch.Tensor:
 
 
 def _is_collective(node: fx.Node) -> bool:
-    return node.op == "call_method" and node.target in RESHARDS
+    return isinstance(node.meta.get("instruction"), Collective)

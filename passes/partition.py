@@ -4,22 +4,32 @@ Every operand is fetched in the layout that the op needs, which inserts the resh
 partitioned like any other, except that its gathers and reductions are values that leave the loop.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+
+from autopar.errors import ExecutionError
+from autopar.ir.context import FLOATING
+from autopar.ir.graph import Op, Source, Value
+from autopar.ir.instructions import (
+    AccumulateTensor,
+    Collect,
+    Keep,
+    Output,
+    ReadKept,
+    ReadParameter,
+    ReadSource,
+    alias_of,
+)
+from autopar.ir.layout import PARTIAL, REDUCTIONS, REPLICATED, Factor, Layout, placed
+from autopar.ir.program import EVERYWHERE, LOOP, Call, Local, Place, Section, split_of
+from autopar.passes.algorithms import cheapest, lowerings
 from autopar.passes.lowered import Lowered
 from autopar.passes.nest import nest
 from autopar.passes.shares import loss_shares, steps_to
 from autopar.passes.versions import Versions
-
-from autopar.errors import ExecutionError
-from autopar.ir.context import FLOATING
-from autopar.ir.graph import Op, Source, Value, substitute
-from autopar.ir.layout import PARTIAL, REDUCTIONS, REPLICATED, Factor, Layout, Role, placed
-from autopar.ir.program import EVERYWHERE, LOOP, Call, Local, Place, Section, split_of
 from autopar.rules.control_flow import MARKS, carried
-from autopar.rules.rule import Site
 
 COLLECT, FINISH = Place(Section.COLLECT, EVERYWHERE), Place(Section.FINISH, EVERYWHERE)
 
@@ -56,7 +66,7 @@ class _Partitioner:
         self.fetch, self.emit = self.versions.fetch, self.versions.emit
         self.made: dict[Value, Local] = {}
         self.early = self.state.early if self.state.microbatches > 1 else frozenset()
-        self.keys = 0
+        self.keys, self.shared = 0, dict[Any, Local]()
         self.guards = self.versions.guards
 
     def run(self) -> None:
@@ -102,29 +112,20 @@ class _Partitioner:
         operands = [self.fetch(value, need, place, op) for value, need in zip(op.operands, self.context.needs(op))]
         results = [self.versions.new(value, self.context.layout(value)) for value in op.results]
         rule = self.context.rules[op.index]
-        given: Iterator[Local | Call] = iter(operands)
-        if rule is None:
-            # An op that we know nothing of may count on the strides that it was traced with.
-            given = (Call(torch.Tensor.contiguous, (x,)) if x.dtype and x.value.contiguous else x for x in operands)
-        if rule is not None and rule.local is not None:
-            call = rule.local(Site(op, substitute(op.arguments, Value, lambda _: next(given)), operands, results))
-        else:
-            call = Call(op.target, *substitute((op.args, op.kwargs), Value, lambda _: next(given)))
-        self.emit(call, results, place, op, slots=op.slots, rule=rule)
+        options = lowerings(op, rule, operands, results, place, self.axes, self.shared)
+        lowering = cheapest(options, self.lowered.settings.price)
+        self.lowered.instructions += lowering.instructions
+        results, own = lowering.results, [each for each in lowering.instructions if each not in lowering.common]
         if rule is None and op.slots is None and _sized_by_data(op) and not self.graph.data_sized(op.results[0]):
             # The trace took this size to be that of another tensor, as an op further on demands.
-            self.guard(guard)
             unchecked, results = results[0], [self.versions.new(op.results[0])]
             self.emit(Call(expect_shape, (unchecked, unchecked.shape, op.where)), results, place, op)
-        self.guard(guard)
+            own.append(self.lowered.instructions[-1])
+        self.guards.update(dict.fromkeys(own, guard) if guard else {})
         for result in results:
             self.versions.offer(result, place)
             if result.dtype or place.stage != EVERYWHERE or op in self.state.late:
                 self.made[result.value] = result
-
-    def guard(self, guard: Local | None) -> None:
-        if guard:
-            self.guards[self.lowered.instructions[-1]] = guard
 
     def close(self, op: Op, place: Place) -> None:
         """A carried value ends each trip laid out as it began."""
@@ -153,10 +154,8 @@ class _Partitioner:
 
     def relabelled(self, local: Local, old: Value, new: Value, place: Place, op: Op | None) -> Local:
         layout = self.translated(local.layout, old, new)
-        call = Call(
-            torch.ops.aten.alias.default, (self.versions.reshard(local, self.translated(layout, new, old), place, op),)
-        )
-        return self.emit(call, [Local(local.value, self.context.dims(new), layout, local.dtype)], place, op)[0]
+        alias = alias_of(self.versions.reshard(local, self.translated(layout, new, old), place, op))
+        return self.emit(alias, [Local(local.value, self.context.dims(new), layout, local.dtype)], place, op)[0]
 
     def obtain(self, value: Value, layout: Layout, place: Place, op: Op | None) -> Local:
         producer = value.producer
@@ -179,7 +178,7 @@ class _Partitioner:
             else:
                 layout = self.context.layout(value)
             key = self.keep(self.fetch(value, layout, before, op), before, "same", op)
-            return self.emit(Call("kept", (key,)), [self.versions.new(value, layout)], place, op)[0]
+            return self.emit(ReadKept(key), [self.versions.new(value, layout)], place, op)[0]
         self.float(producer, place)
         return self.made[value]
 
@@ -201,16 +200,9 @@ class _Partitioner:
         assert value.source is not None
         if value.source is Source.PARAMETER:
             local = self.versions.new(value, self.context.layout(value))
-            return self.emit(Call("parameter", (value.name,)), [local], place, op)[0]
-        layout = self.whole
-        if value.source is Source.INPUT and self.context.local_inputs:
-            rows = next(
-                (i for i, (_, factor) in enumerate(self.context.factoring.factors(value)) if factor.batch), None
-            )
-            layout = tuple(rows if axis.role is Role.DATA and rows is not None else REPLICATED for axis in self.axes)
-        return self.emit(Call("read", (value.source.value, value.name)), [self.versions.new(value, layout)], place, op)[
-            0
-        ]
+            return self.emit(ReadParameter(value.name), [local], place, op)[0]
+        layout = self.context.input_layout(value) if value.source is Source.INPUT else self.whole
+        return self.emit(ReadSource(value.source.value, value.name), [self.versions.new(value, layout)], place, op)[0]
 
     def in_loop(self, value: Value) -> Local:
         producer = value.producer
@@ -222,7 +214,7 @@ class _Partitioner:
     def keep(self, local: Local, place: Place, how: str, op: Op | None) -> str:
         self.keys += 1
         key = f"{local.value.name}#{self.keys}"
-        self.emit(Call("keep", (key, local, how)), [], place, op)
+        self.emit(Keep(key, local, how), [], place, op)
         return key
 
     def leave(self, local: Local, place: Place, op: Op | None, each: bool = False) -> Local:
@@ -239,7 +231,7 @@ class _Partitioner:
             # The other pipeline ranks must be told its size first.
             sizes = self.derived(shape_tensor, local, (local.value.ndim,), torch.int64, made, op)
             shape = self.derived(torch.Tensor.tolist, self.leave(sizes, place, op), (), None, place, op)  # type: ignore[assignment]
-        return self.emit(Call("collect", (key, owner, shape, local.dtype, split)), [whole], place, op)[0]
+        return self.emit(Collect(key, owner, shape, local.dtype, split), [whole], place, op)[0]
 
     def derived(
         self, function: Any, local: Local, shape: tuple[int, ...], dtype: Any, place: Place, op: Op | None
@@ -260,7 +252,7 @@ class _Partitioner:
             kind, local = "losses", loss_shares(self.versions, steps, place, self.each_part)
         else:
             local = self.fetch(value, self.whole, place, value.producer)
-        call = Call(raise_if, (local, name)) if kind == "check" else Call("give", (kind, name, local))
+        call = Call(raise_if, (local, name)) if kind == "check" else Output(kind, name, local)
         self.emit(call, [], place, value.producer)
 
     def partial_axes(self, name: str, terms: list[Value]) -> tuple[int, ...]:
@@ -286,4 +278,4 @@ class _Partitioner:
         local = self.fetch_like(term, parameter, layout, place, op)
         if place == FINISH:
             place = Place(Section.FINISH, self.state.storage[name].holders[0])
-        self.emit(Call("accumulate", (name, local)), [], place, op)
+        self.emit(AccumulateTensor(name, local, gradient=local), [], place, op)

@@ -3,76 +3,77 @@
 A region is a module that `Strategy.recompute` names, each block if that is True, or a call of torch's `checkpoint`.
 """
 
-from collections.abc import Hashable
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
-
-from autopar.passes.lowered import Lowered
 
 from autopar.completion.pins import enclosing, matching
 from autopar.completion.stages import block_of
-from autopar.ir.program import Instruction, Local, Section
+from autopar.ir.graph import Op
+from autopar.ir.instructions import Compute, Instruction
+from autopar.ir.program import Local, Section
+from autopar.passes.lowered import Lowered
 from autopar.rules.registry import is_opaque
+
+Regions = Callable[[Op], Hashable | None]
 
 
 def recompute(lowered: Lowered) -> None:
-    regions = _regions(lowered)
-    if not regions:
-        return
-    order = {instruction: index for index, instruction in enumerate(lowered.instructions)}
-    saved = {
-        operand
-        for instruction in lowered.instructions
-        if instruction.place.section is Section.FORWARD
-        for operand in instruction.operands
-        if regions.get(operand.producer) != regions.get(instruction) and not _is_read(lowered, operand)  # type: ignore[arg-type]
-    }
-    again: dict[tuple[Local, int], Local] = {}
-    instructions: list[Instruction] = []
-    for instruction in lowered.instructions:
-        place = instruction.place
-        if place.section is Section.BACKWARD:
-            missing, pending = set(), list(instruction.operands)
-            while pending:
-                local = pending.pop()
-                made = local.producer
-                if made is None or made in missing or local in saved or (local, place.stage) in again:
-                    continue
-                if made.place == (Section.FORWARD, place.stage) and (made in regions or _is_read(lowered, local)):
-                    missing.add(made)
-                    pending += made.operands
-            for made in sorted(missing, key=order.__getitem__):
-                copy = replace(made, results=[replace(result) for result in made.results], place=place)
-                again.update({(old, place.stage): new for old, new in zip(made.results, copy.results)})
-                copy.rewire(lambda local: again.get((local, place.stage), local))  # noqa: B023
-                instructions.append(copy)
-            instruction.rewire(lambda local: again.get((local, place.stage), local))  # noqa: B023
-        instructions.append(instruction)
-    lowered.instructions = instructions
+    context = lowered.context
+
+    def is_read(local: Local) -> bool:
+        return local.value in context.weights and local.layout == context.layout(local.value)
+
+    regions = regions_of(lowered.settings.recompute, context.graph.modules)
+    lowered.instructions = recomputed(lowered.instructions, regions, is_read)
 
 
-def _is_read(lowered: Lowered, local: Local) -> bool:
-    return local.value in lowered.context.weights and local.layout == lowered.context.layout(local.value)
-
-
-def _regions(lowered: Lowered) -> dict[Instruction, Hashable]:
-    wanted, modules = lowered.settings.recompute, lowered.context.graph.modules
-    named = (
-        set() if isinstance(wanted, bool) else {name for glob in wanted for name in matching(glob, modules, "module")}
-    )
+def regions_of(wanted: bool | tuple[str, ...] | None, modules: Sequence[str]) -> Regions:
+    """For `Strategy.recompute`, a function from an op to its region, or to None."""
+    named = {name for glob in wanted for name in matching(glob, modules, "module")} if isinstance(wanted, tuple) else ()
 
     @cache
     def region(module: str) -> str | None:
-        if wanted is True:
-            return block_of(module)
-        return next((name for name in enclosing(module) if name in named), None)
+        return block_of(module) if wanted is True else next((name for name in enclosing(module) if name in named), None)
 
-    regions: dict[Instruction, Hashable] = {}
-    for instruction in lowered.instructions:
-        if instruction.place.section is Section.FORWARD and (op := instruction.op) and instruction.results:
-            if instruction.rule is None and is_opaque(instruction.target):
-                continue  # Nothing says that a second call would give the same result.
-            found = region(op.module)
-            if found is not None or op.checkpoint:
-                regions[instruction] = op.checkpoint if found is None else found
-    return regions
+    return lambda op: op.checkpoint or None if (found := region(op.module)) is None else found
+
+
+def recomputed(
+    instructions: list[Instruction], region_of: Regions, is_read: Callable[[Local], bool]
+) -> list[Instruction]:
+    """`is_read` says which tensors are parameters, which the backward pass reads again instead of saving them."""
+    forward = [each for each in instructions if each.place.section is Section.FORWARD]
+    regions: dict[Instruction | None, Hashable] = {
+        each: region
+        for each in forward
+        if each.op and each.results and (region := region_of(each.op)) is not None and _repeats(each)
+    }
+    if not regions:
+        return instructions
+    order = {instruction: index for index, instruction in enumerate(instructions)}
+    saved = {
+        x for each in forward for x in each.operands if regions.get(x.producer) != regions.get(each) and not is_read(x)
+    }
+    copies: dict[int, dict[Local, Local]] = defaultdict(dict)  # by stage
+    result = []
+    for instruction in instructions:
+        if (place := instruction.place).section is Section.BACKWARD:
+            again, missing, pending = copies[place.stage], set(), list(instruction.operands)
+            while pending:
+                local = pending.pop()
+                made = local.producer
+                if made is None or made in missing or local in saved or local in again:
+                    continue
+                if made.place == (Section.FORWARD, place.stage) and (made in regions or is_read(local)):
+                    missing.add(made)
+                    pending += made.operands
+            result += [made.copied(place, again) for made in sorted(missing, key=order.__getitem__)]
+            instruction.rewire(lambda local: again.get(local, local))  # noqa: B023
+        result.append(instruction)
+    return result
+
+
+def _repeats(instruction: Instruction) -> bool:
+    """Nothing says that a second call of a custom op without a rule would give the same result."""
+    return not (isinstance(instruction, Compute) and instruction.rule is None and is_opaque(instruction.target))

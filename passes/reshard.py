@@ -6,13 +6,16 @@ cut -> cut: all-to-all               partial -> cut: reduce-scatter          rep
 
 import itertools
 import math
+from collections.abc import Iterator
 from functools import cache
 
 import networkx as nx
 
 from autopar.completion.layouts import reshard_cost
+from autopar.ir.graph import Op
+from autopar.ir.instructions import AllGather, AllReduce, AllToAll, CountOnce, Instruction, ReduceScatter, Slice
 from autopar.ir.layout import PARTIAL, REDUCTIONS, REPLICATED, Axis, Dims, Layout, Role, factors_of, placed
-from autopar.ir.program import Call, Local, index_along, split_of
+from autopar.ir.program import Local, Place, index_along, split_of
 
 _STEP = 1e-4  # so that fewer moves win a tie
 
@@ -53,18 +56,25 @@ def _possible(dims: Dims, layout: Layout, index: int, need: int, axis: Axis) -> 
     return have >= PARTIAL or need == REPLICATED
 
 
-def move(before: Local, after: Local, axes: tuple[Axis, ...]) -> Call:
-    """The call of the running rank that makes `after` from `before`, which differ along one axis."""
+def moves(local: Local, layout: Layout, axes: tuple[Axis, ...], place: Place, op: Op | None) -> Iterator[Instruction]:
+    """The instructions along the cheapest route. The last one's result is `local` in `layout`."""
+    for step in route(local.dims, local.layout, layout, axes)[1]:
+        before, local = local, Local(local.value, local.dims, step, local.dtype)
+        yield _move(before, local, axes).at(place, op, [local])
+    assert local.layout == layout, f"no route for {local} to {layout}"
+
+
+def _move(before: Local, after: Local, axes: tuple[Axis, ...]) -> Instruction:
     index = next(i for i, (have, need) in enumerate(zip(before.layout, after.layout)) if have != need)
     have, need, name = before.layout[index], after.layout[index], axes[index].name
     if have == REPLICATED:
         if need == PARTIAL:
-            return Call("count_once", (before, index_along(index)))
-        return Call("slice", (before, split_of(after, index), index_along(index)))
+            return CountOnce(before, index_along(index))
+        return Slice(before, split_of(after, index), index_along(index))
     if have >= 0:
         if need == REPLICATED:
-            return Call("all_gather", (before, name, split_of(before, index)))
-        return Call("all_to_all", (before, name, split_of(before, index), split_of(after, index)))
+            return AllGather(before, name, split_of(before, index))
+        return AllToAll(before, name, split_of(before, index), split_of(after, index))
     if need == REPLICATED:
-        return Call("all_reduce", (before, name, REDUCTIONS[have]))
-    return Call("reduce_scatter", (before, name, split_of(after, index)))
+        return AllReduce(before, name, REDUCTIONS[have])
+    return ReduceScatter(before, name, split_of(after, index))

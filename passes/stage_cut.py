@@ -11,10 +11,10 @@ between neighbours, forward and then back, through any stages in between:
 from collections import defaultdict
 from dataclasses import replace
 
-from autopar.passes.lowered import Lowered
-
 from autopar.errors import PlanError
-from autopar.ir.program import EVERYWHERE, LOOP, Instruction, Local, Place, Section
+from autopar.ir.instructions import Instruction, Received, Restore, Send, Stash
+from autopar.ir.program import EVERYWHERE, LOOP, Local, Place, Section
+from autopar.passes.lowered import Lowered
 
 F, B = Section.FORWARD, Section.BACKWARD
 
@@ -49,11 +49,11 @@ def stage_cut(lowered: Lowered) -> None:
     for place in sorted({*programs, *received, *stashed, *restored}):
         following = Place(place.section, place.stage + (1 if place.section is F else -1))
         sent = lowered.messages.get(following, [])
-        program = programs[place] + ([Instruction("send", (sent,), {}, [], place)] if sent else [])
+        program = programs[place] + ([Send(sent, place=place)] if sent else [])
         later = restored[Place(Section.WEIGHT, place.stage)] if place.section is B else {}
-        arrivals = {local: ("restore", keys[local], local not in later) for local in restored[place]}
-        arrivals |= {local: ("received", index) for index, local in enumerate(lowered.messages.get(place, []))}  # type: ignore[misc]
-        program += [Instruction("stash", (keys[local], local), {}, [], place) for local in stashed[place]]
+        arrivals: dict[Local, Instruction] = {x: Restore(keys[x], x not in later) for x in restored[place]}
+        arrivals |= {local: Received(index) for index, local in enumerate(lowered.messages.get(place, []))}
+        program += [Stash(keys[local], local, place=place) for local in stashed[place]]
         lowered.instructions += _standing_alone(program, arrivals)
 
 
@@ -65,7 +65,7 @@ def _towards(here: Place, there: Place) -> Place:
     return Place(B, here.stage - 1)
 
 
-def _standing_alone(program: list[Instruction], arrivals: dict[Local, tuple]) -> list[Instruction]:
+def _standing_alone(program: list[Instruction], arrivals: dict[Local, Instruction]) -> list[Instruction]:
     """Takes each value from outside just before its first use, so that nothing else holds it after its last."""
     own: dict[Local, Local] = {}
     result = []
@@ -73,8 +73,8 @@ def _standing_alone(program: list[Instruction], arrivals: dict[Local, tuple]) ->
         outside = [local for local in instruction.operands if local in arrivals]
         for local in outside:
             if local not in own:
-                own[local], (method, *args) = replace(local), arrivals[local]
-                result.append(Instruction(method, tuple(args), {}, [own[local]], instruction.place, instruction.op))
+                own[local] = replace(local)
+                result.append(arrivals[local].at(instruction.place, instruction.op, [own[local]]))
         if outside:
             instruction.rewire(lambda local: own.get(local, local))
         result.append(instruction)

@@ -8,12 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from autopar.passes.lowered import Lowered
-from autopar.passes.reshard import move, route
 
-from autopar.ir.graph import Op, Value, substitute
+from autopar.ir.graph import Op, Value
+from autopar.ir.instructions import Compute, Instruction
 from autopar.ir.layout import REPLICATED, Layout
-from autopar.ir.program import LOOP, Call, Instruction, Local, Place
+from autopar.ir.program import LOOP, Call, Local, Place
+from autopar.passes.lowered import Lowered
+from autopar.passes.reshard import moves, route
 
 
 class Versions:
@@ -21,7 +22,6 @@ class Versions:
         self.lowered, self.context, self.axes = lowered, lowered.context, lowered.context.axes
         self.obtain = obtain  # gives a first version, where a place has none
         self._pools: dict[Any, list[tuple[Local, Place]]] = defaultdict(list)
-        self._shared: dict[Any, Local] = {}
         self.guards: dict[Instruction, Local] = {}  # of the instructions in branches
 
     def _pool(self, value: Value, place: Place) -> list[tuple[Local, Place]]:
@@ -48,27 +48,18 @@ class Versions:
         return self.reshard(nearest, layout, place, op, share=True)
 
     def reshard(self, local: Local, layout: Layout, place: Place, op: Op | None, share: bool = False) -> Local:
-        for step in route(local.dims, local.layout, layout, self.axes)[1]:
-            after = Local(local.value, local.dims, step, local.dtype)
-            self.emit(move(local, after, self.axes), [after], place, op)
+        for move in moves(local, layout, self.axes, place, op):
+            self.lowered.instructions.append(move)
             if local.producer in self.guards and local.producer.place == place:
-                self.guards[self.lowered.instructions[-1]] = self.guards[local.producer]
-            local = self.offer(after, place) if share else after
-        assert local.layout == layout, f"no route for {local} to {layout}"
+                self.guards[move] = self.guards[local.producer]
+            local = self.offer(move.results[0], place) if share else move.results[0]
         return local
 
     def new(self, value: Value, layout: Layout | None = None) -> Local:
         return Local(value, self.context.dims(value), layout or (REPLICATED,) * len(self.axes), value.dtype)
 
-    def emit(self, call: Call, results: list[Local], place: Place, op: Op | None, **details: Any) -> list[Local]:
-        args, kwargs = substitute((call.args, call.kwargs or {}), Call, lambda inner: self._inner(inner, place, op))
-        self.lowered.instructions.append(Instruction(call.target, args, kwargs, results, place, op, **details))
+    def emit(self, instruction: Instruction | Call, results: list[Local], place: Place, op: Op | None) -> list[Local]:
+        if isinstance(instruction, Call):
+            instruction = Compute(instruction.target, instruction.args, instruction.kwargs or {})
+        self.lowered.instructions.append(instruction.at(place, op, results))
         return results
-
-    def _inner(self, call: Call, place: Place, op: Op | None) -> Local:
-        key = (call.target, call.args, place)
-        if key not in self._shared:
-            like = next(argument for argument in call.args if isinstance(argument, Local))
-            value = Value(call.target.__name__, like.value.shape, like.dtype)
-            self._shared[key] = self.emit(call, [Local(value, like.dims, like.layout, like.dtype)], place, op)[0]
-        return self._shared[key]

@@ -6,9 +6,8 @@ A group is gathered while the one before it is in use, and dropped after its las
 from collections import defaultdict
 from typing import Any
 
+from autopar.ir.instructions import Instruction, ReadParameter, Reshard, Unshard
 from autopar.passes.lowered import Group, Lowered, batched
-
-from autopar.ir.program import Instruction
 
 
 def zero(lowered: Lowered) -> None:
@@ -16,8 +15,8 @@ def zero(lowered: Lowered) -> None:
     kinds: dict[int, dict[Any, dict[str, int]]] = defaultdict(lambda: defaultdict(dict))
     seen = set()
     for instruction in lowered.instructions:
-        if instruction.target == "parameter":
-            name, stage = instruction.args[0], instruction.place.stage
+        if isinstance(instruction, ReadParameter):
+            name, stage = instruction.name, instruction.place.stage
             rank, (local,) = context.state.stage_ranks[stage], instruction.results
             if (rank, name) not in seen:
                 seen.add((rank, name))
@@ -33,7 +32,7 @@ def zero(lowered: Lowered) -> None:
 
 
 def _bracketed(program: list[Instruction], groups: dict[str, int]) -> list[Instruction]:
-    reads = {instruction: groups[instruction.args[0]] for instruction in program if instruction.target == "parameter"}
+    reads: dict[Instruction, int] = {each: groups[each.name] for each in program if isinstance(each, ReadParameter)}
     last = {group: instruction for instruction, group in reads.items()}
     upcoming, started, result = list(last), set[int](), list[Instruction]()
     for instruction in program:
@@ -41,8 +40,8 @@ def _bracketed(program: list[Instruction], groups: dict[str, int]) -> list[Instr
         if group is not None and group not in started:
             started.add(group)
             ahead = upcoming[len(started) - 1 if len(started) == 1 else len(started) : len(started) + 1]
-            result += [Instruction("unshard", (each,), {}, [], instruction.place, instruction.op) for each in ahead]
+            result += [Unshard(each).at(instruction.place, instruction.op) for each in ahead]
         result.append(instruction)
         if group is not None and last[group] is instruction:
-            result.append(Instruction("reshard", (group,), {}, [], instruction.place, instruction.op))
+            result.append(Reshard(group).at(instruction.place, instruction.op))
     return result

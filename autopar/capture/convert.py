@@ -11,10 +11,10 @@ from torch import fx
 
 from autopar.capture.builder import Builder
 from autopar.capture.scopes import Loop, Scope, scope_of_result, scopes_of
-from autopar.capture.simplify import REWRITES, made_by
+from autopar.capture.simplify import REWRITES
 from autopar.capture.trace import Trace
 from autopar.errors import CaptureError
-from autopar.ir.graph import Graph, Op, Source, Value, ancestors, where
+from autopar.ir.graph import Graph, Op, Source, Value, ancestors, made_by, where
 from autopar.ir.sizes import plain
 from autopar.rules.control_flow import MARKS, carried, carry, total
 

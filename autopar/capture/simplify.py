@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from autopar.capture.builder import Builder
-from autopar.ir.graph import Op, Value
+from autopar.ir.graph import Value, made_by
 from autopar.rules.registry import overloads
 
 aten = torch.ops.aten
@@ -25,11 +25,6 @@ def rewrite(*targets: Any) -> Callable[[R], R]:
         return function
 
     return register
-
-
-def made_by(value: Any, *targets: Any) -> Op | None:
-    op = value.producer if isinstance(value, Value) else None
-    return op if op is not None and op.target in targets else None
 
 
 def _same(x: Value, result: Value) -> bool:

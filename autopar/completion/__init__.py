@@ -1,10 +1,8 @@
 """The Completer: from a few pins to a dist attr for every tensor and op.
 
-context = make_context(graph, mesh, pins)
-complete_layouts(context)
-complete_microbatches(context, 4)
-complete_stages(context, (0, 1), balanced(context, 2))
-complete_storage(context, zero=0)
+context = make_context(graph, FakeMesh(pp=2, tp=2), pins)
+complete(context, pins, Guidance(stage_ranks=(0, 1), microbatches=4))
+context.tensor_attr(graph.parameters["up.weight"]).spec     # ("tp", None)
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,14 +14,18 @@ from autopar.completion.batch import tables
 from autopar.completion.decisions import Decisions
 from autopar.completion.factors import factorize
 from autopar.completion.layouts import complete_axis
-from autopar.completion.microbatches import find_early
-from autopar.completion.pins import pin_shardings
+from autopar.completion.microbatches import complete_microbatches, find_early
+from autopar.completion.pins import pin_shardings, pin_stages
+from autopar.completion.sharing import share_transfers
+from autopar.completion.stages import balanced, complete_stages
+from autopar.completion.storage import complete_storage
 from autopar.errors import PlanError, nearest
 from autopar.ir.context import DistributedContext
 from autopar.ir.factoring import Choice
 from autopar.ir.graph import Graph, Op, Value
 from autopar.ir.layout import Role
 from autopar.ir.mesh import Mesh
+from autopar.ir.storage import Storage
 from autopar.rules import rules_of
 from autopar.rules.rule import Rule
 
@@ -71,18 +73,41 @@ def _rules(graph: Graph) -> list[Rule | None]:
     return [found.get(op) for op in graph.ops]
 
 
-def complete_layouts(
-    context: DistributedContext,
-    fixed: Sequence[Mapping[Op | Value, Choice | int]] | None = None,
-    batch_axes: Sequence[int] | None = None,
-) -> None:
-    """Unless `batch_axes` says otherwise, a freely named mesh dimension that no pin uses cuts the batch."""
-    axes = context.axes[:-1]
-    if batch_axes is None:
-        unused = [all(min(pin.allowed) < 0 for pin in pins.values()) for pins in context.pins]
-        batch_axes = [
-            i for i, axis in enumerate(axes) if axis.role is Role.DATA or (axis.role is Role.FREE and unused[i])
-        ]
-    context.state.batch_axes = frozenset(batch_axes)
-    for axis in range(len(axes)):
-        complete_axis(context, axis, fixed[axis] if fixed else None)
+@dataclass(frozen=True)
+class Guidance:
+    """What the planner, or an earlier plan, has decided. The Completer settles whatever is left at None."""
+
+    stage_ranks: tuple[int, ...] = (0,)
+    microbatches: int = 1
+    strict: bool = True  # whether to refuse several micro-batches where samples interact, or to take one
+    batch_axes: Sequence[int] | None = None
+    layouts: Sequence[Mapping[Op | Value, Choice | int]] | None = None  # by axis: ops' choices, parameters' placements
+    stages: Mapping[Op, int] | None = None
+    zero: int = 0
+    split_points: tuple[str, ...] = ()
+    storage: dict[str, Storage] | None = None
+
+
+def usual_batch_axes(context: DistributedContext) -> list[int]:
+    """The data dimensions, and any freely named one that no pin uses."""
+    unused = [all(min(pin.allowed) < 0 for pin in pins.values()) for pins in context.pins]
+    return [
+        i for i, axis in enumerate(context.axes) if axis.role is Role.DATA or (axis.role is Role.FREE and unused[i])
+    ]
+
+
+def complete(context: DistributedContext, pins: Pins, given: Guidance) -> None:
+    state, ranks = context.state, given.stage_ranks
+    state.batch_axes = frozenset(usual_batch_axes(context) if given.batch_axes is None else given.batch_axes)
+    for axis in range(len(context.axes) - 1):
+        complete_axis(context, axis, given.layouts[axis] if given.layouts else None)
+    for axis in sorted(set(range(len(context.axes) - 1)) - state.batch_axes):
+        share_transfers(context, axis)
+    complete_microbatches(context, given.microbatches, given.strict)
+    pin_stages(context, pins.stages, ranks)
+    stages = balanced(context, len(ranks), split_points=given.split_points) if given.stages is None else given.stages
+    complete_stages(context, ranks, stages)
+    if given.storage is None:
+        complete_storage(context, given.zero)
+    else:
+        state.storage = given.storage

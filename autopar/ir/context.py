@@ -138,6 +138,12 @@ class DistributedContext:
     def layout(self, value: Value) -> Layout:
         return tuple([column[value.index] for column in self.state.placements])
 
+    def input_layout(self, value: Value) -> Layout:
+        """How an input arrives: replicated, or with local inputs, with its samples sharded over the data ranks."""
+        factors = self.factoring.factors(value) if self.local_inputs else ()
+        batch = next((index for index, (_, factor) in enumerate(factors) if factor.batch), REPLICATED)
+        return tuple(batch if axis.role is Role.DATA else REPLICATED for axis in self.axes)
+
     def needs(self, op: Op) -> list[Layout]:
         return list(zip(*[column[op.index].needs for column in self.state.choices]))
 

@@ -164,3 +164,19 @@ def ancestors(values: Iterable[Value]) -> set[Op]:
             found.add(op)
             pending += op.dependencies
     return found
+
+
+def aliased(target: Any) -> bool:
+    """Whether an op's result shares its first operand's memory, by its schema."""
+    schema = getattr(target, "_schema", None)
+    return bool(schema and schema.returns and schema.returns[0].alias_info)
+
+
+def is_view(op: Op) -> bool:
+    copies = op.target is torch.ops.aten.reshape.default and op.results[0].contiguous and not op.operands[0].contiguous
+    return aliased(op.target) and not copies
+
+
+def made_by(value: Any, *targets: Any) -> Op | None:
+    op = value.producer if isinstance(value, Value) else None
+    return op if op is not None and op.target in targets else None

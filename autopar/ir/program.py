@@ -1,4 +1,4 @@
-"""What the passes work on: instructions over local tensors, the same for every rank of a stage.
+"""What instructions are made of: local tensors, and places in a step. They are the same for every rank of a stage.
 
 Whatever differs between ranks, micro-batches or calls (a local shape, an offset) is a `Query`, answered at emission.
 """
@@ -6,12 +6,15 @@ Whatever differs between ranks, micro-batches or calls (a local shape, an offset
 import enum
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from autopar.ir.geometry import Coordinates, Grid
-from autopar.ir.graph import Op, Value, substitute
+from autopar.ir.graph import Value
 from autopar.ir.layout import Dims, Layout, Size, cutting, factors_of
+
+if TYPE_CHECKING:
+    from autopar.ir.instructions import Instruction
 
 
 class Section(enum.IntEnum):
@@ -64,29 +67,6 @@ class Local:
     def scaled(self, dim: int, size: Size) -> "Query":
         """`size` times the share of `dim` that is local."""
         return Query(_scaled, (self.dims, self.layout, dim, size))
-
-
-@dataclass(eq=False, slots=True)
-class Instruction:
-    target: Any  # a function of local tensors, or the name of a method of the running rank
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    results: list[Local]
-    place: Place
-    op: Op | None = None  # the op of the joint graph that it serves
-    slots: tuple[int, ...] | None = None
-    rule: Any = None  # of an op that is cut: it says what the op gives on an empty shard
-    operands: list[Local] = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.operands = []
-        substitute((self.args, self.kwargs), Local, self.operands.append)
-        for result in self.results:
-            result.producer = self
-
-    def rewire(self, replace: Callable[[Local], Local]) -> None:
-        self.args, self.kwargs = substitute((self.args, self.kwargs), Local, replace)
-        self.__post_init__()
 
 
 class Call(NamedTuple):

@@ -116,8 +116,8 @@ class Arranger:
         survey, segments = self.survey, self.staging(setting).segments
         if (key := (setting.microbatches, id(segments))) not in self._summaries:
             parts = self.venue.data_ranks, setting.microbatches
-            sizes = Sizes(survey.outline, self.prices, [axis.size for axis in self.axes], *parts)
-            self._summaries[key] = Summary(survey.problem, sizes, self.axes, self.layout, segments, self.ranks > 1)
+            sizes = Sizes(survey.outline, self.prices, self.axes, *parts)
+            self._summaries[key] = Summary(survey.problem, sizes, self.layout, segments, self.ranks > 1)
         return self._summaries[key]
 
     def bound(self, setting: Setting) -> float:

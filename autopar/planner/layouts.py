@@ -41,7 +41,7 @@ class Layouts:
 
     def _space(self, axes: Sequence[int], settled: Layout | None) -> Space:
         context, parts = self.venue.context, (self.venue.data_ranks, self.microbatches)
-        sizes = Sizes(self.outline, self.prices, [context.axes[axis].size for axis in axes], *parts)
+        sizes = Sizes(self.outline, self.prices, [context.axes[axis] for axis in axes], *parts)
         return Space(self.outline, context, sizes, axes, self.microbatches, settled)
 
     def _solve(self, weights: dict[int, float]) -> tuple[Layout, np.ndarray]:
@@ -101,7 +101,7 @@ class Layouts:
     def notes(self, arranger: Arranger) -> Notes:
         """For each parameter, what its costliest op takes with its backward, and would take if it were not cut."""
         axes, outline, notes = self.venue.model_axes, self.outline, dict[tuple[int, Value], str]()
-        sizes = Sizes(outline, self.prices, [axis.size for axis in arranger.axes], self.venue.data_ranks)
+        sizes = Sizes(outline, self.prices, arranger.axes, self.venue.data_ranks)
         users: dict[str, Op] = {}
         for op in outline.ops if axes else ():
             for name in (outline.context.weights[v] for v in op.operands if v in outline.context.weights):

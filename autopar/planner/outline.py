@@ -6,14 +6,15 @@ mirror its cut, and for what it is the first to need of the inputs alone, such a
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from autopar.completion.stages import block_of
 from autopar.ir.context import DistributedContext
 from autopar.ir.factoring import Choice
-from autopar.ir.graph import Op, Value
+from autopar.ir.graph import Op, Value, is_view
+from autopar.ir.layout import REPLICATED, Layout
 from autopar.passes.gathered_gradients import pays
-from autopar.planner.prices import flops, is_view
+from autopar.planner.prices import flops
 
 Site = Op | Value  # where a layout is decided: an op, or a parameter
 
@@ -37,8 +38,9 @@ class Outline:
         for op in self.ops:
             if not self.differentiable.isdisjoint(op.operands):
                 self.differentiable.update(v for v in op.results if v.dtype and v.dtype.is_floating_point)
-        self._shapes: dict[Value, tuple[int, tuple[tuple[int, bool], ...]]] = {}
-        self.mirrors: dict[Hashable, tuple[Choice, ...]] = {}  # what `Sizes.mirror` has found, for any mesh
+        self._batches: dict[Value, int] = {}
+        self._mirrors: dict[Hashable, tuple[Choice, ...]] = {}
+        self.lowered: dict[Hashable, Any] = {}  # instructions for ops and blocks, which serve many meshes
         self.backward, self.helpers = self._backward(), self._helpers()
         self.deferrable, self.saved = self._deferrable(), self._saved()
         self.thin = self._thin()
@@ -61,6 +63,17 @@ class Outline:
         if value.producer is None:
             return self.like[value]  # type: ignore[return-value]
         return self.like[value.producer].results[value.producer.results.index(value)]  # type: ignore[union-attr]
+
+    def mirror(self, op: Op, choices: tuple[Choice, ...], other: Op) -> tuple[Choice, ...]:
+        """How a backward op or a helper runs when `op` runs as `choices`, one an axis."""
+        key = (op, other, *[choice.slot for choice in choices])
+        if key not in self._mirrors:
+            family, options = self.context.factoring.family, self.context.factoring.choices[other.index]
+            self._mirrors[key] = tuple(
+                next((each for each in options if family(other, each) == family(op, choice)), options[0])
+                for choice in choices
+            )
+        return self._mirrors[key]
 
     def _backward(self) -> dict[Op, list[Op]]:
         own, owners, found = set(self.ops), dict[Op, Op](), defaultdict(list)
@@ -111,12 +124,12 @@ class Outline:
                 found[self.graph.parameters[name]] = makers
         return found  # type: ignore[return-value]
 
-    def shape(self, value: Value) -> tuple[int, tuple[tuple[int, bool], ...]]:
-        """Its bytes, and each factor's units with whether it is the batch."""
-        if value not in self._shapes:
-            factors = (factor for _, factor in self.context.factoring.factors(value))
-            self._shapes[value] = self.graph.nbytes(value), tuple((self.graph.hint(f.units), f.batch) for f in factors)
-        return self._shapes[value]
+    def with_batch(self, value: Value, layout: Layout) -> Layout:
+        """With one more entry, which shards the value's batch if it has one."""
+        if value not in self._batches:
+            factors = enumerate(self.context.factoring.factors(value))
+            self._batches[value] = next((index for index, (_, factor) in factors if factor.batch), REPLICATED)
+        return (*layout, self._batches[value])
 
     def _saved(self) -> set[Value]:
         """The forward values that the backward pass reads, itself or through a view."""

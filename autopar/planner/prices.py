@@ -4,7 +4,6 @@ op          overhead + operations / rate + bytes touched / bandwidth
 collective  latencies + bytes sent / link bandwidth + the ops that launch it
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,24 +18,12 @@ from autopar.rules.rule import Rule
 
 aten = torch.ops.aten
 _ATTENTION = (attention, attention_backward)
-_LOOK_UPS = (aten.embedding.default, aten.gather.default, aten.index.Tensor, aten.index_select.default)
 _TRANSCENDENTAL = frozenset(
-    f"aten.{name}.default"
+    getattr(aten, name).default
     for name in "exp log tanh sigmoid erf silu silu_backward gelu gelu_backward softplus _softmax _log_softmax".split()  # noqa: SIM905
 )
 _CAUSAL_BLOCK = 256  # a causal kernel skips whole blocks of keys only
 _LAUNCHING_OPS = 8  # to allocate, cut into blocks, launch and wait
-
-
-def aliased(target: Any) -> bool:
-    """Whether the result shares its first operand's memory: a view, or an op in place."""
-    schema = getattr(target, "_schema", None)
-    return bool(schema and schema.returns and schema.returns[0].alias_info)
-
-
-def is_view(op: Op) -> bool:
-    copies = op.target is aten.reshape.default and op.results[0].contiguous and not op.operands[0].contiguous
-    return aliased(op.target) and not copies
 
 
 def flops(graph: Graph, op: Op, rule: Rule | None) -> float:
@@ -45,11 +32,6 @@ def flops(graph: Graph, op: Op, rule: Rule | None) -> float:
     if op.target in _ATTENTION and op.arguments["causal"]:
         total *= 1 + min(1.0, _CAUSAL_BLOCK / max(graph.hint(op.arguments["key"].shape[2]), 1))
     return total
-
-
-def touched(op: Op | None, operands: Sequence[float], results: Sequence[float]) -> float:
-    """The bytes that an op reads and writes, given those of its tensors. A look-up reads only what it returns."""
-    return 2 * sum(results) if op and op.target in _LOOK_UPS else sum(operands) + sum(results)
 
 
 def together(size: float, operands: float) -> int:
@@ -78,17 +60,17 @@ class Prices:
         cached = min(size, cluster.cache_bytes) if cluster.cache_bandwidth else 0
         return (cached and cached / (cluster.cache_bandwidth or 1)) + (size - cached) / cluster.memory_bandwidth
 
-    def op(self, op: Op | None, operations: float, size: float, written: float = 0.0) -> float:
-        """An op that does `operations` in matrix products, touches `size` bytes, and of those writes `written`."""
+    def kernel(self, kernel: Any, dtype: Any, operations: float, size: float, written: float) -> float:
+        """A kernel that does `operations` in matmuls, touches `size` bytes, and of those writes `written`."""
         cluster = self.cluster
-        if op is not None and operations:
-            efficiency = cluster.attention_efficiency if op.target in _ATTENTION else 1.0
-            seconds = operations / (cluster.compute_rate(op.operands[0].dtype) * efficiency)
+        if operations:
+            efficiency = cluster.attention_efficiency if kernel in _ATTENTION else 1.0
+            seconds = operations / (cluster.compute_rate(dtype) * efficiency)
             seconds += size / (cluster.matmul_bandwidth or cluster.memory_bandwidth)
             return cluster.op_overhead_seconds + cluster.matmul_overhead_seconds + seconds
         seconds = self.traffic(size)
-        if cluster.transcendental_rate and op is not None and op.name in _TRANSCENDENTAL:
-            seconds = max(seconds, written / op.results[0].dtype.itemsize / cluster.transcendental_rate)
+        if cluster.transcendental_rate and kernel in _TRANSCENDENTAL:
+            seconds = max(seconds, written / dtype.itemsize / cluster.transcendental_rate)
         return cluster.op_overhead_seconds + seconds
 
     def collective(self, kind: str, size: float, mesh_dim: str) -> float:

@@ -1,23 +1,19 @@
 """What the planner is given, and how a decided strategy completes a context."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from autopar import schedules
-from autopar.completion import Pins, complete_layouts, make_context
+from autopar.completion import Guidance, Pins, complete, make_context
 from autopar.completion.decisions import Decisions, recall
-from autopar.completion.microbatches import complete_microbatches
-from autopar.completion.pins import pin_stages
-from autopar.completion.sharing import share_transfers
-from autopar.completion.stages import complete_stages
 from autopar.errors import PlanError
 from autopar.ir.context import DistributedContext
-from autopar.ir.factoring import Choice
-from autopar.ir.graph import Graph, Op, Value
+from autopar.ir.graph import Graph
 from autopar.ir.mesh import PIPELINE, Mesh
 from autopar.ir.storage import Storage
 from autopar.passes.lowered import Settings
 from autopar.planner.cluster import Cluster
+from autopar.planner.instruction_costs import instruction_costs
 from autopar.planner.strategy import Strategy
 from autopar.schedules import Action, Costs, Kind, Schedule
 from autopar.schedules.lowering import gather_counts
@@ -74,34 +70,24 @@ def table(strategy: Strategy, mesh: Mesh, microbatches: int, costs: Costs | None
     return schedules.build(schedule, mesh.size(PIPELINE), strategy.chunks, microbatches, costs)
 
 
-def settings(strategy: Strategy, schedule: Schedule) -> Settings:
-    recompute: bool | Sequence[str] = strategy.recompute or False
-    recompute = recompute if isinstance(recompute, bool) else tuple(recompute)
+def settings(problem: Problem, strategy: Strategy, context: DistributedContext, schedule: Schedule) -> Settings:
+    price = instruction_costs(context, problem.cluster).seconds
     gathers = gather_counts(schedule) if strategy.zero == 3 else ()
-    return Settings(strategy.zero or 0, recompute, schedule.splits_backward, strategy.gradient_dtype, gathers)
-
-
-def lay_out(
-    context: DistributedContext,
-    fixed: Sequence[Mapping[Op | Value, Choice | int]] | None = None,
-    batch_axes: Sequence[int] | None = None,
-) -> None:
-    complete_layouts(context, fixed, batch_axes)
-    for axis in range(len(context.axes) - 1):
-        if axis not in context.state.batch_axes:
-            share_transfers(context, axis)
+    zero, recompute = strategy.zero or 0, strategy.recompute or False
+    return Settings(price, zero, recompute, schedule.splits_backward, strategy.gradient_dtype, gathers)
 
 
 def repeat(problem: Problem, decisions: Decisions, microbatches: int, strict: bool) -> DistributedContext:
     """Completes a new trace as an earlier one was, with no search. The problem's strategy is the decided one."""
     context, ranks = problem.context(earlier=decisions), stage_ranks(problem.strategy, problem.mesh)
-    fixed, stages = recall(context, decisions)
-    lay_out(context, fixed, decisions.batch_axes)
-    complete_microbatches(context, microbatches, strict)
-    pin_stages(context, problem.pins.stages, ranks)
-    complete_stages(context, ranks, stages)
-    context.state.storage = {
+    layouts, stages = recall(context, decisions)
+    storage = {
         name: Storage(problem.mesh, stored.dims, stored.storage, stored.holders)
         for name, stored in decisions.parameters.items()
     }
+    complete(
+        context,
+        problem.pins,
+        Guidance(ranks, microbatches, strict, decisions.batch_axes, layouts, stages, storage=storage),
+    )
     return context

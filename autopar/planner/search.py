@@ -15,10 +15,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
-from autopar.completion.microbatches import complete_microbatches
-from autopar.completion.pins import pin_stages
-from autopar.completion.stages import complete_stages
-from autopar.completion.storage import complete_storage
+from autopar.completion import Guidance, complete
 from autopar.errors import PlanError
 from autopar.ir.context import DistributedContext
 from autopar.ir.graph import Op
@@ -32,12 +29,12 @@ from autopar.planner.estimate import estimate
 from autopar.planner.explain import describe_memory, describe_strategy, format_bytes
 from autopar.planner.layouts import Layouts
 from autopar.planner.plan import ModelIdentity, Plan, RunnerUp, make_plan
-from autopar.planner.problem import Problem, lay_out, settings, table
+from autopar.planner.problem import Problem, settings, table
 from autopar.planner.progress import progress
 from autopar.planner.searchers import SEARCHERS
 from autopar.planner.strategy import Strategy
 from autopar.planner.survey import Survey
-from autopar.planner.unsearched import complete
+from autopar.planner.unsearched import without_search
 
 _SLACK = 1.25  # a candidate whose bound is this far above the best is not looked at
 _CLOSE = 1.3  # nor is one lowered whose estimate is
@@ -61,7 +58,7 @@ class Priced(NamedTuple):
 def search(problem: Problem, model: ModelIdentity, timed: Timer = lambda phase: nullcontext()) -> tuple[Plan, Lowered]:
     """The plan and its programs. `timed` brackets the phase "passes"."""
     if problem.strategy.search == "none":
-        priced = _price(problem, *complete(problem), timed)
+        priced = _price(problem, *without_search(problem), timed)
         _check_fits(problem, priced)
         return make_plan(problem, model, *priced), priced.lowered
     with progress() as show:
@@ -162,13 +159,10 @@ class _Search:
         for site, state in arranger.layout.items():
             for axis, option in zip(venue.model_axes, state):
                 fixed[axis][site] = option.choice if isinstance(site, Op) else option.gives[0][0]
-        lay_out(context, fixed, venue.batch_axes)
-        complete_microbatches(context, setting.microbatches)
         ranks, runs, cut = arranger.stage_ranks(setting), arranger.staging(setting).runs, candidate.cut
-        pin_stages(context, self.problem.pins.stages, ranks)
-        wanted = {op: stage for stage in range(len(ranks)) for run in runs[cut[stage] : cut[stage + 1]] for op in run}
-        complete_stages(context, ranks, wanted)
-        complete_storage(context, setting.zero)
+        stages = {op: stage for stage in range(len(ranks)) for run in runs[cut[stage] : cut[stage + 1]] for op in run}
+        guidance = Guidance(ranks, setting.microbatches, True, venue.batch_axes, fixed, stages, setting.zero)
+        complete(context, self.problem.pins, guidance)
         return context
 
 
@@ -195,7 +189,7 @@ def _polish(candidate: Candidate, room: float, budget: int) -> Candidate:
 def _price(problem: Problem, context: DistributedContext, strategy: Strategy, timed: Timer) -> Priced:
     with timed("passes"):
         splits = table(strategy, context.mesh, context.state.microbatches)
-        lowered = lower(context, settings(strategy, splits))
+        lowered = lower(context, settings(problem, strategy, context, splits))
     return Priced(strategy, lowered, estimate(problem, strategy, lowered, list(transfers(lowered))))
 
 

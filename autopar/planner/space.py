@@ -21,9 +21,10 @@ from autopar.ir.context import DistributedContext
 from autopar.ir.factoring import Choice
 from autopar.ir.graph import Op, Value
 from autopar.ir.layout import PARTIAL, REPLICATED, Role
+from autopar.planner.blocks import layouts_of
 from autopar.planner.cluster import collective_traffic
 from autopar.planner.outline import Outline, Site
-from autopar.planner.sizes import Sizes, layouts_of
+from autopar.planner.sizes import Sizes
 from autopar.rules.operators import pin
 
 # What each table holds, for one micro-batch. BREACH counts the matrices that `tp` leaves whole or gathers.
@@ -142,7 +143,7 @@ class Space:
             for index, state in enumerate(states):
                 cuts = tuple([option.choice for option in state])
                 if cuts not in known:
-                    tensors = zip((*site.operands, *site.results), layouts_of(site, cuts))
+                    tensors = zip((*site.operands, *site.results), layouts_of(outline, site, cuts))
                     kept = (
                         sizes.nbytes(v, at) for v, at in tensors if v in outline.saved and v not in self.context.weights
                     )
@@ -219,7 +220,7 @@ class Space:
             full = np.array([(name and prices.collective(name, whole, axis.name)) or 0.0 for name in _KINDS])
             sent = np.array([(name and collective_traffic(name, whole, axis.size)[1]) or 0.0 for name in _KINDS])
             changes = have[..., column] != need[..., column]
-            copied = prices.op(None, 0.0, 2 * whole / axis.size) * (changes & (kind == 0))
+            copied = prices.kernel(None, None, 0.0, 2 * whole / axis.size, 0.0) * (changes & (kind == 0))
             table[SECONDS] += fixed[kind] + (full - fixed)[kind] * size + copied * size
             table[SENT] += sent[kind] * size
             table[CALLS] += kind > 0

@@ -1,25 +1,23 @@
 """What each segment of the model costs under one layout, without lowering it. Equal segments are summed up once."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from itertools import accumulate, pairwise
-from typing import NamedTuple
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from autopar.completion.pins import enclosing, matching
 from autopar.completion.stages import block_of
 from autopar.ir.graph import Op, Value
-from autopar.ir.layout import REPLICATED, Axis, Layout
-from autopar.passes.reshard import route
+from autopar.ir.instructions import Instruction
+from autopar.ir.program import Local
+from autopar.passes.recompute import Regions, recomputed, regions_of
+from autopar.planner.blocks import FORWARD, Block, flow
 from autopar.planner.cost import Work
 from autopar.planner.outline import Outline, Site
 from autopar.planner.problem import Problem
-from autopar.planner.sizes import Sizes, layouts_of
+from autopar.planner.sizes import Sizes
 from autopar.planner.space import Hub, State
-
-_Buffer = tuple[Value, Layout]
 
 
 class Weights(NamedTuple):
@@ -55,16 +53,15 @@ class Segment:
     regions: tuple[Hashable, ...]  # by op, what the user has it recomputed with
     kind: int = 0  # the index of the last segment that is like it
 
+    @cached_property
+    def outside(self) -> list[Value]:
+        """The values that it reads or passes on, but does not make."""
+        made = {value for op in self.ops for value in op.results}
+        return [value for value in (*(x for op in self.ops for x in op.operands), *self.leaving) if value not in made]
 
-def describe_segments(outline: Outline, runs: Sequence[Sequence[Op]], recompute: object) -> list[Segment]:
-    context, globs = outline.context, recompute if isinstance(recompute, tuple) else ()
-    named = {name for glob in globs for name in matching(glob, outline.graph.modules, "module")}
-    block = cache(block_of)
 
-    @cache
-    def region(module: str) -> str | None:
-        return block(module) if recompute is True else next((n for n in enclosing(module) if n in named), None)
-
+def describe_segments(outline: Outline, runs: Sequence[Sequence[Op]], recompute: Any) -> list[Segment]:
+    context, region, block = outline.context, regions_of(recompute, outline.graph.modules), cache(block_of)
     ends = {
         v: max((u.index for u in v.users if not u.backward), default=0)
         for run in runs
@@ -83,7 +80,7 @@ def describe_segments(outline: Outline, runs: Sequence[Sequence[Op]], recompute:
                 pending.append(value.producer.operands[0])
         ops = tuple(sorted([*(op for op in run if op in outline.like), *views], key=lambda op: op.index))
         alive = [v for v in (*alive, *(v for op in run for v in op.results)) if ends[v] > run[-1].index]
-        regions = tuple(op.checkpoint or None if (name := region(op.module)) is None else name for op in ops)
+        regions = tuple(map(region, ops))
         own, borrowed = tuple(v for v in used if v not in seen), tuple(v for v in used if v in seen)
         parts.append(Segment(ops, own, borrowed, tuple(alive), block(run[0].module), regions))
         seen.update(used)
@@ -109,44 +106,62 @@ class Summary:
         self,
         problem: Problem,
         sizes: Sizes,
-        axes: Sequence[Axis],
         layout: Mapping[Site | Hub, State],
         segments: Sequence[Segment],
         pipelined: bool,
     ) -> None:
-        self.problem, self.sizes, self.axes, self.layout = problem, sizes, tuple(axes), layout
+        self.problem, self.sizes, self.axes, self.layout = problem, sizes, sizes.axes, layout
         self.outline, self.context = sizes.outline, sizes.outline.context
         kinds = dict.fromkeys(segment.kind for segment in segments)
-        works = {kind: _Walk(self, segments[kind]).works() for kind in kinds}
+        works = {kind: self._works(segments[kind]) for kind in kinds}
         weights = {kind: self._weights(segments[kind], pipelined) for kind in kinds}
         self.plain, self.recomputed = (np.array([works[s.kind][i] for s in segments]) for i in (0, 1))
         self.weights = np.array([weights[segment.kind] for segment in segments])
 
-    def flow(self, value: Value) -> tuple[Layout, Layout]:
-        """The layout in which a value is made, and that in which its gradient is wanted."""
-        state = self.layout.get(self.outline.like.get(value.producer or value))  # type: ignore[arg-type]
-        if not state:
-            return ((REPLICATED,) * len(self.axes),) * 2
-        position = value.producer.results.index(value) if value.producer else 0
-        return tuple(zip(*[option.gives[position] for option in state]))  # type: ignore[return-value]
+    def _works(self, segment: Segment) -> tuple[Work, Work]:
+        """As the user has it recomputed, and if its whole block is."""
+        states = [self.layout[self.outline.like[op]] for op in segment.ops]
+        flows = [flow(self.outline, self.layout, len(self.axes), value) for value in segment.outside]
+        if (key := (segment.ops, self.axes, *states, *flows)) not in self.outline.lowered:
+            self.outline.lowered[key] = self._programs(segment)
+        split, *others = (self.sizes.costs.work(*programs) for programs in self.outline.lowered[key])
 
-    def reshard(self, value: Value, source: Layout, target: Layout) -> tuple[float, float]:
-        """The seconds in all, and those in collectives."""
-        prices, copying, waiting = self.sizes.prices, 0.0, 0.0
-        for before, after in pairwise((source, *route(self.context.dims(value), source, target, self.axes)[1])):
-            have, need, axis = next(step for step in zip(before, after, self.axes) if step[0] != step[1])
-            sizes = self.sizes.nbytes(value, before), self.sizes.nbytes(value, after)
-            if have == REPLICATED:
-                copying += prices.op(None, 0.0, 2 * min(sizes))
-            else:
-                kinds = ("all_gather", "all_to_all") if have >= 0 else ("all_reduce", "reduce_scatter")
-                waiting += prices.collective(kinds[need >= 0], max(sizes), axis.name)
-        return copying + waiting, waiting
+        def adjusted(work: Work) -> Work:
+            """With the weight gradients as a split backward pass has them, and with the incoming gradient."""
+            inputs = work.input_gradient - split.weight_gradient
+            changes = {"weight_gradient": split.weight_gradient, "deferred": split.deferred}
+            return work._replace(input_gradient=inputs, working=work.working + work.message, **changes)
+
+        return adjusted(others[0]), adjusted(others[1])
+
+    def _programs(self, segment: Segment) -> list[list[list[Instruction]]]:
+        outline, regions = self.outline, dict(zip(segment.ops, segment.regions))
+        block = Block(outline, self.axes, self.layout, segment.ops, self.sizes.costs.seconds)
+        plain = block.programs(segment.leaving, [value for value in segment.leaving if value in outline.saved])
+        regions.update({helper: regions[op] for op in segment.ops for helper in outline.helpers[op]})
+
+        def recomputing(region_of: Regions) -> list[Instruction]:
+            copies: dict[Local, Local] = {}
+            own = [each.copied(each.place, copies) for each in block.programs(segment.leaving, segment.leaving)]
+            return recomputed(own, region_of, lambda local: False)
+
+        def programs(instructions: list[Instruction], later: Collection[Op | None] = ()) -> list[list[Instruction]]:
+            found: list[list[Instruction]] = [[], [], []]
+            for each in instructions:
+                found[0 if each.place is FORWARD else 1 + (each.op in later)].append(each)
+            return found
+
+        given = recomputing(regions.get) if any(region is not None for region in segment.regions) else plain
+        whole = recomputing(lambda op: segment.block) if segment.block else given
+        return [programs(plain, outline.deferrable), programs(given), programs(whole)]
 
     def _weights(self, segment: Segment, pipelined: bool) -> Weights:
         problem, rows = self.problem, [[0.0] * len(Weights._fields)]
         for value in (*segment.parameters, *(segment.borrowed if pipelined else ())):
-            (layout, partial), itemsize = self.flow(value), problem.itemsize(value.name)
+            (layout, partial), itemsize = (
+                flow(self.outline, self.layout, len(self.axes), value),
+                problem.itemsize(value.name),
+            )
             used, trained = self.sizes.nbytes(value, layout), value.name in problem.trainable
             count = used / value.dtype.itemsize
             gradient = count * (problem.strategy.gradient_dtype or value.dtype).itemsize
@@ -157,14 +172,14 @@ class Summary:
             seconds = sum(price("all_reduce", gradient, name) - price("all_reduce", 0, name) for name in axes)
             stored, shared = count * itemsize, gradient * (value in segment.borrowed)
             cast = used * (itemsize != value.dtype.itemsize)
-            makers, share = self.outline.thin.get(value, []), self.sizes.share(value, layout)
+            makers, share = self.outline.thin.get(value, []), used / max(self.sizes.nbytes(value), 1)
             operands = [
                 self.sizes.nbytes(operand)
                 for op in makers
                 for operand in op.operands
                 if operand.dtype.is_floating_point
             ]
-            products = sum(self.outline.flops[op.index] for op in makers) * share / self.sizes.rows
+            products = sum(self.outline.flops[op.index] for op in makers) * share / self.sizes.batch_parts
             thin = [
                 gradient * bool(makers),
                 len(operands),
@@ -174,117 +189,3 @@ class Summary:
             counts = [stored, stored * trained, count * trained, trained, used, cast, gradient, shared, seconds]
             rows.append([*counts, *thin, stored])
         return Weights.total(np.array(rows))
-
-
-class _Walk:
-    """Goes through one segment's forward and backward ops, as its programs would."""
-
-    def __init__(self, summary: Summary, segment: Segment) -> None:
-        self.summary, self.segment, self.outline, self.sizes = summary, segment, summary.outline, summary.sizes
-        self.seconds, self.waiting = [0.0, 0.0, 0.0], 0.0  # forward, input gradient, weight gradient
-        self.owners: dict[_Buffer | Value, _Buffer | None] = {}  # whose memory a value, or one layout of it, uses
-        self.lives: dict[_Buffer, list[int]] = {}  # the ticks at which a buffer is made and last read
-        self.deferred: set[_Buffer | None] = set()
-        self.moved: set[tuple[Value, Layout, Layout, bool]] = set()
-        self.spent: list[tuple[float, float]] = []  # by forward op, as `Summary.reshard` counts
-        self.ticks: list[int] = []  # by forward op, the tick at its end
-        self.tick = 0
-        mirrored = []
-        for op in segment.ops:
-            state = summary.layout[self.outline.like[op]]
-            cuts, before = tuple([option.choice for option in state]), (self.seconds[0], self.waiting)
-            for helper in self.outline.helpers[op]:
-                self.run(helper, self.sizes.mirror(op, cuts, helper), 0)
-            self.fetch(op, state)
-            self.run(op, cuts, 0)
-            self.spent.append((self.seconds[0] - before[0], self.waiting - before[1]))
-            self.ticks.append(self.tick)
-            mirrored += [(other, self.sizes.mirror(op, cuts, other)) for other in self.outline.backward[op]]
-        self.turn = self.tick = self.tick + 1
-        for value in segment.leaving:
-            if value in self.outline.saved and (owner := self.owners.get(value)):
-                self.lives[owner][1] = self.turn
-        for op, cuts in sorted(mirrored, key=lambda pair: pair[0].index):
-            self.run(op, cuts, 2 if op in self.outline.deferrable else 1)
-        for value, source, target, backward in sorted(self.moved, key=lambda move: (move[0].index, *move[1:])):
-            if backward:
-                self.pay(1, *summary.reshard(value, source, target))
-
-    def pay(self, phase: int, seconds: float, waiting: float) -> None:
-        self.seconds[phase] += seconds
-        self.waiting += waiting
-
-    def fetch(self, op: Op, state: State) -> None:
-        for position, value in enumerate(op.operands if state else ()):
-            if value in self.outline.context.input_only:
-                continue
-            (have, wanted), (need, given) = self.summary.flow(value), zip(*[option.takes[position] for option in state])
-            if have != need and (value, have, need, False) not in self.moved:
-                self.moved.add((value, have, need, False))
-                self.pay(0, *self.summary.reshard(value, have, need))
-                self.read(self.owners.get(value))
-                self.owners[value, need], self.lives[value, need] = (value, need), [self.tick, self.tick]
-            if given != wanted and value in self.outline.differentiable:
-                self.moved.add((value, given, wanted, True))
-
-    def read(self, owner: _Buffer | None) -> None:
-        if owner:
-            self.lives[owner][1] = self.tick
-
-    def run(self, op: Op, cuts: tuple, phase: int) -> None:
-        self.tick += 1
-        self.seconds[phase] += self.sizes.seconds(op, cuts)
-        layouts = layouts_of(op, cuts)
-        owners = [
-            self.owners.get((value, layout), self.owners.get(value)) for value, layout in zip(op.operands, layouts)
-        ]
-        for owner in owners:
-            self.read(owner)
-        if phase == 2:
-            self.deferred.update(o for o in owners if o and o[0].producer not in self.outline.deferrable)
-        for value, layout in zip(op.results, layouts[len(op.operands) :]):
-            if op in self.outline.views:
-                self.owners[value] = owners[0]
-            elif not (phase == 2 and self.outline.flops[op.index]):  # such a product adds straight into its bucket
-                self.owners[value], self.lives[value, layout] = (value, layout), [self.tick, self.tick]
-
-    def works(self) -> tuple[Work, Work]:
-        segment, changes = self.segment, [0.0] * (self.tick + 2)
-        sizes = {buffer: self.sizes.nbytes(*buffer) for buffer in self.lives}
-        for buffer, (start, stop) in self.lives.items():
-            changes[start] += sizes[buffer]
-            changes[stop + 1] -= sizes[buffer]
-        saved = [buffer for buffer, (start, stop) in self.lives.items() if start < self.turn <= stop]
-        activations = sum(sizes[buffer] for buffer in saved)
-        message = sum(self.sizes.nbytes(value, self.summary.flow(value)[0]) for value in segment.leaving)
-        deferred = sum(size for buffer, size in sizes.items() if buffer in self.deferred)
-        working = max(accumulate(changes)) - activations + message
-        work = Work(*self.seconds, self.waiting, activations, deferred, working, message)  # type: ignore[call-arg]
-        given = self.recomputing(work, saved, segment.regions)
-        return given, self.recomputing(work, saved, [segment.block] * len(segment.ops)) if segment.block else given
-
-    def recomputing(self, work: Work, saved: list[_Buffer], regions: Sequence[Hashable]) -> Work:
-        """A region keeps what others read of it, and runs again up to the last value that it dropped."""
-        if all(region is None for region in regions):
-            return work
-        region_of, ticks = dict(zip(self.segment.ops, regions)), np.array(self.ticks)
-        boundary = {
-            self.owners.get(value)
-            for op, region in region_of.items()
-            for value in op.results
-            if any(not user.backward and region_of.get(user) != region for user in value.users)
-        }
-        made = {buffer: int(np.searchsorted(ticks, self.lives[buffer][0])) for buffer in saved}
-        dropped = [buffer for buffer in saved if buffer not in boundary and regions[made[buffer]] is not None]
-        last = {regions[made[buffer]]: made[buffer] for buffer in dropped}
-        again = [
-            spent for index, (spent, region) in enumerate(zip(self.spent, regions)) if index <= last.get(region, -1)
-        ]
-        freed = sum(self.sizes.nbytes(*buffer) for buffer in dropped)
-        added = sum(self.sizes.nbytes(*buffer) for buffer in self.lives if buffer in boundary and buffer not in made)
-        return work._replace(
-            input_gradient=work.input_gradient + sum(seconds for seconds, _ in again),
-            communication=work.communication + sum(waiting for _, waiting in again),
-            activations=work.activations - freed + added * bool(dropped),
-            working=work.working + freed,
-        )

@@ -3,38 +3,32 @@
 import math
 
 from autopar import schedules
-from autopar.completion.microbatches import complete_microbatches
-from autopar.completion.pins import pin_stages
-from autopar.completion.stages import balanced, complete_stages
-from autopar.completion.storage import complete_storage
+from autopar.completion import Guidance, complete, usual_batch_axes
 from autopar.ir.context import DistributedContext
 from autopar.ir.mesh import PIPELINE
-from autopar.planner.problem import Problem, lay_out, stage_ranks
+from autopar.planner.problem import Problem, stage_ranks
 from autopar.planner.strategy import Strategy
 from autopar.schedules import Schedule
 
 
-def complete(problem: Problem) -> tuple[DistributedContext, Strategy]:
+def without_search(problem: Problem) -> tuple[DistributedContext, Strategy]:
     """The completed context, and the strategy with every field decided."""
     mesh = problem.mesh.reshaped(dp=problem.mesh.size()) if problem.mesh.unshaped else problem.mesh
     context, given, ranks = problem.context(mesh), problem.strategy, mesh.size(PIPELINE)
-    lay_out(context)
     schedule = given.schedule or ("vpp" if (given.chunks or 1) > 1 else "1f1b")
     if isinstance(schedule, Schedule):
         count, chunks = given.microbatches or schedule.microbatches, -(-schedule.stages // schedule.ranks)
     else:
         factors = (factor for value in context.graph.inputs.values() for _, factor in context.factoring.factors(value))
         rows = max((context.graph.hint(factor.units) for factor in factors if factor.batch), default=1)
-        rows //= math.prod(context.axes[axis].size for axis in context.state.batch_axes)
+        rows //= math.prod(context.axes[axis].size for axis in usual_batch_axes(context))
         count = given.microbatches or (max(1, min(rows, 4 * ranks)) if ranks > 1 else 1)
         chunks = given.chunks or schedules.default_chunks(schedule)
-    demanded = given.demands_microbatches
-    complete_microbatches(context, count, strict=demanded and problem.strict)
     zero = given.zero if given.zero is not None else 3 if "dp_shard" in mesh.dim_names else 0
     decided = {"schedule": schedule, "chunks": chunks, "zero": zero, "recompute": given.recompute or False}
-    strategy = given.model_copy(update=decided | {"microbatches": count if demanded else context.state.microbatches})
-    stages = stage_ranks(strategy, mesh)
-    pin_stages(context, problem.pins.stages, stages)
-    complete_stages(context, stages, balanced(context, len(stages), split_points=given.split_points))
-    complete_storage(context, zero)
-    return context, strategy
+    strategy, demanded = given.model_copy(update=decided | {"microbatches": count}), given.demands_microbatches
+    guidance = Guidance(
+        stage_ranks(strategy, mesh), count, demanded and problem.strict, zero=zero, split_points=given.split_points
+    )
+    complete(context, problem.pins, guidance)
+    return context, strategy if demanded else strategy.model_copy(update={"microbatches": context.state.microbatches})

@@ -17,8 +17,9 @@ from typing import Any, NamedTuple
 from autopar.completion.pins import enclosing, matching
 from autopar.ir.context import FLOATING, DistributedContext
 from autopar.ir.graph import Op, Source, Value
+from autopar.ir.instructions import Collective, Compute, Instruction
 from autopar.ir.layout import PARTIAL, REDUCTIONS, REPLICATED, Dims, Layout, spec_of
-from autopar.ir.program import EVERYWHERE, LOOP, Instruction, Local
+from autopar.ir.program import EVERYWHERE, LOOP, Local
 from autopar.passes.collectives import Transfer, transfers
 from autopar.passes.lowered import Lowered
 
@@ -92,12 +93,11 @@ def instruction_rows(lowered: Lowered) -> list[Row]:
     context, name = lowered.context, _Names()
 
     def row(instruction: Instruction) -> Row:
-        (section, stage), op, target = instruction.place, instruction.op, instruction.target
+        (section, stage), op = instruction.place, instruction.op
         rank = context.state.stage_ranks[stage] if section in LOOP else stage
-        along = [each for each in instruction.args if isinstance(each, str) and each in context.mesh.dim_names]
         return Row(
             section.name.lower(),
-            f"rank.{target}" if isinstance(target, str) else _op_name(target),
+            _op_name(instruction.target) if isinstance(instruction, Compute) else f"rank.{instruction.method}",
             tuple(map(name, instruction.results)),
             tuple(_tensor(context, each.value, each.dims, each.layout, each.dtype) for each in instruction.results),
             tuple(map(name, instruction.operands)),
@@ -105,7 +105,7 @@ def instruction_rows(lowered: Lowered) -> list[Row]:
             op.line if op else "",
             (op.module if op else "",),
             () if rank == EVERYWHERE else (rank,),
-            f"over {along[0]}" if along else "",
+            f"over {instruction.mesh_dim}" if isinstance(instruction, Collective) else "",
         )
 
     return [row(each) for each in sorted(lowered.instructions, key=lambda each: each.place.section)]

@@ -11,14 +11,14 @@ import math
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from autopar.errors import PlanError
 from autopar.ir.geometry import Coordinates, Grid
 from autopar.ir.graph import Op, Value, substitute
-from autopar.ir.layout import PARTIAL, Size
+from autopar.ir.layout import PARTIAL, Layout, Size
 from autopar.ir.program import Call, Local, Query
 from autopar.ir.sizes import divide, plain
 from autopar.torch_private import schema_of
@@ -31,6 +31,15 @@ class Misfit(PlanError):
     """A rule's labels do not match the shapes of an op's tensors."""
 
 
+class Emitter(Protocol):
+    """How an algorithm adds its instructions."""
+
+    def compute(self, call: Call, *like: Local, kernel: Any = None, arithmetic: float = 0.0) -> list[Local]:
+        """New tensors, shaped and laid out as `like`. `kernel` and `arithmetic` say what it costs, as in `Compute`."""
+
+    def reshard(self, local: Local, layout: Layout) -> Local: ...
+
+
 class Site(NamedTuple):
     """An op as one rank sees it: `Local`s stand where its tensors did."""
 
@@ -38,6 +47,7 @@ class Site(NamedTuple):
     arguments: dict[str, Any]
     operands: list[Local]
     results: list[Local]
+    emit: "Emitter"
 
     def call(self, **changes: Any) -> Call:
         """The op itself, with some arguments changed."""
@@ -58,6 +68,10 @@ class Site(NamedTuple):
         return Call(call.target, args, kwargs)
 
 
+# Emits an op's instructions, collectives included, and returns its results; or None if it does not suit the layouts.
+Algorithm = Callable[[Site], Sequence[Local] | None]
+
+
 class Sections(NamedTuple):
     """One label's dimension holds other labels' dimensions end to end, each from `start` to `stop`."""
 
@@ -76,6 +90,7 @@ class Rule:
     contiguous: frozenset[Label]  # labels that may be cut only so that each rank holds one range
     sections: Sections | None
     local: Callable[[Site], Call] | None  # what a rank runs, if not the op as it stands
+    algorithms: tuple[Algorithm, ...]  # if any suits the layouts, the cheapest of those runs instead
     flops: Size  # of the whole op; 0 where moving its tensors takes longer than its arithmetic
 
     @property
@@ -95,6 +110,7 @@ def describe(
     contiguous: Iterable[Label] = (),
     sections: Sections | None = None,
     local: Callable[[Site], Call] | None = None,
+    algorithms: Iterable[Algorithm] = (),
     contraction: bool = False,
     flops: Size = 0,
 ) -> Rule:
@@ -137,6 +153,7 @@ def describe(
         frozenset(contiguous),
         sections,
         local,
+        tuple(algorithms),
         plain(2 * math.prod(known.values()) if contraction else flops),
     )
 

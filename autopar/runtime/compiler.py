@@ -65,9 +65,10 @@ class Compiler:
                 context = repeat(problem, self.plan.decisions, count, trains and self.strategy.demands_microbatches)
             with self._timed("passes"):
                 schedule = table(strategy, context.mesh, context.state.microbatches, self.plan.cost.stages)
-                lowered = lower(context, settings(strategy, schedule), self.after_pass)
+                lowered = lower(context, settings(problem, strategy, context, schedule), self.after_pass)
         else:
             schedule = self.plan.table()
+        lowered.context.validate()
         if not self.weights.storage:
             self.weights.lay_out(lowered.context.state.storage)
         self.compiles += 1

@@ -91,7 +91,7 @@ class Driver:
         executable, grid = call.bound
         context = executable.context
         at, value = locate(context.mesh, rank), executable.graph.inputs[name]
-        for axis, split in grid.splits(context.dims(value), executable.input_layout(name), at):
+        for axis, split in grid.splits(context.dims(value), context.input_layout(value), at):
             whole = split.take(whole, at[axis])
         return whole
 

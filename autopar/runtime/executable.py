@@ -13,9 +13,10 @@ from autopar import schedules
 from autopar.capture import Captured, without_collection
 from autopar.ir.geometry import Grid
 from autopar.ir.graph import Source, Value
-from autopar.ir.layout import REPLICATED, Layout, Role, placed
+from autopar.ir.instructions import Instruction
+from autopar.ir.layout import placed
 from autopar.ir.mesh import PIPELINE
-from autopar.ir.program import EVERYWHERE, LOOP, Instruction, Place, Section
+from autopar.ir.program import EVERYWHERE, LOOP, Place, Section
 from autopar.ir.storage import locate
 from autopar.passes.collectives import CollectiveKind, transfers
 from autopar.passes.emit import Program
@@ -28,7 +29,6 @@ from autopar.runtime.gradients import Buckets
 from autopar.runtime.ragged import Ragged
 from autopar.schedules import Costs, Schedule
 from autopar.schedules.lowering import RESIDENT_STAGES
-from autopar.schedules.messages import channels
 
 _REMEMBERED_SHAPES = 256
 
@@ -57,16 +57,10 @@ class Executable:
         decided = state.placements, state.stages, state.microbatches, list(self.graph.gradients), str(self.schedule)
         return digest(spelled, decided, checksum(self.graph.constants.values()))
 
-    def input_layout(self, name: str) -> Layout:
-        """How the programs expect an input to arrive."""
-        factors = self.context.factoring.factors(self.graph.inputs[name]) if self.context.local_inputs else ()
-        rows = next((index for index, (_, factor) in enumerate(factors) if factor.batch), REPLICATED)
-        return tuple(rows if axis.role is Role.DATA else REPLICATED for axis in self.context.axes)
-
     @cached_property
     def cut_inputs(self) -> dict[str, int]:
         """The inputs of which each data rank brings its own rows, with the dimension."""
-        rows = {name: max(self.input_layout(name)) for name in self.graph.inputs}
+        rows = {name: max(self.context.input_layout(value)) for name, value in self.graph.inputs.items()}
         factors = self.context.factoring.factors
         return {name: factors(self.graph.inputs[name])[index][0] for name, index in rows.items() if index >= 0}
 
@@ -85,7 +79,10 @@ class Executable:
     def connections(self) -> tuple[list[str], list[tuple[int, int]]]:
         """The mesh dimensions that collectives run along, and the (sender, receiver) pairs of pipeline ranks."""
         dims = {each.mesh_dim for each in transfers(self.lowered) if each.kind is not CollectiveKind.SEND}
-        pairs = {*channels(self.schedule.rows, self.schedule.stage_ranks), *(loan[1:] for loan in self.loans)}
+        line, pairs = [mesh.process_ids[0] for mesh in self.context.meshes], {loan[1:] for loan in self.loans}
+        for here, rank in enumerate(line):
+            before, after = self.context.peers(rank)
+            pairs.update((here, line.index(peer)) for peer in (*after, *(before if self.schedule.trains else ())))
         for _, makers, holders in self.shared_gradients.values():
             pairs.update((maker, holder) for maker in makers for holder in holders if maker != holder)
         return sorted(dims), sorted(pairs)

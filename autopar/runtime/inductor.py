@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from autopar.ir.instructions import Compute
 from autopar.passes.in_place import op_name
 from autopar.rules.random import hashed_bits
 from autopar.torch_private import inductor_compile
@@ -60,7 +61,7 @@ _KERNELS: dict[Any, Callable[..., Any]] = {}
 
 def _fusable(node: fx.Node) -> bool:
     instruction, name = node.meta.get("instruction"), op_name(node)
-    if instruction is None or instruction.rule is None:
+    if not isinstance(instruction, Compute) or instruction.rule is None:
         return False
     plain = all(x.dtype and not x.dtype.is_complex for x in (*instruction.operands, *instruction.results))
     pointwise = bool(name) and torch.Tag.pointwise in instruction.target.tags

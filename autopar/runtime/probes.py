@@ -10,8 +10,9 @@ from torch import Tensor
 
 from autopar.ir.geometry import Coordinates, Grid
 from autopar.ir.graph import Value
+from autopar.ir.instructions import Compute
 from autopar.ir.layout import PARTIAL, REDUCTIONS, Dims, Layout
-from autopar.ir.program import Instruction, Query
+from autopar.ir.program import Query
 from autopar.passes.lowered import Lowered
 from autopar.runtime.fake_world import REDUCERS
 
@@ -49,9 +50,7 @@ class Probes:
                     position = Query(_position, (local.dims, local.layout), positional=True)
                     made = local.layout == lowered.context.layout(local.value)
                     if made and local.dims == lowered.context.dims(local.value):
-                        instructions.append(
-                            Instruction(probe, (local.value.index, local, position), {}, [], each.place)
-                        )
+                        instructions.append(Compute(probe, (local.value.index, local, position), {}, place=each.place))
         lowered.instructions = instructions
 
     def value(self, value: Value) -> Tensor | None:

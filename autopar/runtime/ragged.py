@@ -21,10 +21,22 @@ from torch import Tensor
 
 from autopar.errors import PlanError
 from autopar.ir.geometry import Grid
-from autopar.ir.graph import substitute
+from autopar.ir.instructions import (
+    Accumulate,
+    AllGather,
+    AllReduce,
+    Collect,
+    Collective,
+    Compute,
+    CountOnce,
+    Instruction,
+    Keep,
+    Nested,
+    Output,
+    ReadKept,
+)
 from autopar.ir.layout import REPLICATED, Dims, Role, factors_of
-from autopar.ir.program import Instruction, Local, Query, scalar
-from autopar.passes.collectives import RESHARDS
+from autopar.ir.program import Local, Query, scalar
 from autopar.passes.lowered import Lowered
 from autopar.rules.random import hashed_bits, random_bits, sample
 
@@ -61,7 +73,7 @@ class Ragged:
         self._data = {axis.name: index for index, axis in enumerate(axes) if axis.role is Role.DATA}
         self._longest = {symbol: _named(f"longest_{symbol}") for symbol in sorted(lengths, key=str)}
         self._totals: dict[Any, Any] = {}
-        self._counted: dict[Instruction, tuple[Any, Any]] = {}
+        self._counted: dict[Compute, tuple[Any, Any]] = {}
         self._padded: list[Instruction] = []  # on an output's way, from its first gather over a data axis
         self._users = lowered.users()
         self._private: dict[Local, Instruction] = {}  # with where it became so
@@ -94,22 +106,27 @@ class Ragged:
         )
 
     def _check(self, instruction: Instruction) -> None:
-        target, operands = instruction.target, instruction.operands
-        method = target if isinstance(target, str) else None
+        operands = instruction.operands
         if instruction in self._padded:
             return
-        if method in RESHARDS and instruction.args[1] in self._data and self._is_ragged(operands[0].dims):
+        if (
+            isinstance(instruction, Collective)
+            and instruction.mesh_dim in self._data
+            and self._is_ragged(operands[0].dims)
+        ):
             return self._pad_output(instruction)
         origin = next((self._private[local] for local in operands if local in self._private), None)
-        if method == "nested" and (origin or self._mentions_length(instruction)):
+        if isinstance(instruction, Nested) and (origin or self._mentions_length(instruction)):
             raise self._refuse(instruction, "runs a branch or a loop over them")
-        if method in ("kept", "collect"):
-            origin = self._kept.get(instruction.args[0])
-        elif method == "keep" and origin:
-            self._kept[instruction.args[0]] = origin
-        elif origin and method and self._shares(instruction):
+        if isinstance(instruction, ReadKept | Collect):
+            origin = self._kept.get(instruction.key)
+        elif isinstance(instruction, Keep) and origin:
+            self._kept[instruction.key] = origin
+        elif origin and self._shares(instruction):
             raise self._refuse(origin, "makes a value from one rank's length that should be the same on all")
-        if self._uses_length(instruction) or any(self._is_ragged(local.dims) for local in instruction.results):
+        if (isinstance(instruction, Compute) and self._uses_length(instruction)) or any(
+            self._is_ragged(local.dims) for local in instruction.results
+        ):
             origin = origin or instruction
         for local in instruction.results if origin else ():
             cut = [local.layout[axis] for axis in self._data.values()]
@@ -119,21 +136,20 @@ class Ragged:
                 self._private[local] = origin  # type: ignore[assignment]
 
     def _mentions_length(self, instruction: Instruction) -> bool:
-        inner = instruction.args[0].args[0].instructions if instruction.target == "nested" else ()
+        inner = instruction.body if isinstance(instruction, Nested) else ()
         dims = [local.dims for local in (*instruction.operands, *instruction.results)]
-        return self._is_ragged((dims, instruction.args)) or any(map(self._mentions_length, inner))
+        return self._is_ragged((dims, instruction.arguments)) or any(map(self._mentions_length, inner))
 
     def _shares(self, instruction: Instruction) -> bool:
         """Whether an instruction takes one data rank's copy of its operand for that of all."""
-        if instruction.target == "count_once":
+        if isinstance(instruction, CountOnce):
             before, after = instruction.operands[0].layout, instruction.results[0].layout
             return any(before[axis] != after[axis] for axis in self._data.values())
-        ends = instruction.target.startswith(("give", "accumulate"))
-        return ends and any(
+        return isinstance(instruction, Output | Accumulate) and any(
             all(x.layout[axis] == REPLICATED for x in instruction.operands) for axis in self._data.values()
         )
 
-    def _uses_length(self, instruction: Instruction) -> bool:
+    def _uses_length(self, instruction: Compute) -> bool:
         """Whether a number among the arguments is this rank's own. Counts over the batch are set aside to be summed."""
         op, own = instruction.op, []
         computes = op is not None and (
@@ -176,17 +192,17 @@ class Ragged:
         source, chain = gather.operands[0], [gather]
         factors = factors_of(source.dims)
         whole = all(p < 0 or not self._is_ragged(factors[p][1]) for p in source.layout)
-        if gather.target != "all_gather" or any(self._is_ragged(factor.widths) for _, factor in factors):
+        if not isinstance(gather, AllGather) or any(self._is_ragged(factor.widths) for _, factor in factors):
             raise self._refuse(gather, "combines all ranks' rows position by position")
         for instruction in chain:
-            if instruction.target not in ("all_gather", "all_reduce", "give") or not whole:
+            if not isinstance(instruction, AllGather | AllReduce | Output) or not whole:
                 raise self._refuse(instruction, "needs other ranks' rows together with its own")
             chain += [user for result in instruction.results for user in self._users.get(result, ())]
-        if any(each.target == "give" and each.args[0] not in ("output", "input", "input_gradient") for each in chain):
+        if any(isinstance(each, Output) and each.role not in ("output", "input", "input_gradient") for each in chain):
             raise self._refuse(gather, "needs other ranks' rows together with its own")
         self._padded += chain
 
-    def _draws_by_own_index(self, instruction: Instruction) -> bool:
+    def _draws_by_own_index(self, instruction: Compute) -> bool:
         """Whether random numbers follow from an index that counts both the samples and this rank's length."""
         op = instruction.op
         if op is None or op.target not in (random_bits, sample) or instruction.target not in (hashed_bits, sample):
@@ -197,18 +213,20 @@ class Ragged:
     def apply(self) -> None:
         for instruction, (args, kwargs) in self._counted.items():
             instruction.args, instruction.kwargs = args, kwargs
-        for instruction in filter(self._draws_by_own_index, self.lowered.instructions):
+        for instruction in filter(
+            self._draws_by_own_index, (x for x in self.lowered.instructions if isinstance(x, Compute))
+        ):
             seed, stream, *rest = instruction.args
             instruction.args = seed, stream + _STREAM_OFFSET, *rest
         made = {result for instruction in self._padded for result in instruction.results}
         for instruction in self._padded:
-            instruction.args = substitute(instruction.args, Query, lambda query: _replaced(query, self._longest))
+            instruction.rewire(lambda query: _replaced(query, self._longest), Query)
             source = instruction.operands[0]
             if source not in made:
                 padded = Local(source.value, _replaced(source.dims, self._longest), source.layout, source.dtype)
                 extents = (Query(Grid.extents, (local.dims, local.layout)) for local in (source, padded))
-                pad = Instruction(
-                    repadded, (source, *extents, padded.shape), {}, [padded], instruction.place, instruction.op
+                pad = Compute(repadded, (source, *extents, padded.shape), {}).at(
+                    instruction.place, instruction.op, [padded]
                 )
                 self.lowered.instructions.insert(self.lowered.instructions.index(instruction), pad)
                 instruction.rewire(lambda _, padded=padded: padded)  # type: ignore[misc]

@@ -79,7 +79,7 @@ class Rank:
             tensor = torch.empty(shape, dtype=dtype, device=self.device)
         return self.communicator.broadcast(tensor.contiguous(), PIPELINE, owner)() if self.pipelined else tensor
 
-    def nested(self, program: Any, *operands: Any) -> Any:
+    def nested(self, program: Any, operands: Sequence[Any]) -> Any:
         """Runs a branch or a loop."""
         return program(self, *operands)
 

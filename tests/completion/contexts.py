@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import autopar
-from autopar.completion import Pins, complete_layouts, make_context
+from autopar.completion import Guidance, Pins, complete, make_context
 from tests.faults.test_arithmetic import Model, randn
 
 MEGATRON = {"*up.weight": ("tp", None), "*down.weight": (None, "tp")}
@@ -40,7 +40,7 @@ def context_of(model, mesh, args=None, strategy=None, **options):
 
 def completed(graph, mesh, shardings):
     context = make_context(graph, mesh, Pins(shardings))
-    complete_layouts(context)
+    complete(context, Pins(shardings), Guidance())
     context.validate()
     return context
 
