@@ -1,10 +1,17 @@
-"""The passes, in order."""
+"""The passes, in order. Each is a function, and `autopar dump --after` knows it by its name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+from torch import fx
+
+from autopar.ir.context import DistributedContext
 from autopar.passes.gathered_gradients import gathered_gradients
 from autopar.passes.gradient_buckets import gradient_buckets
+from autopar.passes.in_place import in_place, multiply_add, use_methods
+from autopar.passes.inductor import inductor
+from autopar.passes.kernels import kernels
 from autopar.passes.lowered import Lowered, Settings
+from autopar.passes.overlap import overlap
 from autopar.passes.partition import partition
 from autopar.passes.prune import prune
 from autopar.passes.recompute import recompute
@@ -12,9 +19,8 @@ from autopar.passes.stage_cut import stage_cut
 from autopar.passes.weight_split import weight_split
 from autopar.passes.zero import zero
 
-from autopar.ir.context import DistributedContext
-
-CHAIN: list[Callable[[Lowered], None]] = [
+# On the instructions, which all ranks of a stage share.
+INSTRUCTION_PASSES: list[Callable[[Lowered], None]] = [
     gathered_gradients,
     partition,
     gradient_buckets,
@@ -24,6 +30,9 @@ CHAIN: list[Callable[[Lowered], None]] = [
     zero,
     stage_cut,
 ]
+# On the fx graph of each program, once it is emitted for a rank. The first makes a copy for the others to change.
+PROGRAM_PASSES: list[Callable[[fx.Graph], fx.Graph]] = [overlap, inductor, kernels, multiply_add, in_place, use_methods]
+CHAIN = [*INSTRUCTION_PASSES, *PROGRAM_PASSES]
 
 
 def lower(
@@ -31,8 +40,16 @@ def lower(
 ) -> Lowered:
     """`after` is called with each pass's name, once it has run."""
     lowered = Lowered(context, settings)
-    for run in CHAIN:
+    for run in INSTRUCTION_PASSES:
         run(lowered)
         if after:
             after(run.__name__, lowered)
     return lowered
+
+
+def generate(module: fx.GraphModule, backend: str) -> Iterator[tuple[str, fx.Graph]]:
+    """Yields each pass's name and its graph, which the next may change. The last graph is the one that runs."""
+    graph = module.graph
+    for run in PROGRAM_PASSES:
+        graph = run(graph) if run is not inductor or backend == "inductor" else graph
+        yield run.__name__, graph

@@ -4,7 +4,6 @@ Only memory that a known op of this program made is overwritten. Any other op is
 operands, and whatever the rank is given is assumed to be kept.
 """
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import fx
 
 from autopar.ir.instructions import AllReduce
 from autopar.ir.program import Local
+from autopar.passes.kernels import KERNELS
 from autopar.torch_private import OpOverload
 
 aten = torch.ops.aten
@@ -29,7 +29,7 @@ def op_name(node: fx.Node) -> str:
     return node.target.overloadpacket.__name__ if is_aten else ""  # type: ignore[union-attr]
 
 
-def fuse_multiply_add(graph: fx.Graph) -> None:
+def multiply_add(graph: fx.Graph) -> fx.Graph:
     """`a + b * c` in one pass over memory."""
     for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
         for total, term in (node.args, node.args[::-1]) if len(node.args) == 2 and not node.kwargs else ():
@@ -45,10 +45,10 @@ def fuse_multiply_add(graph: fx.Graph) -> None:
                     node.target, node.args = aten.addcmul.default, (total, *term.args)
                     graph.erase_node(term)
                     break
+    return graph
 
 
-def in_place(graph: fx.Graph, fresh: Collection[Any]) -> None:
-    """`fresh` are further functions that return new memory and keep nothing."""
+def in_place(graph: fx.Graph) -> fx.Graph:
     roots: dict[fx.Node, frozenset[fx.Node]] = {}  # whose memory each node may share
     owner: dict[fx.Node, fx.Node] = {}  # for a node that covers one root's memory exactly once, that root
     last_use: dict[fx.Node, int] = {}
@@ -56,7 +56,7 @@ def in_place(graph: fx.Graph, fresh: Collection[Any]) -> None:
     for index, node in enumerate(graph.nodes):
         shared = frozenset().union(*(roots[each] for each in node.all_input_nodes))
         last_use.update(dict.fromkeys(shared, index))
-        if op_name(node) in _FRESH or node.target in fresh:
+        if op_name(node) in _FRESH or node.target in KERNELS.values():
             roots[node], owner[node] = frozenset({node}), node
         elif node.op == "call_method":
             roots[node] = frozenset()
@@ -90,6 +90,7 @@ def in_place(graph: fx.Graph, fresh: Collection[Any]) -> None:
             else:
                 continue
             break
+    return graph
 
 
 def _plain_arguments(node: fx.Node) -> bool:
@@ -100,11 +101,12 @@ def _plain_arguments(node: fx.Node) -> bool:
 _METHODS = (_WRITABLE | {"reshape", "permute", "expand", "sum", "mean", "amax", "pow", "gather"}) - {"relu"}
 
 
-def use_methods(graph: fx.Graph) -> None:
+def use_methods(graph: fx.Graph) -> fx.Graph:
     """A Tensor method is a microsecond or two quicker to call than its `torch.ops` overload."""
     for node in graph.nodes:
         if op_name(node) in _METHODS and _plain_arguments(node) and (x := _local(node.args[0])) and x.dtype:
             node.op, node.target = "call_method", op_name(node)
+    return graph
 
 
 def _local(node: Any) -> Any:

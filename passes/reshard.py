@@ -59,7 +59,7 @@ def _possible(dims: Dims, layout: Layout, index: int, need: int, axis: Axis) -> 
 def moves(local: Local, layout: Layout, axes: tuple[Axis, ...], place: Place, op: Op | None) -> Iterator[Instruction]:
     """The instructions along the cheapest route. The last one's result is `local` in `layout`."""
     for step in route(local.dims, local.layout, layout, axes)[1]:
-        before, local = local, Local(local.value, local.dims, step, local.dtype)
+        before, local = local, local.laid_out(step)
         yield _move(before, local, axes).at(place, op, [local])
     assert local.layout == layout, f"no route for {local} to {layout}"
 

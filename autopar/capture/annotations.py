@@ -9,7 +9,7 @@ import torch
 
 from autopar.errors import PlanError
 from autopar.ir.mesh import Mesh
-from autopar.rules.operators import pin
+from autopar.ops.library import pin
 
 TRACING: ContextVar[bool] = ContextVar("tracing", default=False)
 

@@ -22,6 +22,23 @@ def _freeze(argument: Any, operands: list[Value]) -> Hashable:
     return repr(argument) if isinstance(argument, (float, bool, complex)) else argument
 
 
+def signature_of(target: Any, args: Any, kwargs: Any, results: list[Value], operands: list[Value]) -> Hashable:
+    return target, _freeze(args, operands), _freeze(kwargs, operands), _freeze(results, [])
+
+
+def linked(sources: list[Value], ops: list[Op]) -> list[Value]:
+    """All values. They and the ops are numbered, and each value is linked to its users."""
+    values, present = [*sources, *(result for op in ops for result in op.results)], set(ops)
+    for index, value in enumerate(values):
+        value.index, value.users = index, []
+    for index, op in enumerate(ops):
+        op.index = index
+        op.origins = tuple(origin for origin in op.origins if origin in present)
+        for operand in dict.fromkeys(op.operands):
+            operand.users.append(op)
+    return values
+
+
 class Builder:
     """`context` holds the fields that the next ops get: their module, line, and so on."""
 
@@ -36,7 +53,7 @@ class Builder:
         self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], results: list[Value], slots: Any = None
     ) -> list[Value]:
         operands: list[Value] = []
-        frozen = (target, _freeze(args, operands), _freeze(kwargs, operands), _freeze(results, []))
+        frozen = signature_of(target, args, kwargs, results, operands)
         signature = self._signatures.setdefault(frozen, len(self._signatures))
         # Factories are never shared: one `arange` for two dimensions of equal length would tie the two together.
         # Nor is a forward op shared with the backward pass, which would keep its result alive until then.
@@ -57,15 +74,7 @@ class Builder:
         return self.add(target, args, kwargs, [Value(like.name, like.shape, like.dtype, contiguous=like.contiguous)])[0]
 
     def finish(self, sources: list[Value], outputs: list[Value]) -> tuple[list[Op], list[Value]]:
-        """The ops that `outputs` need and all values, numbered and linked to their users."""
+        """The ops that `outputs` need and all values."""
         needed = ancestors(outputs)
         ops = [op for op in self.ops if op in needed]
-        values = [*sources, *(result for op in ops for result in op.results)]
-        for index, value in enumerate(values):
-            value.index = index
-        for index, op in enumerate(ops):
-            op.index = index
-            op.origins = tuple(origin for origin in op.origins if origin in needed)
-            for operand in dict.fromkeys(op.operands):
-                operand.users.append(op)
-        return ops, values
+        return ops, linked(sources, ops)

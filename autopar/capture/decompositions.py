@@ -9,7 +9,7 @@ import torch
 from autopar.capture.losses import REDUCED_LOSSES
 from autopar.capture.statistics import STATISTICS
 from autopar.capture.strides import STRIDES
-from autopar.rules.attention import attention, attention_backward
+from autopar.ops.attention import attention, attention_backward
 from autopar.rules.registry import overloads
 from autopar.torch_private import get_decompositions, tree_map_only
 

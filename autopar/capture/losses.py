@@ -69,19 +69,18 @@ def cross_entropy(
     x = input.to(torch.promote_types(input.dtype, torch.float32), copy=True)
     counted = target != ignore_index
     target = torch.where(counted, target, 0)
-    highest = x.detach().amax(dim, keepdim=True)
-    # Picked first, so that the logits are last used by the subtraction, which can then overwrite them.
-    picked = x.gather(dim, target.unsqueeze(dim))
-    normaliser = (x - highest).exp().sum(dim).log()
-    # Large logits cancel before the small normaliser is added.
-    losses = normaliser + (highest - picked).squeeze(dim)
+    if label_smoothing:  # It reads every class's log-probability, and in this form the classes may still be sharded.
+        shifted = x - x.detach().amax(dim, keepdim=True)
+        scores = shifted - shifted.exp().sum(dim, keepdim=True).log()
+    else:
+        scores = x.log_softmax(dim)
+    losses = -scores.gather(dim, target.unsqueeze(dim)).squeeze(dim)
     weights = counted.to(x.dtype)
     if weight is not None:
         weights = weights * weight[target]
         losses = losses * weights
     if label_smoothing:
-        every = normaliser.unsqueeze(dim) + (highest - x)
-        every = every if weight is None else every * weight.reshape(-1, *[1] * (x.ndim - dim - 1))
+        every = -scores if weight is None else -scores * weight.reshape(-1, *[1] * (x.ndim - dim - 1))
         losses = (1 - label_smoothing) * losses + label_smoothing * every.mean(dim)
     losses = torch.where(counted, losses, 0.0)
     if reduction != "none":

@@ -16,7 +16,7 @@ from autopar.capture.losses import cross_entropy, ctc_loss, gaussian_nll_loss
 from autopar.capture.patches import patched
 from autopar.capture.statistics import batch_norm_forward
 from autopar.errors import CaptureError
-from autopar.rules.attention import attention, attention_backward
+from autopar.ops.attention import attention, attention_backward
 from autopar.rules.pointwise import checked
 from autopar.torch_private import BatchNorm, is_all_true, version_of
 

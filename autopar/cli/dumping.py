@@ -5,12 +5,14 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from torch import fx
+
 from autopar.cli.job import load_job, make_mesh
 from autopar.cli.options import Options
 from autopar.cli.progress import Status, progress
 from autopar.errors import Error, nearest
 from autopar.ir.mesh import FakeMesh
-from autopar.passes.chain import CHAIN
+from autopar.passes.chain import CHAIN, PROGRAM_PASSES, generate
 from autopar.passes.lowered import Lowered
 from autopar.report import listing
 from autopar.report.dot import graph_dot
@@ -84,9 +86,14 @@ def _checked(view: View, output: str | None) -> View:
     after, passes = view.after and view.after.strip().lower().replace("-", "_"), [run.__name__ for run in CHAIN]
     if after is not None and after not in passes:
         raise Error(f"--after {view.after!r} is no pass. In order, they are: {', '.join(passes)}.")
-    narrowed = view.modules or view.phases or after or view.fold is not None
+    emitted = after in [run.__name__ for run in PROGRAM_PASSES]
+    view = replace(view, rank=0) if emitted and view.rank is None else view
+    narrowed = view.modules or view.phases or (after and not emitted) or view.fold is not None
     if view.rank is not None and (narrowed or format not in ("text", "json")):
-        raise Error("--rank prints whole programs, as text or JSON. Drop it, or the other flags that choose a view.")
+        raise Error(
+            "--rank, and --after a pass on emitted code, print whole programs, as text or JSON. Drop that, or the "
+            "other flags that choose a view."
+        )
     if format == "trace" and narrowed:
         raise Error("--format trace is the whole timeline. Drop --module, --phase, --after and --fold.")
     if format == "html" and after:
@@ -97,14 +104,28 @@ def _checked(view: View, output: str | None) -> View:
     return replace(view, format=format, after=after, fold=fold, phases=[name.strip().lower() for name in view.phases])
 
 
+def _programs(model: CompiledModel, view: View, seconds: dict[str, float]) -> dict[str, fx.GraphModule]:
+    """A rank's programs as emitted, or after the pass that was asked for. The passes' times are added to `seconds`."""
+    programs = model.program(view.rank or 0)
+    for name, module in programs.items():
+        start = time.perf_counter()
+        for done, graph in generate(module, model.plan.strategy.backend):
+            seconds[f"pass {done}"] = seconds.get(f"pass {done}", 0.0) + time.perf_counter() - start
+            if done == view.after:
+                snapshot = fx.Graph()
+                snapshot.output(snapshot.graph_copy(graph, {}))
+                programs[name] = fx.GraphModule({}, snapshot, name)
+            start = time.perf_counter()
+    return programs
+
+
 def _render(title: str, model: CompiledModel, view: View, instructions: list[Row], seconds: dict[str, float]) -> str:
     plan, executable = model.plan, model.executable
+    programs = _programs(model, view, seconds) if view.timings or view.rank is not None else {}
     if view.format == "trace":
         return chrome_trace(plan)
     if view.rank is not None:
-        return (programs_json if view.format == "json" else programs_text)(
-            view.rank, plan.mesh, model.program(view.rank)
-        )
+        return (programs_json if view.format == "json" else programs_text)(view.rank, plan.mesh, programs)
     rows = instructions if view.after else listing.graph_rows(executable.lowered, plan.strategy.stored_dtype)
     phases = list(dict.fromkeys(row.phase for row in rows))
     for phase in view.phases:

@@ -17,7 +17,7 @@ from autopar.ir.context import DistributedContext, Reason
 from autopar.ir.factoring import Choice
 from autopar.ir.graph import Op, Source, Value
 from autopar.ir.layout import PARTIAL, REPLICATED, Role
-from autopar.rules.operators import pin
+from autopar.ops.library import pin
 
 _SLICE = 1e-3  # a slice moves nothing, but what it drops was computed in vain
 _WEIGHT = 1e6  # a weight's layout is for computing in: everything else moves first

@@ -11,7 +11,7 @@ from autopar.ir.factoring import balance
 from autopar.ir.graph import Source, Value
 from autopar.ir.layout import REPLICATED, Role
 from autopar.ir.mesh import PIPELINE
-from autopar.rules.operators import pin as pin_op
+from autopar.ops.library import pin as pin_op
 
 
 def _matches(pattern: str, names: Collection[str]) -> list[str]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from autopar.ir.geometry import Coordinates, Grid
 from autopar.ir.graph import Value
-from autopar.ir.layout import Dims, Layout, Size, cutting, factors_of
+from autopar.ir.layout import REPLICATED, Dims, Layout, Size, cutting, factors_of
 
 if TYPE_CHECKING:
     from autopar.ir.instructions import Instruction
@@ -53,8 +53,16 @@ class Local:
         return f"%{self.value.name}{list(self.layout)}"
 
     def is_cut(self, dim: int) -> bool:
-        factors = factors_of(self.dims)
-        return any(placement >= 0 and factors[placement][0] == dim % len(self.dims) for placement in self.layout)
+        return self.instead(dim, REPLICATED) != self.layout
+
+    def instead(self, dim: int, placement: int, others: Layout | None = None) -> Layout:
+        """Its layout, or `others`, with `placement` along each axis that shards its dimension `dim`."""
+        factors, dim = factors_of(self.dims), dim % len(self.dims)
+        pairs = zip(self.layout, others or self.layout)
+        return tuple([placement if own >= 0 and factors[own][0] == dim else other for own, other in pairs])
+
+    def laid_out(self, layout: Layout) -> "Local":
+        return Local(self.value, self.dims, layout, self.dtype)
 
     @property
     def shape(self) -> "Query":

@@ -11,9 +11,9 @@ import torch
 
 from autopar.ir.graph import Graph, Op
 from autopar.ir.mesh import Mesh
+from autopar.ops.attention import attention, attention_backward
 from autopar.passes.lowered import HELD_SHARE, THIN_SHARE
 from autopar.planner.cluster import Cluster
-from autopar.rules.attention import attention, attention_backward
 from autopar.rules.rule import Rule
 
 aten = torch.ops.aten

@@ -21,11 +21,11 @@ from autopar.ir.context import DistributedContext
 from autopar.ir.factoring import Choice
 from autopar.ir.graph import Op, Value
 from autopar.ir.layout import PARTIAL, REPLICATED, Role
+from autopar.ops.library import pin
 from autopar.planner.blocks import layouts_of
 from autopar.planner.cluster import collective_traffic
 from autopar.planner.outline import Outline, Site
 from autopar.planner.sizes import Sizes
-from autopar.rules.operators import pin
 
 # What each table holds, for one micro-batch. BREACH counts the matrices that `tp` leaves whole or gathers.
 SECONDS, SENT, CALLS, MEMORY, BREACH = range(5)

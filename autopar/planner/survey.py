@@ -15,12 +15,12 @@ from autopar.ir.context import DistributedContext
 from autopar.ir.graph import Op
 from autopar.ir.layout import Role
 from autopar.ir.mesh import PIPELINE, Mesh
+from autopar.ops.library import pin
 from autopar.planner.cuts import Limits
 from autopar.planner.limits import MAX_PIPELINE_RANKS, MAX_SEARCHED_TP, pipeline_fault
 from autopar.planner.outline import Outline
 from autopar.planner.problem import Problem
 from autopar.planner.summary import Segment, describe_segments
-from autopar.rules.operators import pin
 from autopar.schedules import Schedule
 
 _CHUNKS = (2, 4)  # tried where a schedule interleaves

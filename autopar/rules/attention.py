@@ -1,160 +1,92 @@
-"""Fused attention, kept as one op on any device. Its kernel is picked when a rank runs it.
+"""Attention. Its batch, heads and queries may be sharded.
 
-Batch and heads are free, and so are the queries unless the kernel itself makes the causal mask. With grouped queries,
-cutting the group leaves the keys whole and their gradients partial.
+With grouped queries, sharding the group leaves the keys replicated and their gradients partial. Causal self-attention
+takes a sharded sequence by one of two algorithms: an all-to-all to sharded heads and back, or gathering the keys.
 """
 
-import math
-from typing import Any
-
-import torch
+from collections.abc import Sequence
 
 from autopar.ir.graph import Op
-from autopar.ir.program import Call
-from autopar.rules.operators import define
+from autopar.ir.layout import PARTIAL, REPLICATED, Factor, Layout
+from autopar.ir.program import Call, Local
+from autopar.ops.attention import additive_mask, attend, attend_backward, attention, attention_backward, causal_bias
 from autopar.rules.registry import rule
 from autopar.rules.rule import Rule, Site, describe
 
-aten = torch.ops.aten
-Tensor = torch.Tensor
-_ALIGNMENT = 16  # of a bias's rows, which CUDA's memory-efficient kernel needs
+_HEADS, _SEQUENCE = 1, 2
 
 
-def additive_mask(mask: Tensor, dtype: torch.dtype, square: bool) -> Tensor | None:
-    """A mask as the kernels take it, or None if it is the causal one, which they make for less."""
-    if mask.dtype != torch.bool:
-        return mask.to(dtype)
-    if square and mask.shape[-1] == mask.shape[-2] > 1:
-        causal = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device).tril_()
-        if torch.equal(mask, causal.expand_as(mask)):
-            return None
-    return torch.zeros(mask.shape, dtype=dtype, device=mask.device).masked_fill_(~mask, -math.inf)
+def _call(site: Site, tensors: Sequence[Local], bias: Call | Local | None, causal: bool) -> Call:
+    arguments = (*tensors, bias, causal, site.arguments["scale"])
+    if site.op.target is attention:
+        return Call(attend, arguments)
+    return Call(attend_backward, (*arguments, REPLICATED in tensors[0].layout[:-1]))
 
 
-def _packed(*tensors: Tensor) -> list[Tensor]:
-    return [x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format) for x in tensors]
+def _local(site: Site) -> Call:
+    *tensors, mask, causal, _ = site.arguments.values()
+    if mask is None:
+        return _call(site, tensors, None, causal)
+    query = site.arguments["query"]
+    return _call(site, tensors, Call(additive_mask, (mask, query.dtype, not query.is_cut(_SEQUENCE))), True)
 
 
-def _spread(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> list[Any]:
-    """CUDA's memory-efficient kernel takes one key head a query head, and a full, aligned bias."""
-    group = query.shape[1] // key.shape[1]
-    if bias is not None:
-        bias = bias.expand(*bias.shape[:-1], key.shape[2])
-        bias = torch.nn.functional.pad(bias, (0, -key.shape[2] % _ALIGNMENT)).contiguous()[..., : key.shape[2]]
-        bias = bias.expand(*query.shape[:3], key.shape[2])
-    return [query, *(x.repeat_interleave(group, 1) if group > 1 else x for x in (key, value)), bias]
+def _by_heads(site: Site) -> list[Local] | None:
+    """Each rank attends over the whole sequence for some of the heads."""
+    # Queries and keys must share their heads' outermost factor, so that each group stays with its keys.
+    leads = [lead for x in (*site.operands, *site.results) for lead in x.dims[_HEADS][:1] or (Factor(1),)]
+    shared = all(lead.units == leads[0].units != 1 and len(lead.widths) == 1 for lead in leads)
+    if not (shared and site.operands[0].is_cut(_SEQUENCE)):
+        return None
+
+    def turned(x: Local) -> Layout:
+        return x.instead(_SEQUENCE, len(x.dims[0]))
+
+    operands = [site.emit.reshard(x, turned(x)) for x in site.operands]
+    like = [x.laid_out(turned(x)) for x in site.results]
+    made = site.emit.compute(_call(site, operands, None, True), *like, kernel=site.op.target, arithmetic=1.0)
+    return [site.emit.reshard(x, result.layout) for x, result in zip(made, site.results)]
 
 
-def _uses_flash(query: Tensor, key: Tensor, bias: Tensor | None) -> bool:
-    suits = bias is None and query.dtype.itemsize == 2 and query.shape[-1] <= 192 and query.shape[2] == key.shape[2]
-    return suits and torch.cuda.get_device_capability(query.device)[0] >= 8
-
-
-def attend(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool, scale: float | None
-) -> tuple[Tensor, Tensor]:
-    """The output and the log-sum-exp of the scores. `causal` counts only without a bias."""
-    (query, key, value), causal = _packed(query, key, value), causal and bias is None
-    if not query.is_cuda:
-        kernel = aten._scaled_dot_product_flash_attention_for_cpu.default
-        return kernel(query, key, value, 0.0, causal, attn_mask=bias, scale=scale)
-    if _uses_flash(query, key, bias):
-        return aten._scaled_dot_product_flash_attention(query, key, value, 0.0, causal, scale=scale)[:2]
-    spread = _spread(query, key, value, bias)
-    output, logsumexp, *_ = aten._scaled_dot_product_efficient_attention(*spread, True, 0.0, causal, scale=scale)
-    return output, logsumexp[..., : query.shape[2]]
-
-
-def attend_backward(
-    gradient: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    output: Tensor,
-    logsumexp: Tensor,
-    bias: Tensor | None,
-    causal: bool,
-    scale: float | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    gradient, query, key, value, output = _packed(gradient, query, key, value, output)
-    causal = causal and bias is None
-    if not query.is_cuda:
-        kernel = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-        return kernel(gradient, query, key, value, output, logsumexp, 0.0, causal, attn_mask=bias, scale=scale)
-    unused = query.new_empty((), dtype=torch.int64)  # the dropout's seed and offset
-    if _uses_flash(query, key, bias):
-        lengths = (None, None, query.shape[2], key.shape[2])
-        return aten._scaled_dot_product_flash_attention_backward(
-            gradient,
-            query,
-            key,
-            value,
-            output,
-            logsumexp.contiguous(),
-            *lengths,
-            0.0,
-            causal,
-            unused,
-            unused,
-            scale=scale,
-        )
-    logsumexp = torch.nn.functional.pad(logsumexp, (0, -query.shape[2] % 32), value=math.inf).contiguous()
-    spread, wanted = _spread(query, key, value, bias), [True, True, True, False]
-    of_query, of_key, of_value, _ = aten._scaled_dot_product_efficient_attention_backward(
-        gradient, *spread, output, logsumexp, unused, unused, 0.0, wanted, causal, scale=scale
-    )
-    return of_query, of_key.unflatten(1, (key.shape[1], -1)).sum(2), of_value.unflatten(1, (key.shape[1], -1)).sum(2)
-
-
-def _by_position(x: Tensor) -> Tensor:
-    return x.new_empty(x.transpose(1, 2).shape).transpose(1, 2)
-
-
-def _fake(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    precise = torch.promote_types(query.dtype, torch.float32)
-    return torch.empty_like(query), query.new_empty(query.shape[:3], dtype=precise)
-
-
-def _whole(kernel: Any) -> Any:
-    def run(*args: Any) -> Any:
-        *tensors, mask, causal, scale = args
-        return kernel(*tensors, mask if mask is None else additive_mask(mask, args[0].dtype, False), causal, scale)
-
-    return run
-
-
-_TAIL = "Tensor? mask, bool causal, float? scale"
-attention = define(
-    f"attention(Tensor query, Tensor key, Tensor value, {_TAIL}) -> (Tensor, Tensor)", _whole(attend), _fake
-)
-attention_backward = define(
-    "attention_backward(Tensor gradient, Tensor query, Tensor key, Tensor value, Tensor output, Tensor logsumexp, "
-    f"{_TAIL}) -> (Tensor, Tensor, Tensor)",
-    _whole(attend_backward),
-    lambda gradient, query, key, value, *_: (_by_position(query), _by_position(key), _by_position(value)),
-)
+def _with_gathered_keys(site: Site) -> list[Local] | None:
+    """Each rank keeps its queries. No masked block is skipped, so that is twice the arithmetic."""
+    query, key, value = (site.arguments[name] for name in ("query", "key", "value"))
+    if not query.is_cut(_SEQUENCE):
+        return None
+    gathered = {x: site.emit.reshard(x, x.instead(_SEQUENCE, REPLICATED)) for x in dict.fromkeys((key, value))}
+    named = (name for name, argument in site.arguments.items() if isinstance(argument, Local))
+    operands = [gathered[site.arguments[n]] if n in ("key", "value") else site.arguments[n] for n in named]
+    like = [
+        x.laid_out(x.instead(_SEQUENCE, PARTIAL)) if i and len(site.results) == 3 else x
+        for i, x in enumerate(site.results)
+    ]
+    call = _call(site, operands, Call(causal_bias, (query, gathered[key], query.start(_SEQUENCE))), False)
+    made = site.emit.compute(call, *like, kernel=site.op.target, arithmetic=2.0)
+    return [site.emit.reshard(x, result.layout) for x, result in zip(made, site.results)]
 
 
 @rule(attention, attention_backward)
 def _attention(op: Op) -> Rule:
     arguments, forward = op.arguments, op.target is attention
-    query, key, mask = "b (h g) q _", "b h _ _", "" if arguments["mask"] is None else ", b (h g) q _"
-    if arguments["mask"] is not None and arguments["mask"].shape[1] == 1:
-        mask = ", b _ q _"
-
-    def local(site: Site) -> Call:
-        *tensors, mask, causal, scale = site.arguments.values()
-        if mask is not None:
-            square = not site.arguments["query"].is_cut(2)
-            mask, causal = Call(additive_mask, (mask, arguments["query"].dtype, square)), True
-        return Call(attend if forward else attend_backward, (*tensors, mask, causal, scale))
-
+    causal, lengths = arguments["causal"], {arguments[name].shape[_SEQUENCE] for name in ("query", "key")}
+    square = causal and len(lengths) == 1
+    query, key = "b (h g) q _", "b h q _" if square else "b h _ _"
+    mask = "" if arguments["mask"] is None else ", b _ q _" if arguments["mask"].shape[1] == 1 else ", b (h g) q _"
     if forward:
         labels = f"{query}, {key}, {key}{mask} -> {query}, b (h g) q"
     else:
         labels = f"{query}, {query}, {key}, {key}, {query}, b (h g) q{mask} -> {query}, {key}, {key}"
-    whole, sizes = "q" if arguments["causal"] else "", {"h": arguments["key"].shape[1]}
-    # Two products forward and five backward, of which a causal kernel skips half.
-    products = (2 if forward else 5) * (1 if arguments["causal"] else 2)
-    flops = products * arguments["query"].numel * arguments["key"].shape[2]
-    return describe(op, labels, whole=whole, sizes=sizes, local=local, flops=flops)
+    return describe(
+        op,
+        labels,
+        whole="q" if causal and not square else "",
+        contiguous="q" if square else "",
+        sizes={"h": arguments["key"].shape[_HEADS]},
+        local=_local,
+        algorithms=(_by_heads, _with_gathered_keys) if square else (),
+        # Two matmuls forward and five backward, of which a causal kernel skips half.
+        flops=(2 if forward else 5)
+        * (1 if causal else 2)
+        * arguments["query"].numel
+        * arguments["key"].shape[_SEQUENCE],
+    )

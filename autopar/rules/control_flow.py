@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from autopar.rules.operators import define
+from autopar.ops.library import define
 from autopar.rules.registry import rule
 from autopar.rules.rule import describe
 

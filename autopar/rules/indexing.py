@@ -71,6 +71,18 @@ def scatter_add_range(
     return x.scatter_add(dim, local, torch.where(mine, source, 0))
 
 
+def gather_from(x: Local, dim: int, index: Local) -> Call:
+    if x.is_cut(dim):
+        return Call(gather_range, (x, dim, index, x.start(dim), x.value.shape[dim]))
+    return Call(aten.gather.default, (x, dim, index))
+
+
+def scatter_add_to(x: Local, dim: int, index: Local, source: Local) -> Call:
+    if x.is_cut(dim):
+        return Call(scatter_add_range, (x, dim, index, source, x.start(dim), x.value.shape[dim]))
+    return Call(aten.scatter_add.default, (x, dim, index, source))
+
+
 def _beside(x: Value, index: Value, dim: int, label: Any) -> list[Any]:
     """The labels of a tensor that `index` runs beside: it shares the other dimensions that are as long as its own."""
     return [label if i == dim % x.ndim else i if x.shape[i] == index.shape[i] else None for i in range(x.ndim)]
@@ -87,10 +99,7 @@ def _gather(op: Op) -> Rule:
         return uncut(op)
 
     def local(site: Site) -> Call:
-        part = site.operands[0]
-        if not part.is_cut(dim):
-            return site.call()
-        return Call(gather_range, (part, dim, site.operands[1], part.start(dim), x.shape[dim]))
+        return gather_from(site.operands[0], dim, site.operands[1])
 
     whole = [*_unequal(index, dim, x), *([] if x.dtype.is_floating_point else ["range"])]
     labels = [_beside(x, index, dim, "range"), numbered(index), numbered(index)]
@@ -104,10 +113,7 @@ def _scatter_add(op: Op) -> Rule | None:
         return _scatter(op)
 
     def local(site: Site) -> Call:
-        part, *rest = site.operands
-        if not part.is_cut(dim):
-            return site.call()
-        return Call(scatter_add_range, (part, dim, *rest, part.start(dim), x.shape[dim]))
+        return scatter_add_to(site.operands[0], dim, *site.operands[1:])
 
     whole = [*_unequal(index, dim, x), *([] if x.dtype.is_floating_point else ["range", dim % x.ndim])]
     labels = [_beside(x, index, dim, "range"), numbered(index), numbered(index), _beside(x, index, dim, "range")]

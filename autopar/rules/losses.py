@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from autopar.ir.graph import Op
-from autopar.rules.operators import define
+from autopar.ops.library import define
 from autopar.rules.pointwise import pointwise
 from autopar.rules.registry import rule
 from autopar.rules.rule import Rule, describe

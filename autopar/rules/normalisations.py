@@ -9,7 +9,7 @@ import torch
 
 from autopar.ir.graph import Op
 from autopar.ir.program import Call
-from autopar.rules.operators import define
+from autopar.ops.library import define
 from autopar.rules.registry import rule
 from autopar.rules.rule import Rule, Site, along, broadcast, describe, ratio
 

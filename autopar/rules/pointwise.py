@@ -4,7 +4,7 @@ import torch
 
 from autopar.ir.graph import Op, Value
 from autopar.ir.program import Call
-from autopar.rules.operators import define, pin
+from autopar.ops.library import define, pin
 from autopar.rules.registry import TAGGED, rule
 from autopar.rules.rule import Rule, along, batched, broadcast, describe
 

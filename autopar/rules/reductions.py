@@ -8,7 +8,7 @@ import torch
 from autopar.ir.graph import Op
 from autopar.ir.layout import PARTIAL_MAX, PARTIAL_MIN
 from autopar.ir.program import Call
-from autopar.rules.operators import define
+from autopar.ops.library import define
 from autopar.rules.registry import rule
 from autopar.rules.rule import Rule, Site, along, describe, numbered
 

@@ -19,10 +19,10 @@ from torch import Tensor
 
 from autopar.errors import ExecutionError
 from autopar.ir.mesh import DEFAULT_TIMEOUT, PIPELINE, Mesh
+from autopar.ops.attention import attend, attend_backward
+from autopar.ops.matmul import product, product_into
 from autopar.planner.cluster import Cluster, CollectiveName, Link, collective_traffic
-from autopar.rules.attention import attend, attend_backward
 from autopar.runtime.devices import local_device
-from autopar.runtime.kernels import product, product_into
 from autopar.runtime.process_world import ProcessCommunicator
 
 _SECONDS = 0.12  # of each measurement

@@ -21,6 +21,7 @@ from autopar.planner.problem import Problem, repeat, settings, table
 from autopar.planner.search import search
 from autopar.planner.strategy import Strategy
 from autopar.planner.validation import check_decisions, check_model, check_parameters
+from autopar.rewrites import rewrite
 from autopar.runtime.executable import Executable
 from autopar.runtime.peers import peers
 from autopar.runtime.weights import Weights
@@ -53,6 +54,8 @@ class Compiler:
         self.seconds = {}
         with self._timed("capture"):
             captured = capture(self.module, request)
+        with self._timed("rewrite"):
+            rewrite(captured.graph)
         trains = request.loss and bool(captured.differentiated)
         lowered = self._plan(request, captured, trains) if self.plan is None else None
         assert self.plan is not None
@@ -82,6 +85,7 @@ class Compiler:
             # A model that has no gradient can still be evaluated.
             with self._timed("capture"), suppress(CaptureError):
                 planned = capture(self.module, training)
+                rewrite(planned.graph)
         model = ModelIdentity.of(self.module, self.weights.aliases)
         with self._timed("plan"):
             self.plan, lowered = search(replace(problem, graph=planned.graph), model, self._timed)

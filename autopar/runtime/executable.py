@@ -18,11 +18,11 @@ from autopar.ir.layout import placed
 from autopar.ir.mesh import PIPELINE
 from autopar.ir.program import EVERYWHERE, LOOP, Place, Section
 from autopar.ir.storage import locate
+from autopar.passes.chain import generate
 from autopar.passes.collectives import CollectiveKind, transfers
 from autopar.passes.emit import Program
 from autopar.passes.lowered import Lowered
 from autopar.runtime.agreement import digest
-from autopar.runtime.backends import BACKENDS
 from autopar.runtime.checksums import checksum
 from autopar.runtime.gathering import Gatherer
 from autopar.runtime.gradients import Buckets
@@ -36,7 +36,7 @@ _REMEMBERED_SHAPES = 256
 class Executable:
     def __init__(self, captured: Captured, lowered: Lowered, table: Schedule, costs: Costs, backend: str) -> None:
         self.captured, self.lowered, self.context, self.table = captured, lowered, lowered.context, table
-        self.graph, self.backend = captured.graph, BACKENDS[backend]
+        self.graph, self.backend = captured.graph, backend
         self.grid, self.costs = self.context.grid, costs
         self.random = bool(self.graph.sources[Source.SEED][""].users)
         self.written_inputs = {key: value for key, value in self.graph.outputs.items() if key[0] == "input"}
@@ -119,7 +119,8 @@ class Executable:
     def runner(self, module: fx.GraphModule) -> Callable[..., Any]:
         if module not in self._runners:
             with without_collection():
-                self._runners[module] = self.backend(module)
+                *_, (_, graph) = generate(module, self.backend)
+                self._runners[module] = fx.GraphModule({}, graph, type(module).__name__).forward
         return self._runners[module]
 
     def for_rank(self, rank: int) -> "RankProgram":

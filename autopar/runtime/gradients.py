@@ -14,10 +14,10 @@ from torch import Tensor
 from autopar.ir.geometry import Coordinates
 from autopar.ir.layout import REPLICATED
 from autopar.ir.storage import Storage
+from autopar.ops.matmul import product_into
 from autopar.passes.lowered import HELD_SHARE, REDUCTIONS_IN_FLIGHT, THIN_SHARE, Bucket
 from autopar.runtime.communicator import Communicator, Pending, then
 from autopar.runtime.gathering import packings
-from autopar.runtime.kernels import product_into
 from autopar.runtime.resharding import offsets_of, scatter, views_of
 from autopar.torch_private import storage_users
 

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import autopar
-from autopar.runtime import inductor, kernels
+from autopar.ops import matmul as kernels
+from autopar.passes import inductor
 from tests.reference import LLAMA_PINS, assert_trains_alike, llama, prepared, text_batch
 
 

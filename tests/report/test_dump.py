@@ -7,9 +7,9 @@ from collections import Counter
 from xml.etree import ElementTree
 
 import pytest
-from autopar.passes.chain import CHAIN
 
 from autopar import Plan
+from autopar.passes.chain import CHAIN
 from autopar.report.listing import label, pattern
 from tests.cli.commands import MEGATRON, SMALL, TOYS, attempt, autopar
 from tests.cli.toys import HOSTILE, WORSE
@@ -72,6 +72,8 @@ def test_the_graph_after_each_pass():
     dump = f"dump {TOYS}:plain --mesh pp=2 --search none --stage second=1"
     texts = {run.__name__: attempt(f"{dump} --after {run.__name__} --timings") for run in CHAIN}
     assert "rank.send" not in texts["partition"].out and "rank.send" in texts["stage_cut"].out
+    assert "torch.ops.aten.reshape" in texts["in_place"].out
+    assert "torch.ops.aten.reshape" not in texts["use_methods"].out
     timed = [line.split()[-3] for line in texts["partition"].err.splitlines() if line.endswith("s")]
     assert {"capture", "plan", *texts} <= set(timed)
 

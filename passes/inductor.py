@@ -78,7 +78,7 @@ def _undoes_rounding(node: fx.Node) -> bool:
     return source.kwargs.get("dtype") in (torch.bfloat16, torch.float16)
 
 
-def fuse(source: fx.Graph) -> fx.Graph:
+def inductor(source: fx.Graph) -> fx.Graph:
     """An op that does not need the open run goes before it; one that does closes it."""
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     run: dict[fx.Node, None] = {}

@@ -1,0 +1,149 @@
+"""Fused attention, kept as one op on any device. Its kernel is picked when a rank runs it."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from autopar.ops.library import define
+
+aten = torch.ops.aten
+Tensor = torch.Tensor
+_ALIGNMENT = 16  # of a bias's rows, which CUDA's memory-efficient kernel needs
+
+
+def additive_mask(mask: Tensor, dtype: torch.dtype, square: bool) -> Tensor | None:
+    """A mask as the kernels take it, or None if it is the causal one, which they make for less."""
+    if mask.dtype != torch.bool:
+        return mask.to(dtype)
+    if square and mask.shape[-1] == mask.shape[-2] > 1:
+        causal = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device).tril_()
+        if torch.equal(mask, causal.expand_as(mask)):
+            return None
+    return torch.zeros(mask.shape, dtype=dtype, device=mask.device).masked_fill_(~mask, -math.inf)
+
+
+def causal_bias(query: Tensor, key: Tensor, start: int) -> Tensor:
+    """The causal mask of the queries from position `start` on."""
+    return query.new_full((1, 1, query.shape[2], key.shape[2]), -math.inf).triu_(start + 1)
+
+
+def _packed(*tensors: Tensor) -> list[Tensor]:
+    return [x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format) for x in tensors]
+
+
+def _spread(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> list[Any]:
+    """CUDA's memory-efficient kernel takes one key head a query head, and a full, aligned bias."""
+    group = query.shape[1] // key.shape[1]
+    if bias is not None:
+        bias = bias.expand(*bias.shape[:-1], key.shape[2])
+        bias = torch.nn.functional.pad(bias, (0, -key.shape[2] % _ALIGNMENT)).contiguous()[..., : key.shape[2]]
+        bias = bias.expand(*query.shape[:3], key.shape[2])
+    return [query, *(x.repeat_interleave(group, 1) if group > 1 else x for x in (key, value)), bias]
+
+
+def _uses_flash(query: Tensor, key: Tensor, bias: Tensor | None) -> bool:
+    suits = bias is None and query.dtype.itemsize == 2 and query.shape[-1] <= 192 and query.shape[2] == key.shape[2]
+    return suits and torch.cuda.get_device_capability(query.device)[0] >= 8
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp of the scores. `causal` counts only without a bias."""
+    (query, key, value), causal = _packed(query, key, value), causal and bias is None
+    if not query.is_cuda:
+        kernel = aten._scaled_dot_product_flash_attention_for_cpu.default
+        return kernel(query, key, value, 0.0, causal, attn_mask=bias, scale=scale)
+    if _uses_flash(query, key, bias):
+        return aten._scaled_dot_product_flash_attention(query, key, value, 0.0, causal, scale=scale)[:2]
+    spread = _spread(query, key, value, bias)
+    output, logsumexp, *_ = aten._scaled_dot_product_efficient_attention(*spread, True, 0.0, causal, scale=scale)
+    return output, logsumexp[..., : query.shape[2]]
+
+
+@contextmanager
+def _deterministic() -> Iterator[None]:
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def attend_backward(
+    gradient: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    logsumexp: Tensor,
+    bias: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    replicated: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """CUDA's kernels add in no fixed order. Ranks that are `replicated` would drift apart, so they ask for one."""
+    if replicated and query.is_cuda and not torch.are_deterministic_algorithms_enabled():
+        with _deterministic():
+            return attend_backward(gradient, query, key, value, output, logsumexp, bias, causal, scale)
+    gradient, query, key, value, output = _packed(gradient, query, key, value, output)
+    causal = causal and bias is None
+    if not query.is_cuda:
+        kernel = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+        return kernel(gradient, query, key, value, output, logsumexp, 0.0, causal, attn_mask=bias, scale=scale)
+    unused = query.new_empty((), dtype=torch.int64)  # the dropout's seed and offset
+    if _uses_flash(query, key, bias):
+        lengths = (None, None, query.shape[2], key.shape[2])
+        return aten._scaled_dot_product_flash_attention_backward(
+            gradient,
+            query,
+            key,
+            value,
+            output,
+            logsumexp.contiguous(),
+            *lengths,
+            0.0,
+            causal,
+            unused,
+            unused,
+            scale=scale,
+        )
+    logsumexp = torch.nn.functional.pad(logsumexp, (0, -query.shape[2] % 32), value=math.inf).contiguous()
+    output = output.transpose(1, 2).contiguous().transpose(1, 2)  # this kernel takes that order for granted
+    spread, wanted = _spread(query, key, value, bias), [True, True, True, False]
+    of_query, of_key, of_value, _ = aten._scaled_dot_product_efficient_attention_backward(
+        gradient, *spread, output, logsumexp, unused, unused, 0.0, wanted, causal, scale=scale
+    )
+    return of_query, of_key.unflatten(1, (key.shape[1], -1)).sum(2), of_value.unflatten(1, (key.shape[1], -1)).sum(2)
+
+
+def _by_position(x: Tensor) -> Tensor:
+    return x.new_empty(x.transpose(1, 2).shape).transpose(1, 2)
+
+
+def _fake(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    precise = torch.promote_types(query.dtype, torch.float32)
+    return torch.empty_like(query), query.new_empty(query.shape[:3], dtype=precise)
+
+
+def _whole(kernel: Any) -> Any:
+    def run(*args: Any) -> Any:
+        *tensors, mask, causal, scale = args
+        return kernel(*tensors, mask if mask is None else additive_mask(mask, args[0].dtype, False), causal, scale)
+
+    return run
+
+
+_TAIL = "Tensor? mask, bool causal, float? scale"
+attention = define(
+    f"attention(Tensor query, Tensor key, Tensor value, {_TAIL}) -> (Tensor, Tensor)", _whole(attend), _fake
+)
+attention_backward = define(
+    "attention_backward(Tensor gradient, Tensor query, Tensor key, Tensor value, Tensor output, Tensor logsumexp, "
+    f"{_TAIL}) -> (Tensor, Tensor, Tensor)",
+    _whole(attend_backward),
+    lambda gradient, query, key, value, *_: (_by_position(query), _by_position(key), _by_position(value)),
+)
