@@ -45,7 +45,9 @@ NEAR_MISSES = {
         logits.log_softmax(-1).gather(-1, labels[..., None].repeat(1, 1, 2)).sum()
     ),
     "fewer tokens": lambda logits, labels: picked(logits.log_softmax(-1), labels[:, :2]),
-    "half precision": lambda logits, labels: picked(logits.detach().bfloat16().log_softmax(-1), labels) * logits.sum(),
+    "half precision": lambda logits, labels: (
+        picked(logits.detach().bfloat16().log_softmax(-1).double(), labels) * logits.sum()
+    ),
 }
 
 
