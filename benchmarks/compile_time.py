@@ -19,7 +19,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import autopar
 from autopar.capture import without_collection
-from autopar.completion import complete_layouts
+from autopar.completion import Guidance, complete
 
 LLAMA_3_8B = {
     "hidden_size": 4096,
@@ -64,7 +64,7 @@ def compiled(layers: int, sequence: int = SEQUENCE, side: int = 8, batch: int = 
     end, compiler = time.process_time(), model.compiler
     graph = model.executable.graph
     with without_collection():  # as in a compile
-        complete_layouts(compiler._problem(graph, True).context(mesh))
+        complete(compiler._problem(graph, True).context(mesh), compiler.pins, Guidance())
     completer = 1000 * (time.process_time() - end) / len(graph.ops)
     # The compiler times its phases by the clock; their shares of it are applied to the CPU time.
     phases = {name: (prepared - start) * x / sum(compiler.seconds.values()) for name, x in compiler.seconds.items()}

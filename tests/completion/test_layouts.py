@@ -4,16 +4,12 @@ import sys
 
 import pytest
 import torch
-from autopar.passes.lowered import Lowered, Settings
-from autopar.passes.partition import partition
 from torch import nn
 
 import autopar
 from autopar import FakeMesh
-from autopar.completion import Pins, complete_layouts, make_context
-from autopar.completion.microbatches import complete_microbatches, interaction
-from autopar.completion.stages import balanced, complete_stages
-from autopar.completion.storage import complete_storage
+from autopar.completion import Guidance, Pins, complete, make_context
+from autopar.completion.microbatches import interaction
 from tests.completion.contexts import MEGATRON, blocks, completed, context_of, result, spec
 from tests.faults.test_arithmetic import Model, centre, randn
 
@@ -108,11 +104,7 @@ def calls(graph, mesh):
     sys.setprofile(tick)
     try:
         context = make_context(graph, mesh, Pins(MEGATRON))
-        complete_layouts(context)
-        complete_microbatches(context, 2)
-        complete_stages(context, (0, 1), balanced(context, 2))
-        complete_storage(context, zero=1)
-        partition(Lowered(context, Settings(zero=1)))
+        complete(context, Pins(MEGATRON), Guidance((0, 1), microbatches=2, zero=1))
     finally:
         sys.setprofile(None)
     return count

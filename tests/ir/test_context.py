@@ -5,7 +5,7 @@ import inspect
 import pytest
 
 from autopar import FakeMesh
-from autopar.completion import complete_layouts
+from autopar.completion import Guidance, Pins, complete
 from autopar.errors import PlanError
 from autopar.ir.context import FLOATING
 from autopar.ir.layout import REPLICATED
@@ -102,7 +102,7 @@ def test_backups_are_a_stack_above_the_original():
     for _ in range(2):
         context.restore(original=True)
         assert set(context.state.placements[0]) == {REPLICATED}
-        complete_layouts(context)
+        complete(context, Pins(), Guidance(completed.stage_ranks))
         assert context.state.placements[0] == completed.placements[0]
 
 
