@@ -23,7 +23,7 @@ _BUCKETS, _SMALLEST, _LARGEST = 8, 1 << 20, 1 << 27
 
 @dataclass(frozen=True)
 class Settings:
-    price: Callable[[Sequence[Instruction]], float]  # seconds, by which an op's algorithm is picked
+    price: Callable[[Sequence[Instruction]], float] = len  # by which an op's algorithm is picked
     zero: int = 0
     recompute: bool | tuple[str, ...] = False
     split_backward: bool = False
