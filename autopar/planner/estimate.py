@@ -1,7 +1,7 @@
 """The cost of a step, from its real programs: each instruction's price, and each tensor's lifetime."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 from autopar.ir.graph import Source
 from autopar.ir.instructions import AccumulateMatmul, Instruction, Keep, Reshard, Unshard
@@ -11,7 +11,7 @@ from autopar.passes.collectives import Transfer
 from autopar.passes.lowered import Lowered
 from autopar.planner.cluster import collective_traffic
 from autopar.planner.cost import Accounts, Cost, Holdings, Memory, Work, by_rank
-from autopar.planner.instruction_costs import instruction_costs
+from autopar.planner.instruction_costs import Programs, instruction_costs
 from autopar.planner.prices import together
 from autopar.planner.problem import Problem, table
 from autopar.planner.strategy import Strategy
@@ -77,7 +77,7 @@ def estimate(problem: Problem, strategy: Strategy, lowered: Lowered, transfers: 
 class _Meter:
     def __init__(self, problem: Problem, lowered: Lowered) -> None:
         self.problem, self.lowered, self.context, self.graph = problem, lowered, lowered.context, lowered.context.graph
-        self.costs = instruction_costs(self.context, problem.cluster)
+        self.costs, self._known = instruction_costs(self.context, problem.cluster), dict[Hashable, object]()
         self.prices, self.elements, self.nbytes = self.costs.prices, self.costs.elements, self.costs.nbytes
 
     def sent(self, transfer: Transfer) -> float:
@@ -89,7 +89,10 @@ class _Meter:
 
     def work(self, programs: list[list[Instruction]]) -> Work:
         """A stage's forward, backward and weight programs."""
-        work, calling = self.costs.work(*programs), _CALLING_OPS * self.problem.cluster.op_overhead_seconds
+        work, calling = (
+            self.costs.work(Programs(programs[0], programs[1], programs[2], self._known)),
+            _CALLING_OPS * self.problem.cluster.op_overhead_seconds,
+        )
         return Work._make([*(seconds + calling * bool(each) for seconds, each in zip(work, programs)), *work[3:]])
 
     def standing(self, rank: int) -> float:

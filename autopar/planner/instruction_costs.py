@@ -1,14 +1,15 @@
 """The time and the peak memory of a list of instructions. The search and the finalists are both priced here.
 
 costs = InstructionCosts(graph, flops, prices, axis_sizes=(8, 4), microbatches=4)
-costs.work(forward, backward, weight).activations
+costs.work(Programs(forward, backward, weight, {})).activations
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Hashable, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 
 from autopar.ir.context import DistributedContext
@@ -22,6 +23,52 @@ from autopar.planner.prices import Prices, accumulated, flops
 
 aten = torch.ops.aten
 _LOOK_UPS = frozenset({aten.embedding.default, aten.gather.default, aten.index.Tensor, aten.index_select.default})
+
+
+class Programs:
+    """A stage's or a block's instructions, analysed once for any mesh: which cost the same, and how long tensors live.
+
+    `known` holds one of each kind of instruction and tensor seen so far; a repeated one is then priced only once.
+    """
+
+    def __init__(
+        self,
+        forward: list[Instruction],
+        backward: list[Instruction],
+        weight: list[Instruction],
+        known: dict[Hashable, Any],
+    ):
+        def alike(local: Local) -> Local:
+            return known.setdefault((local.dims, local.layout, local.dtype), local)
+
+        distinct, tensors, order = dict[Instruction, int](), dict[Local, int](), []
+        owners: dict[Local | str, list[int]] = {}  # of each tensor or stash, the lifetime of the memory that it uses
+        lifetimes: list[list[int]] = []
+        for index, each in enumerate([*forward, *backward, *weight]):
+            for operand in each.operands:
+                if operand in owners:
+                    owners[operand][1] = 2 * index + 2
+            if each.aliasing is Aliasing.FRESH:
+                for result in each.results:
+                    owners[result] = [2 * index + 1, 2 * index + 2, tensors.setdefault(alike(result), len(tensors))]
+                    lifetimes.append(owners[result])
+                work = each.arithmetic and each.op and (each.op.signature, each.arithmetic)
+                key = type(each), getattr(each, "kernel", None), work, *map(alike, (*each.operands, *each.results))
+                order.append(
+                    distinct.setdefault(
+                        each if isinstance(each, Nested) else known.setdefault(key, each), len(distinct)
+                    )
+                )
+                continue
+            order.append(-1)  # it is free
+            if (source := each.key if isinstance(each, Restore) else next(iter(each.operands), "")) in owners:
+                owners.update(dict.fromkeys([each.key] if isinstance(each, Stash) else each.results, owners[source]))
+        self.distinct, self.tensors, self.order = list(distinct), list(tensors), np.array(order, int)
+        self.lifetimes, self.bounds = (
+            np.array(lifetimes, int).reshape(-1, 3).T,
+            (len(forward), len(forward) + len(backward)),
+        )
+        self.sent = [local for each in forward if isinstance(each, Send) for local in each.tensors]
 
 
 class InstructionCosts:
@@ -60,17 +107,20 @@ class InstructionCosts:
     def seconds(self, instructions: Sequence[Instruction]) -> float:
         return sum([computing + waiting for computing, waiting, _ in map(self._price, instructions)])
 
-    def work(self, forward: list[Instruction], backward: list[Instruction], weight: list[Instruction]) -> Work:
+    def work(self, programs: Programs) -> Work:
         """One micro-batch through these programs."""
-        instructions = [*forward, *backward, *weight]
-        levels, first, second = self._levels(instructions), 2 * len(forward), 2 * (len(forward) + len(backward))
-        return Work(
-            *map(self.seconds, (forward, backward, weight)),  # type: ignore[call-arg]
-            communication=sum([self._price(each)[1] for each in instructions]),
-            activations=levels[first],
-            deferred=levels[second],
-            working=max(levels) - levels[first],
-            message=sum(self.nbytes(x) for each in forward if isinstance(each, Send) for x in each.tensors),
+        computing, waiting, staging = np.array([*map(self._price, programs.distinct), (0.0, 0.0, 0)]).T
+        sizes = np.array([*map(self.nbytes, programs.tensors)])
+        starts, stops, tensors = programs.lifetimes
+        changes = np.bincount(np.r_[starts, stops], np.r_[sizes[tensors], -sizes[tensors]], 2 * len(programs.order) + 1)
+        levels = changes.cumsum().astype(float)  # before the first instruction, and then during and after each
+        levels[1::2] += staging[programs.order]
+        first, second = programs.bounds
+        seconds = (computing + waiting)[programs.order]
+        phases = seconds[:first].sum(), seconds[first:second].sum(), seconds[second:].sum()
+        memory = levels[2 * first], levels[2 * second], levels.max() - levels[2 * first]
+        return Work._make(
+            map(float, (*phases, waiting[programs.order].sum(), *memory, sum(map(self.nbytes, programs.sent))))
         )
 
     def _price(self, instruction: Instruction) -> tuple[float, float, int]:
@@ -113,31 +163,6 @@ class InstructionCosts:
                 parts[local, local.layout[axis]] *= size
         units = ((self.graph.hint(factors_of(x.dims)[i][1].units), count) for (x, i), count in parts.items())
         return math.prod(-(-total // count) / max(total, 1) for total, count in units)
-
-    def _levels(self, instructions: list[Instruction]) -> list[int]:
-        """The bytes alive before the first instruction, and then during and after each."""
-        owners: dict[Local | str, Local | None] = {}  # whose memory each tensor or stash uses; None if that lives on
-        changes, last = [0] * (2 * len(instructions) + 1), dict[Local | None, int]()
-        for index, instruction in enumerate(instructions):
-            for operand in instruction.operands:
-                last[owners.get(operand)] = index
-            if instruction.aliasing is Aliasing.FRESH:
-                staging = self._price(instruction)[2]
-                changes[2 * index + 1] += staging
-                changes[2 * index + 2] -= staging
-                for result in instruction.results:
-                    owners[result], last[result] = result, index
-                    changes[2 * index + 1] += self.nbytes(result)
-            elif instruction.aliasing is Aliasing.OPERAND:
-                owners.update(dict.fromkeys(instruction.results, owners.get(instruction.operands[0])))
-            elif isinstance(instruction, Stash):
-                owners[instruction.key] = owners.get(instruction.tensor)
-            elif isinstance(instruction, Restore):
-                owners[instruction.results[0]] = owners.get(instruction.key)
-        for owner, index in last.items():
-            if owner is not None:
-                changes[2 * index + 2] -= self.nbytes(owner)
-        return list(accumulate(changes))
 
 
 def instruction_costs(context: DistributedContext, cluster: Cluster) -> InstructionCosts:

@@ -41,6 +41,7 @@ class Outline:
         self._batches: dict[Value, int] = {}
         self._mirrors: dict[Hashable, tuple[Choice, ...]] = {}
         self.lowered: dict[Hashable, Any] = {}  # instructions for ops and blocks, which serve many meshes
+        self.alike: dict[Hashable, Any] = {}  # for `Programs`
         self.backward, self.helpers = self._backward(), self._helpers()
         self.deferrable, self.saved = self._deferrable(), self._saved()
         self.thin = self._thin()

@@ -14,6 +14,7 @@ from autopar.ir.program import Local
 from autopar.passes.recompute import Regions, recomputed, regions_of
 from autopar.planner.blocks import FORWARD, Block, flow
 from autopar.planner.cost import Work
+from autopar.planner.instruction_costs import Programs
 from autopar.planner.outline import Outline, Site
 from autopar.planner.problem import Problem
 from autopar.planner.sizes import Sizes
@@ -124,7 +125,7 @@ class Summary:
         flows = [flow(self.outline, self.layout, len(self.axes), value) for value in segment.outside]
         if (key := (segment.ops, self.axes, *states, *flows)) not in self.outline.lowered:
             self.outline.lowered[key] = self._programs(segment)
-        split, *others = (self.sizes.costs.work(*programs) for programs in self.outline.lowered[key])
+        split, *others = map(self.sizes.costs.work, self.outline.lowered[key])
 
         def adjusted(work: Work) -> Work:
             """With the weight gradients as a split backward pass has them, and with the incoming gradient."""
@@ -134,7 +135,7 @@ class Summary:
 
         return adjusted(others[0]), adjusted(others[1])
 
-    def _programs(self, segment: Segment) -> list[list[list[Instruction]]]:
+    def _programs(self, segment: Segment) -> list[Programs]:
         outline, regions = self.outline, dict(zip(segment.ops, segment.regions))
         block = Block(outline, self.axes, self.layout, segment.ops, self.sizes.costs.seconds)
         plain = block.programs(segment.leaving, [value for value in segment.leaving if value in outline.saved])
@@ -145,11 +146,11 @@ class Summary:
             own = [each.copied(each.place, copies) for each in block.programs(segment.leaving, segment.leaving)]
             return recomputed(own, region_of, lambda local: False)
 
-        def programs(instructions: list[Instruction], later: Collection[Op | None] = ()) -> list[list[Instruction]]:
+        def programs(instructions: list[Instruction], later: Collection[Op | None] = ()) -> Programs:
             found: list[list[Instruction]] = [[], [], []]
             for each in instructions:
                 found[0 if each.place is FORWARD else 1 + (each.op in later)].append(each)
-            return found
+            return Programs(found[0], found[1], found[2], outline.alike)
 
         given = recomputing(regions.get) if any(region is not None for region in segment.regions) else plain
         whole = recomputing(lambda op: segment.block) if segment.block else given
