@@ -53,7 +53,8 @@ class Programs:
                     owners[result] = [2 * index + 1, 2 * index + 2, tensors.setdefault(alike(result), len(tensors))]
                     lifetimes.append(owners[result])
                 work = each.arithmetic and each.op and (each.op.signature, each.arithmetic)
-                key = type(each), getattr(each, "kernel", None), work, *map(alike, (*each.operands, *each.results))
+                touched = *each.operands, *each.results, *([each.gradient] if isinstance(each, Accumulate) else ())
+                key = type(each), getattr(each, "kernel", getattr(each, "mesh_dim", None)), work, *map(alike, touched)
                 order.append(
                     distinct.setdefault(
                         each if isinstance(each, Nested) else known.setdefault(key, each), len(distinct)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 
 from autopar import schedules
 from autopar.completion import Guidance, Pins, complete, make_context
@@ -71,10 +72,12 @@ def table(strategy: Strategy, mesh: Mesh, microbatches: int, costs: Costs | None
 
 
 def settings(problem: Problem, strategy: Strategy, context: DistributedContext, schedule: Schedule) -> Settings:
-    price = instruction_costs(context, problem.cluster).seconds
+    costs = cache(lambda: instruction_costs(context, problem.cluster))  # few ops have a choice of algorithms
     gathers = gather_counts(schedule) if strategy.zero == 3 else ()
     zero, recompute = strategy.zero or 0, strategy.recompute or False
-    return Settings(price, zero, recompute, schedule.splits_backward, strategy.gradient_dtype, gathers)
+    return Settings(
+        lambda each: costs().seconds(each), zero, recompute, schedule.splits_backward, strategy.gradient_dtype, gathers
+    )
 
 
 def repeat(problem: Problem, decisions: Decisions, microbatches: int, strict: bool) -> DistributedContext:
