@@ -13,38 +13,38 @@ if TYPE_CHECKING:
     from autopar.api import compile as compile
     from autopar.capture.annotations import reshard as reshard
     from autopar.capture.annotations import shard_tensor as shard_tensor
+    from autopar.checkpoint import full_state_dict as full_state_dict
+    from autopar.checkpoint import load as load
+    from autopar.checkpoint import save as save
+    from autopar.distributed.mesh import ProcessMesh as ProcessMesh
+    from autopar.frontend.module import CompiledModel as CompiledModel
     from autopar.ir.mesh import FakeMesh as FakeMesh
-    from autopar.ir.mesh import ProcessMesh as ProcessMesh
+    from autopar.parameters.deferred import deferred_init as deferred_init
     from autopar.passes.collectives import CollectiveKind as CollectiveKind
-    from autopar.planner.cluster import Cluster as Cluster
+    from autopar.planner.cost.cluster import Cluster as Cluster
     from autopar.planner.plan import Plan as Plan
     from autopar.planner.strategy import Strategy as Strategy
     from autopar.rules import register_rule as register_rule
-    from autopar.runtime.checkpoint import full_state_dict as full_state_dict
-    from autopar.runtime.checkpoint import load as load
-    from autopar.runtime.checkpoint import save as save
-    from autopar.runtime.deferred import deferred_init as deferred_init
-    from autopar.runtime.module import CompiledModel as CompiledModel
     from autopar.schedules import Schedule as Schedule
     from autopar.verification import verify as verify
 
 # Imported on first use, so that `autopar --help` need not wait for torch.
 _HOMES = {
-    "Cluster": "planner.cluster",
+    "Cluster": "planner.cost.cluster",
     "CollectiveKind": "passes.collectives",
-    "CompiledModel": "runtime.module",
+    "CompiledModel": "frontend.module",
     "FakeMesh": "ir.mesh",
     "Plan": "planner.plan",
-    "ProcessMesh": "ir.mesh",
+    "ProcessMesh": "distributed.mesh",
     "Schedule": "schedules",
     "Strategy": "planner.strategy",
     "compile": "api",
-    "deferred_init": "runtime.deferred",
-    "full_state_dict": "runtime.checkpoint",
-    "load": "runtime.checkpoint",
+    "deferred_init": "parameters.deferred",
+    "full_state_dict": "checkpoint",
+    "load": "checkpoint",
     "register_rule": "rules",
     "reshard": "capture.annotations",
-    "save": "runtime.checkpoint",
+    "save": "checkpoint",
     "shard_tensor": "capture.annotations",
     "verify": "verification",
 }

@@ -8,20 +8,21 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from autopar.compiler import Compiler
 from autopar.completion import Pins
+from autopar.distributed.devices import local_device
+from autopar.distributed.mesh import DEFAULT_TIMEOUT, ProcessMesh
+from autopar.distributed.peers import peers
 from autopar.errors import PlanError
-from autopar.ir.mesh import DEFAULT_TIMEOUT, FakeMesh, Mesh, ProcessMesh
-from autopar.planner.cluster import Cluster
+from autopar.frontend.dispatch import Dispatcher
+from autopar.frontend.module import CompiledModel
+from autopar.ir.mesh import FakeMesh, Mesh
+from autopar.parameters.sharded_store import ShardedWeights
+from autopar.parameters.store import FullWeights, Weights
+from autopar.planner.cost.cluster import Cluster
 from autopar.planner.limits import check_limits
 from autopar.planner.plan import Plan
 from autopar.planner.strategy import Strategy
-from autopar.runtime.calls import Dispatcher
-from autopar.runtime.compiler import Compiler
-from autopar.runtime.devices import local_device
-from autopar.runtime.module import CompiledModel
-from autopar.runtime.peers import peers
-from autopar.runtime.sharded_weights import ShardedWeights
-from autopar.runtime.weights import Weights, WholeWeights
 
 
 def compile(
@@ -90,7 +91,7 @@ def _planned_strategy(plan: Plan, mesh: Mesh, strategy: Strategy | None) -> Stra
 def _take_over(model: nn.Module, mesh: Mesh, device_type: str | None, strategy: Strategy) -> Weights:
     device = next((p.device for p in model.parameters() if not p.is_meta), torch.device("cpu"))
     if not isinstance(mesh, ProcessMesh):
-        return WholeWeights(model, mesh, device, strategy.stored_dtype)
+        return FullWeights(model, mesh, device, strategy.stored_dtype)
     peers(mesh.timeout)
     device = local_device(device_type, device)
     replicated = strategy.zero == 0 and mesh.size("dp") * mesh.size("dp_replicate") == mesh.size()

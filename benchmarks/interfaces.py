@@ -18,7 +18,7 @@ import torch
 import torch.distributed.checkpoint as checkpoint
 
 import autopar
-from autopar.planner.explain import format_seconds
+from autopar.planner.plan.explain import format_seconds
 from examples.transformer import build
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

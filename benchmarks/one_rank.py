@@ -20,7 +20,7 @@ from torch.distributed.tensor.parallel import loss_parallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import autopar
-from autopar.runtime.executor import Run
+from autopar.runtime.executor import StepExecutor
 from benchmarks.harness import Silent, row
 from benchmarks.peers import blocks_of, compile_blocks, cut_tensors
 from benchmarks.workloads import Transformer
@@ -65,7 +65,7 @@ def ours(options: argparse.Namespace, ids: torch.Tensor) -> None:
     buckets: Any = {}
 
     def step() -> None:
-        Run(executable.for_rank(0), executable.grid, Silent(), shards, sources, buckets).whole()
+        StepExecutor(executable.for_rank(0), executable.grid, Silent(), shards, sources, buckets).whole()
 
     memory = cost.memory[0]
     row(

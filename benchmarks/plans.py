@@ -14,7 +14,7 @@ import torch
 
 import autopar
 from autopar import FakeMesh, Strategy
-from autopar.planner.explain import describe_strategy
+from autopar.planner.plan.explain import describe_strategy
 
 SEQUENCE, GIB = 8192, 2**30
 MEGATRON = {

@@ -15,9 +15,9 @@ from torch.profiler import ProfilerActivity, profile
 
 import autopar
 from autopar import ProcessMesh, Strategy
-from autopar.planner.cluster import Cluster
-from autopar.planner.explain import describe_strategy
-from autopar.runtime.calibration import calibrate
+from autopar.planner.cost.calibration import calibrate
+from autopar.planner.cost.cluster import Cluster
+from autopar.planner.plan.explain import describe_strategy
 from benchmarks.harness import Step, in_turn, on_ranks, row, training
 from benchmarks.workloads import WORKLOADS, Workload
 

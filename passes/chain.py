@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 from torch import fx
 
 from autopar.ir.context import DistributedContext
+from autopar.passes.codegen.in_place import in_place, multiply_add, use_methods
+from autopar.passes.codegen.inductor import inductor
+from autopar.passes.codegen.kernels import kernels
+from autopar.passes.codegen.overlap import overlap
 from autopar.passes.gathered_gradients import gathered_gradients
 from autopar.passes.gradient_buckets import gradient_buckets
-from autopar.passes.in_place import in_place, multiply_add, use_methods
-from autopar.passes.inductor import inductor
-from autopar.passes.kernels import kernels
 from autopar.passes.lowered import Lowered, Settings
-from autopar.passes.overlap import overlap
-from autopar.passes.partition import partition
+from autopar.passes.partition.partitioner import partition
 from autopar.passes.prune import prune
 from autopar.passes.recompute import recompute
 from autopar.passes.stage_cut import stage_cut

@@ -5,12 +5,12 @@ Gathering those costs each data rank the whole product, or under ZeRO just its s
 """
 
 import torch
-from autopar.passes.lowered import Lowered
 
 from autopar.ir.context import DistributedContext, Reason
 from autopar.ir.factoring import Choice
 from autopar.ir.graph import Op, Value
 from autopar.ir.layout import PARTIAL, REPLICATED
+from autopar.passes.lowered import Lowered
 
 aten = torch.ops.aten
 

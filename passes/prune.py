@@ -1,8 +1,7 @@
 """Drops the instructions whose results nothing uses."""
 
-from autopar.passes.lowered import Lowered
-
 from autopar.ir.program import Local
+from autopar.passes.lowered import Lowered
 
 
 def prune(lowered: Lowered) -> None:

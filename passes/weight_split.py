@@ -1,8 +1,7 @@
 """Splits each stage's backward pass for the zero-bubble schedules: what no earlier stage waits for can run later."""
 
-from autopar.passes.lowered import Lowered
-
 from autopar.ir.program import Local, Section
+from autopar.passes.lowered import Lowered
 
 
 def weight_split(lowered: Lowered) -> None:

@@ -23,7 +23,7 @@ import torch.distributed as dist
 # The server imports these once; each launch is then a fork. Optimizers import dynamo on first use, which takes seconds.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["torch", "torch._dynamo", "torch.distributed.checkpoint", "pytest", "autopar.api", "autopar.runtime.checkpoint"]
+    ["torch", "torch._dynamo", "torch.distributed.checkpoint", "pytest", "autopar.api", "autopar.checkpoint"]
 )
 
 

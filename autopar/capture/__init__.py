@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from autopar.capture.convert import convert
-from autopar.capture.history import check_history
+from autopar.capture.guards.history import check_history
 from autopar.capture.request import Key, Request
 from autopar.capture.shapes import Shapes
 from autopar.capture.trace import trace
@@ -45,6 +45,6 @@ def capture(model: nn.Module, request: Request) -> Captured:
     traced = trace(model, request)
     graph = convert(traced, request.device)
     check_history(model, request, traced)
-    if request.watch:
-        request.watch.record(traced.reads, request.held, traced.values_read, traced.changed_state)
+    if request.guards:
+        request.guards.record(traced.reads, request.held, traced.values_read, traced.changed_state)
     return Captured(graph, traced.shapes, traced.template, traced.differentiable, traced.differentiated)

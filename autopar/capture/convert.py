@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from autopar.capture.builder import Builder
-from autopar.capture.scopes import Loop, Scope, scope_of_result, scopes_of
+from autopar.capture.control_flow.scopes import Loop, Scope, scope_of_result, scopes_of
 from autopar.capture.simplify import REWRITES
 from autopar.capture.trace import Trace
 from autopar.errors import CaptureError

@@ -17,12 +17,13 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from autopar.capture import patches, reads
+from autopar.capture import patches
 from autopar.capture.constants import origins
+from autopar.capture.guards import reads
+from autopar.capture.guards.tables import is_users
 from autopar.capture.provenance import Provenance, users_line
 from autopar.capture.refusals import Guarded
 from autopar.capture.stand_ins import SYMBOLS
-from autopar.capture.tables import is_users
 from autopar.errors import CaptureError, Error
 from autopar.ir.graph import Source, where
 from autopar.torch_private import DataDependentOutputException, tree_map_only, untraced

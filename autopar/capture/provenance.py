@@ -18,8 +18,8 @@ import torch.utils.checkpoint
 from torch import fx, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from autopar.capture.guards.tables import is_users
 from autopar.capture.patches import patched, swapped
-from autopar.capture.tables import is_users
 from autopar.torch_private import CHECKPOINT_GENERATORS, FunctionalTensor, next_sequence_number, version_of
 
 

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from autopar.capture.assertions import passing_outcome, raised_text
-from autopar.capture.memory import CONSTRUCTORS, Memory
+from autopar.capture.control_flow.assertions import passing_outcome, raised_text
+from autopar.capture.decompositions.overrides import Overrides
+from autopar.capture.guards.memory import CONSTRUCTORS, Memory
+from autopar.capture.guards.tables import MISSING, contents, is_users, is_users_module, walk
 from autopar.capture.overlap import overlaps_itself
-from autopar.capture.overrides import Overrides
-from autopar.capture.tables import MISSING, contents, is_users, is_users_module, walk
 from autopar.errors import CaptureError
 from autopar.ir.graph import Source
 from autopar.torch_private import FunctionalTensor

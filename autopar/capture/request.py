@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from autopar.capture.guards.checks import Guards
 from autopar.capture.trees import Template
-from autopar.capture.watch import Watch
 
 Key = tuple[str, str]  # an output of the graph: its kind and its name
 LOSS: Key = ("loss", "")
@@ -29,7 +29,7 @@ class Request:
     metrics: Mapping[str, Callable[[Any, Any], torch.Tensor]] = field(default_factory=dict)
     param_dtype: torch.dtype | None = None
     symbolic: Mapping[tuple[str, int], int] = field(default_factory=dict)  # (input, dimension): its symbol's number
-    watch: Watch | None = None  # is told what Python state the trace read
+    guards: Guards | None = None  # is told what Python state the trace read
 
     @property
     def held(self) -> list[Any]:

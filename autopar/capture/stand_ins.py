@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from autopar.capture import patches
 from autopar.capture.annotations import TRACING
-from autopar.capture.tables import CACHED_FUNCTION, is_standard, is_users
+from autopar.capture.guards.tables import CACHED_FUNCTION, is_standard, is_users
 from autopar.torch_private import CHECK_WITH, FunctionalTensor, is_parameter
 
 SYMBOLS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}

@@ -16,23 +16,23 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbol
 
 from autopar.capture.annotations import TRACING
 from autopar.capture.constants import Constants, origins
-from autopar.capture.control_flow import control_flow
-from autopar.capture.decompositions import decompositions
+from autopar.capture.control_flow.inlining import control_flow
+from autopar.capture.decompositions.randomness import Randomness
+from autopar.capture.decompositions.table import decompositions
 from autopar.capture.failures import Failures
 from autopar.capture.functional import Functionalizer
-from autopar.capture.memory import Memory
+from autopar.capture.guards.memory import Memory
+from autopar.capture.guards.reads import Reads
+from autopar.capture.guards.repetition import check_repeats, value_numbers
+from autopar.capture.guards.state import Change, State, traced_values
+from autopar.capture.guards.tables import user_attributes
 from autopar.capture.patches import LOCK, patched, swapped
 from autopar.capture.provenance import Provenance, stack, traced_call, users_line
-from autopar.capture.randomness import Randomness
-from autopar.capture.reads import Reads
 from autopar.capture.recorder import Recorder
 from autopar.capture.refusals import Guarded, check_no_views, check_traceable, check_unshared, watch_arguments
-from autopar.capture.repetition import check_repeats, value_numbers
 from autopar.capture.request import LOSS, TARGET, Key, Request
 from autopar.capture.shapes import Shapes
 from autopar.capture.stand_ins import plain_numbers
-from autopar.capture.state import Change, State, traced_values
-from autopar.capture.tables import user_attributes
 from autopar.capture.trees import Template, flatten, unflatten
 from autopar.errors import CaptureError
 from autopar.ir.graph import Source, where

@@ -86,9 +86,9 @@ def dump(
 ) -> None:
     """Prints the annotated graph, a rank's programs, the visual report, or the timeline as a Chrome trace."""
     check_file(output, "--output")
-    from autopar.cli.dumping import View, show_dump
+    from autopar.cli.dumping import DumpView, show_dump
 
-    show_dump(options, View(format, module or [], phase or [], fold, after, rank, timings), output)
+    show_dump(options, DumpView(format, module or [], phase or [], fold, after, rank, timings), output)
 
 
 @command()

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import torch.distributed as dist
 
 from autopar.cli.progress import Event, Line, Status
-from autopar.ir.mesh import ProcessMesh
-from autopar.planner.explain import format_bytes, format_seconds
-from autopar.runtime.calibration import calibrate
+from autopar.distributed.mesh import ProcessMesh
+from autopar.planner.cost.calibration import calibrate
+from autopar.planner.plan.explain import format_bytes, format_seconds
 
 
 def measure(output: str, timeout: float) -> Iterator[Event]:

@@ -11,6 +11,7 @@ from autopar.cli.job import load_job, make_mesh
 from autopar.cli.options import Options
 from autopar.cli.progress import Status, progress
 from autopar.errors import Error, nearest
+from autopar.frontend.module import CompiledModel
 from autopar.ir.mesh import FakeMesh
 from autopar.passes.chain import CHAIN, PROGRAM_PASSES, generate
 from autopar.passes.lowered import Lowered
@@ -21,13 +22,12 @@ from autopar.report.page import report_html
 from autopar.report.records import graph_json, programs_json
 from autopar.report.text import graph_text, programs_text, timings_text
 from autopar.report.trace import chrome_trace
-from autopar.runtime.module import CompiledModel
 
 _SUFFIXES = {".json": "json", ".dot": "dot", ".gv": "dot", ".html": "html", ".htm": "html"}
 
 
 @dataclass(frozen=True)
-class View:
+class DumpView:
     format: str | None
     modules: list[str]
     phases: list[str]
@@ -56,7 +56,7 @@ class _Watcher:
         return {f"pass {name}": ended - start for (name, ended, _), start in zip(self._marks, starts)}
 
 
-def show_dump(options: Options, view: View, output: str | None) -> None:
+def show_dump(options: Options, view: DumpView, output: str | None) -> None:
     view = _checked(view, output)
     mesh, watcher, start = make_mesh(options, FakeMesh), _Watcher(view.after), time.perf_counter()
     if view.rank is not None:
@@ -80,7 +80,7 @@ def show_dump(options: Options, view: View, output: str | None) -> None:
         print(timings_text(seconds), file=sys.stderr)
 
 
-def _checked(view: View, output: str | None) -> View:
+def _checked(view: DumpView, output: str | None) -> DumpView:
     """Refuses what cannot be shown before the model is traced."""
     format = view.format or _SUFFIXES.get(Path(output or "").suffix.lower(), "text")
     after, passes = view.after and view.after.strip().lower().replace("-", "_"), [run.__name__ for run in CHAIN]
@@ -104,7 +104,7 @@ def _checked(view: View, output: str | None) -> View:
     return replace(view, format=format, after=after, fold=fold, phases=[name.strip().lower() for name in view.phases])
 
 
-def _programs(model: CompiledModel, view: View, seconds: dict[str, float]) -> dict[str, fx.GraphModule]:
+def _programs(model: CompiledModel, view: DumpView, seconds: dict[str, float]) -> dict[str, fx.GraphModule]:
     """A rank's programs as emitted, or after the pass that was asked for. The passes' times are added to `seconds`."""
     programs = model.program(view.rank or 0)
     for name, module in programs.items():
@@ -119,7 +119,9 @@ def _programs(model: CompiledModel, view: View, seconds: dict[str, float]) -> di
     return programs
 
 
-def _render(title: str, model: CompiledModel, view: View, instructions: list[Row], seconds: dict[str, float]) -> str:
+def _render(
+    title: str, model: CompiledModel, view: DumpView, instructions: list[Row], seconds: dict[str, float]
+) -> str:
     plan, executable = model.plan, model.executable
     programs = _programs(model, view, seconds) if view.timings or view.rank is not None else {}
     if view.format == "trace":

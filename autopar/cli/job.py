@@ -8,15 +8,16 @@ import torch
 from autopar import api
 from autopar.cli.options import Options
 from autopar.cli.parsing import parse_count, parse_pairs, read_dimension, read_literal, read_recompute, read_spec
+from autopar.distributed.fake_world import MAX_RUNNING_RANKS
+from autopar.distributed.mesh import ProcessMesh
 from autopar.errors import Error
-from autopar.ir.mesh import FakeMesh, ProcessMesh
+from autopar.frontend.module import CompiledModel
+from autopar.ir.mesh import FakeMesh
 from autopar.models import Example, load_model
-from autopar.planner.cluster import Cluster
+from autopar.planner.cost.cluster import Cluster
 from autopar.planner.limits import check_limits
 from autopar.planner.plan import Plan
 from autopar.planner.strategy import Strategy
-from autopar.runtime.fake_world import MAX_RUNNING_RANKS
-from autopar.runtime.module import CompiledModel
 
 AnyMesh = TypeVar("AnyMesh", FakeMesh, ProcessMesh)
 _MAX_TOKENS = 1 << 32  # so that the size of a step's tensors fits torch's 64 bits

@@ -14,11 +14,12 @@ import autopar
 from autopar.cli.job import load_job, make_mesh
 from autopar.cli.options import Options
 from autopar.cli.progress import Event, Line, Status
+from autopar.distributed.mesh import ProcessMesh
 from autopar.errors import Error
-from autopar.ir.mesh import FakeMesh, ProcessMesh
-from autopar.planner.explain import format_bytes, format_seconds
+from autopar.frontend.module import CompiledModel
+from autopar.ir.mesh import FakeMesh
+from autopar.planner.plan.explain import format_bytes, format_seconds
 from autopar.report.text import heading
-from autopar.runtime.module import CompiledModel
 from autopar.torch_private import tree_leaves, tree_map_only
 
 

@@ -7,7 +7,7 @@ from autopar.cli.job import load_job, make_mesh
 from autopar.cli.options import Options
 from autopar.cli.progress import Event, Line, Status
 from autopar.ir.mesh import FakeMesh
-from autopar.planner.explain import format_seconds
+from autopar.planner.plan.explain import format_seconds
 from autopar.report.spelling import printable
 from autopar.report.text import heading
 from autopar.verification import verify

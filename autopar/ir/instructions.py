@@ -314,7 +314,7 @@ class AccumulateTensor(Accumulate):
 
 @kind
 class AccumulateMatmul(Accumulate):
-    method, retains = "accumulate_product", True  # thin operands wait for those of later micro-batches
+    method, retains = "accumulate_matmul", True  # thin operands wait for those of later micro-batches
     left: Local
     right: Local
     transposed: bool

@@ -8,19 +8,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 import numpy as np
-import torch.distributed as dist
 
 from autopar.errors import PlanError, nearest
-from autopar.ir.launcher import start_process_group
 
 PIPELINE = "pp"
 UNSHAPED = "devices"
 MAX_RANKS = 1 << 17
-DEFAULT_TIMEOUT = 600.0
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -88,7 +84,7 @@ class Mesh:
         return Mesh(tuple(sizes), tuple(sizes.values()), self.process_ids)
 
 
-def _describe(ids: Any, dim_names: Sequence[str] | None, sizes: dict[str, int]) -> tuple[Any, Any, Any]:
+def describe_mesh(ids: Any, dim_names: Sequence[str] | None, sizes: dict[str, int]) -> tuple[Any, Any, Any]:
     if isinstance(ids, int) and not sizes:
         ids, sizes = None, {dim_names[0] if dim_names else UNSHAPED: ids}
     if (ids is None) == (not sizes):
@@ -112,31 +108,4 @@ class FakeMesh(Mesh):
     """A mesh whose ranks all run in this process, with real arithmetic."""
 
     def __init__(self, process_ids: Any = None, dim_names: Sequence[str] | None = None, **sizes: int) -> None:
-        super().__init__(*_describe(process_ids, dim_names, sizes))
-
-
-class ProcessMesh(Mesh):
-    """A mesh of real ranks. It starts the process group if there is none.
-
-    `timeout` is how many seconds a rank waits for the others before it gives up.
-    """
-
-    def __init__(
-        self,
-        process_ids: Any = None,
-        dim_names: Sequence[str] | None = None,
-        *,
-        timeout: float | timedelta = DEFAULT_TIMEOUT,
-        **sizes: int,
-    ) -> None:
-        super().__init__(*_describe(process_ids, dim_names, sizes))
-        self.timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-        if not isinstance(self.timeout, int | float) or not 0 < self.timeout < 1e9:
-            raise PlanError(f"timeout={timeout!r} must be a number of seconds, above 0 and under 1e9.")
-        if not dist.is_initialized():
-            start_process_group(str(self), self.size(), self.timeout)
-        if sorted(self.process_ids) != list(range(dist.get_world_size())):
-            raise PlanError(
-                f"The mesh ({self}) has {self.size()} ranks, and must hold each of the {dist.get_world_size()} "
-                f"processes once. Change its sizes, or start {self.size()} processes."
-            )
+        super().__init__(*describe_mesh(process_ids, dim_names, sizes))

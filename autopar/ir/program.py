@@ -52,7 +52,7 @@ class Local:
     def __repr__(self) -> str:
         return f"%{self.value.name}{list(self.layout)}"
 
-    def is_cut(self, dim: int) -> bool:
+    def is_sharded(self, dim: int) -> bool:
         return self.instead(dim, REPLICATED) != self.layout
 
     def instead(self, dim: int, placement: int, others: Layout | None = None) -> Layout:

@@ -36,19 +36,19 @@ def _dense(right: Tensor) -> Tensor:
     return weight if weight.is_contiguous() or right.is_contiguous() else right.contiguous().t()
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
+def matmul(left: Tensor, right: Tensor) -> Tensor:
     if _suits(left, right):
         return onednn_linear(left, _dense(right), None, "none", [], "")
     return torch.mm(left, right)
 
 
-def product_with_bias(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:
+def matmul_with_bias(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:
     if bias.shape == right.shape[1:] and _suits(left, right):
         return onednn_linear(left, _dense(right), bias.contiguous(), "none", [], "")
     return torch.addmm(bias, left, right)
 
 
-def product_into(left: Tensor, right: Tensor, total: Tensor, overwrite: bool) -> None:
+def matmul_into(left: Tensor, right: Tensor, total: Tensor, overwrite: bool) -> None:
     if not _suits(left, right):
         torch.mm(left, right, out=total) if overwrite else total.addmm_(left, right)
         return

@@ -13,8 +13,8 @@ from autopar.ir.graph import Graph
 from autopar.ir.mesh import PIPELINE, Mesh
 from autopar.ir.storage import Storage
 from autopar.passes.lowered import Settings
-from autopar.planner.cluster import Cluster
-from autopar.planner.instruction_costs import instruction_costs
+from autopar.planner.cost.cluster import Cluster
+from autopar.planner.cost.instructions import instruction_costs
 from autopar.planner.strategy import Strategy
 from autopar.schedules import Action, Costs, Kind, Schedule
 from autopar.schedules.lowering import gather_counts

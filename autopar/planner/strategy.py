@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSeriali
 
 from autopar import schedules
 from autopar.errors import PlanError, nearest
-from autopar.planner.cluster import parse_bytes
+from autopar.planner.cost.cluster import parse_bytes
 from autopar.schedules import Schedule
 
 MAX_MICROBATCHES = 4096

@@ -35,7 +35,7 @@ class Tensor(NamedTuple):
     layout: Layout
 
 
-class Reshard(NamedTuple):
+class Move(NamedTuple):
     kind: str
     mesh_dim: str
     bytes: int | None  # None where nothing is sent, or it is sent in a bucket with others
@@ -48,7 +48,7 @@ class Row:
     names: tuple[str, ...]
     results: tuple[Tensor, ...]
     operands: tuple[str, ...]
-    reshards: tuple[Reshard, ...]
+    reshards: tuple[Move, ...]
     line: str
     modules: tuple[str, ...]  # several once folded
     ranks: tuple[int, ...]  # the pipeline ranks that run it; none if it runs wherever it is needed
@@ -224,8 +224,8 @@ def _op_row(context: DistributedContext, op: Op, moved: list[Transfer], name: _N
         tuple(_laid_out(context, value) for value in op.results),
         tuple(map(name, op.operands)),
         (
-            *(Reshard(str(each.kind), each.mesh_dim, each.bytes) for each in moved),
-            *(Reshard("slice", mesh_dim, None) for mesh_dim in sliced),
+            *(Move(str(each.kind), each.mesh_dim, each.bytes) for each in moved),
+            *(Move("slice", mesh_dim, None) for mesh_dim in sliced),
         ),
         op.line,
         (op.module,),
@@ -240,11 +240,11 @@ def _update_row(lowered: Lowered, name: str, dtype: Any, names: _Names) -> Row:
     context = lowered.context
     value, storage = context.graph.parameters[name], context.state.storage[name]
     reduced = [
-        Reshard("reduce_scatter" if storage.layout[axis] >= 0 else "all_reduce", context.axes[axis].name, None)
+        Move("reduce_scatter" if storage.layout[axis] >= 0 else "all_reduce", context.axes[axis].name, None)
         for axis in lowered.partial.get(name, ())
     ]
     gathered = [
-        Reshard("all_gather", axis.name, None)
+        Move("all_gather", axis.name, None)
         for axis, stored, used in zip(context.axes[:-1], storage.layout, context.layout(value))
         if stored != used
     ]

@@ -18,9 +18,9 @@ from autopar.ir.context import DistributedContext
 from autopar.ir.graph import Source
 from autopar.ir.layout import Dims, Layout, factors_of, placed
 from autopar.ir.mesh import PIPELINE
-from autopar.planner.cost import Memory
-from autopar.planner.explain import format_bytes, format_seconds, why
+from autopar.planner.cost.step import Memory
 from autopar.planner.plan import Plan
+from autopar.planner.plan.explain import format_bytes, format_seconds, why
 from autopar.report.listing import Row, Tensor, label, pattern, spans
 from autopar.report.text import layout_of, mesh_of, remarks_of, statement, strategy_of, type_of
 from autopar.report.trace import KINDS

@@ -11,8 +11,8 @@ import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from autopar.planner.explain import format_bytes, format_seconds
 from autopar.planner.plan import Plan
+from autopar.planner.plan.explain import format_bytes, format_seconds
 from autopar.report.listing import label, pattern
 from autopar.report.spelling import in_spec, printable
 

@@ -13,8 +13,8 @@ from collections.abc import Mapping, Sequence
 from torch import fx
 
 from autopar.ir.mesh import PIPELINE, Mesh
-from autopar.planner.explain import describe_strategy, format_bytes, format_seconds
 from autopar.planner.plan import Plan
+from autopar.planner.plan.explain import describe_strategy, format_bytes, format_seconds
 from autopar.report.listing import Reshard, Row, Tensor, label, pattern, spans
 from autopar.report.spelling import in_spec, printable
 

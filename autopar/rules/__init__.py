@@ -1,7 +1,6 @@
 """One rule an op, as data; one file a family of ops. Importing this package registers them all."""
 
 from autopar.rules import attention as attention
-from autopar.rules import contractions as contractions
 from autopar.rules import convolutions as convolutions
 from autopar.rules import cross_entropy as cross_entropy
 from autopar.rules import factories as factories
@@ -9,6 +8,7 @@ from autopar.rules import images as images
 from autopar.rules import indexing as indexing
 from autopar.rules import linalg as linalg
 from autopar.rules import losses as losses
+from autopar.rules import matmuls as matmuls
 from autopar.rules import normalisations as normalisations
 from autopar.rules import pointwise as pointwise
 from autopar.rules import random as random

@@ -28,7 +28,7 @@ def _local(site: Site) -> Call:
     if mask is None:
         return _call(site, tensors, None, causal)
     query = site.arguments["query"]
-    return _call(site, tensors, Call(additive_mask, (mask, query.dtype, not query.is_cut(_SEQUENCE))), True)
+    return _call(site, tensors, Call(additive_mask, (mask, query.dtype, not query.is_sharded(_SEQUENCE))), True)
 
 
 def _by_heads(site: Site) -> list[Local] | None:
@@ -36,7 +36,7 @@ def _by_heads(site: Site) -> list[Local] | None:
     # Queries and keys must share their heads' outermost factor, so that each group stays with its keys.
     leads = [lead for x in (*site.operands, *site.results) for lead in x.dims[_HEADS][:1] or (Factor(1),)]
     shared = all(lead.units == leads[0].units != 1 and len(lead.widths) == 1 for lead in leads)
-    if not (shared and site.operands[0].is_cut(_SEQUENCE)):
+    if not (shared and site.operands[0].is_sharded(_SEQUENCE)):
         return None
 
     def turned(x: Local) -> Layout:
@@ -51,7 +51,7 @@ def _by_heads(site: Site) -> list[Local] | None:
 def _with_gathered_keys(site: Site) -> list[Local] | None:
     """Each rank keeps its queries. No masked block is skipped, so that is twice the arithmetic."""
     query, key, value = (site.arguments[name] for name in ("query", "key", "value"))
-    if not query.is_cut(_SEQUENCE):
+    if not query.is_sharded(_SEQUENCE):
         return None
     gathered = {x: site.emit.reshard(x, x.instead(_SEQUENCE, REPLICATED)) for x in dict.fromkeys((key, value))}
     named = (name for name, argument in site.arguments.items() if isinstance(argument, Local))

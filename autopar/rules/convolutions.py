@@ -50,7 +50,7 @@ def _convolution(op: Op) -> Rule:
 
     def local(site: Site) -> Call:
         call = site.call(groups=_groups(site, site.results[0]))
-        if biased and site.operands[0].is_cut(1):
+        if biased and site.operands[0].is_sharded(1):
             return Call(convolve_some_channels, (site.results[0].shape, *call.args))
         return call
 

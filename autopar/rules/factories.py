@@ -4,7 +4,7 @@ import torch
 
 from autopar.ir.graph import Op
 from autopar.rules.registry import rule
-from autopar.rules.rule import Rule, describe, numbered, resized, uncut
+from autopar.rules.rule import Rule, describe, numbered, resized, unshardable
 
 aten = torch.ops.aten
 
@@ -14,4 +14,4 @@ def _full(op: Op) -> Rule:
     return describe(op, [numbered(op.results[0])], local=resized("size"))
 
 
-rule(aten.linspace, aten.logspace)(uncut)
+rule(aten.linspace, aten.logspace)(unshardable)

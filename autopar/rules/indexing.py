@@ -12,7 +12,7 @@ import torch
 from autopar.ir.graph import Op, Value
 from autopar.ir.program import Call, Local
 from autopar.rules.registry import rule
-from autopar.rules.rule import Rule, Site, broadcast, describe, numbered, uncut
+from autopar.rules.rule import Rule, Site, broadcast, describe, numbered, unshardable
 
 aten = torch.ops.aten
 
@@ -40,7 +40,7 @@ def embed_rows_backward(
 def _embedding(op: Op) -> Rule:
     def local(site: Site) -> Call:
         weight, indices = site.operands
-        if not weight.is_cut(0):
+        if not weight.is_sharded(0):
             return site.call()
         return Call(embed_rows, (weight, indices, weight.start(0), op.operands[0].shape[0]))
 
@@ -51,7 +51,7 @@ def _embedding(op: Op) -> Rule:
 def _embedding_backward(op: Op) -> Rule:
     def local(site: Site) -> Call:
         table = site.results[0]
-        if not table.is_cut(0):
+        if not table.is_sharded(0):
             return site.call()
         return Call(embed_rows_backward, (*site.operands, table.shape, table.start(0), site.arguments["padding_idx"]))
 
@@ -72,13 +72,13 @@ def scatter_add_range(
 
 
 def gather_from(x: Local, dim: int, index: Local) -> Call:
-    if x.is_cut(dim):
+    if x.is_sharded(dim):
         return Call(gather_range, (x, dim, index, x.start(dim), x.value.shape[dim]))
     return Call(aten.gather.default, (x, dim, index))
 
 
 def scatter_add_to(x: Local, dim: int, index: Local, source: Local) -> Call:
-    if x.is_cut(dim):
+    if x.is_sharded(dim):
         return Call(scatter_add_range, (x, dim, index, source, x.start(dim), x.value.shape[dim]))
     return Call(aten.scatter_add.default, (x, dim, index, source))
 
@@ -96,7 +96,7 @@ def _unequal(index: Value, dim: int, *others: Value) -> list[int]:
 def _gather(op: Op) -> Rule:
     (x, index), dim = op.operands, op.args[1]
     if x.ndim != index.ndim or not x.ndim:
-        return uncut(op)
+        return unshardable(op)
 
     def local(site: Site) -> Call:
         return gather_from(site.operands[0], dim, site.operands[1])
@@ -124,7 +124,7 @@ def _scatter_add(op: Op) -> Rule | None:
 def _scatter(op: Op) -> Rule:
     values, dim = (*op.operands, *op.results), op.args[1]
     if any(value.ndim != values[0].ndim for value in values) or not values[0].ndim:
-        return uncut(op)
+        return unshardable(op)
     unequal = [dim, *_unequal(op.operands[1], dim, *values)]
     return describe(op, [numbered(value, unequal) for value in values])
 
@@ -133,7 +133,7 @@ def _scatter(op: Op) -> Rule:
 def _index_select(op: Op) -> Rule:
     (x, index), dim = op.operands, op.args[1]
     if not x.ndim:
-        return uncut(op)
+        return unshardable(op)
     labels = [numbered(x, without=[dim]), [dim % x.ndim] * index.ndim, numbered(op.results[0])]
     return describe(op, labels, linear=[[0]])
 
@@ -142,7 +142,7 @@ def _index_select(op: Op) -> Rule:
 def _index_write(op: Op) -> Rule:
     (x, index, *source), dim = op.operands, op.args[1]
     if not x.ndim:
-        return uncut(op)
+        return unshardable(op)
     table = numbered(x, without=[dim])
     labels = [table, [dim % x.ndim] * index.ndim, *map(numbered, source), table]
     if op.target is aten.index_add.default and x.dtype.is_floating_point:
@@ -163,7 +163,7 @@ def _search(op: Op) -> Rule:
     return describe(op, [*labels, numbered(sought)], local=Site.packed)
 
 
-rule(aten.searchsorted.Scalar, aten.bucketize.Scalar)(uncut)
+rule(aten.searchsorted.Scalar, aten.bucketize.Scalar)(unshardable)
 
 
 @rule(aten.histc, aten.put, aten.masked_scatter, aten.masked_scatter_backward, aten.repeat_interleave.Tensor)
@@ -171,7 +171,7 @@ def _by_flat_position(op: Op) -> Rule:
     # Counts over a range that is given add up. Without one, the range is that of the whole tensor.
     if op.target is aten.histc.default and op.arguments["min"] != op.arguments["max"]:
         return describe(op, "... -> _")
-    return uncut(op)
+    return unshardable(op)
 
 
 def _keeps_order(op: Op) -> bool:

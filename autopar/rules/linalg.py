@@ -5,7 +5,7 @@ import torch
 from autopar.ir.graph import Op
 from autopar.ir.program import Call
 from autopar.rules.registry import rule
-from autopar.rules.rule import Rule, Site, along, batched, describe, uncut
+from autopar.rules.rule import Rule, Site, along, batched, describe, unshardable
 
 aten = torch.ops.aten
 
@@ -41,7 +41,7 @@ def _by_matrix(op: Op) -> Rule:
     if op.target is aten._linalg_solve_ex.default and op.operands[1].ndim < op.operands[0].ndim:
         # Torch tells a batch of vectors from a matrix by the sizes, which a cut would change.
         if op.operands[1].shape != op.operands[0].shape[:-1]:
-            return uncut(op)
+            return unshardable(op)
         cores[1:3] = 1, 1
     return batched(op, cores)
 

@@ -11,7 +11,7 @@ from autopar.ir.graph import Op
 from autopar.ir.program import Call
 from autopar.ops.library import define
 from autopar.rules.registry import rule
-from autopar.rules.rule import Rule, describe, uncut
+from autopar.rules.rule import Rule, describe, unshardable
 
 Tensor = torch.Tensor
 
@@ -77,4 +77,4 @@ sample = define(
     _sample,
     lambda seed, stream, name, parameters: parameters[0].new_empty(parameters[0].shape),
 )
-rule(sample)(uncut)
+rule(sample)(unshardable)

@@ -43,7 +43,7 @@ def _mean(op: Op) -> Rule:
 
     def local(site: Site) -> Call:
         x, count = site.operands[0], math.prod(op.operands[0].shape[dim] for dim in dims)
-        if not any(x.is_cut(dim) for dim in dims):
+        if not any(x.is_sharded(dim) for dim in dims):
             return site.call()
         return Call(share_of_mean, (x, dims, site.arguments.get("keepdim", False), count, op.results[0].dtype))
 

@@ -7,7 +7,7 @@ import torch
 
 from autopar.errors import CaptureError
 from autopar.ir.graph import Op
-from autopar.rules.rule import Misfit, Rule, uncut
+from autopar.rules.rule import Misfit, Rule, unshardable
 from autopar.torch_private import OpOverload, schema_of
 
 RuleFunction = Callable[[Op], Rule | None]
@@ -43,7 +43,7 @@ def rule_function(op: Op) -> RuleFunction | None:
     if op.target.name() in RULES:
         return RULES[op.target.name()]
     if not op.operands and op.target.namespace == "aten":
-        return uncut  # a constant: each rank makes it, and takes its part
+        return unshardable  # a constant: each rank makes it, and takes its part
     return next((TAGGED[tag] for tag in op.target.tags if tag in TAGGED), None)
 
 

@@ -206,7 +206,7 @@ def resized(argument: str) -> Callable[[Site], Call]:
     return lambda site: site.call(**{argument: site.results[0].shape})
 
 
-def uncut(op: Op) -> Rule:
+def unshardable(op: Op) -> Rule:
     """The rule of an op in which every element of the result may depend on every element of the operands."""
     return describe(op, [[None] * value.ndim for value in (*op.operands, *op.results)])
 

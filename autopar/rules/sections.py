@@ -39,7 +39,7 @@ def _window(op: Op, whole: Value, piece: Value) -> Sections:
 
 
 def _bounds(whole: Local, dim: int, sections: Sections) -> dict[str, Any]:
-    if not whole.is_cut(dim):
+    if not whole.is_sharded(dim):
         return {}
     ((start, stop, _),) = sections.pieces
     return {"start": whole.scaled(dim, start), "end": whole.scaled(dim, stop)}
@@ -80,7 +80,7 @@ def _split(op: Op) -> Rule:
 
     def local(site: Site) -> Call:
         whole = site.operands[0]
-        sizes: list[Size] = [whole.scaled(dim, length) for length in lengths] if whole.is_cut(dim) else lengths
+        sizes: list[Size] = [whole.scaled(dim, length) for length in lengths] if whole.is_sharded(dim) else lengths
         return Call(aten.split_with_sizes.default, (whole, sizes, dim))
 
     names = [label for *_, label in sections.pieces]

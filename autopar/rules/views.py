@@ -12,7 +12,7 @@ from autopar.ir.layout import Size
 from autopar.ir.program import Call
 from autopar.ir.sizes import common, divide, plain
 from autopar.rules.registry import rule
-from autopar.rules.rule import Rule, Site, along, batched, broadcast, describe, numbered, resized, uncut
+from autopar.rules.rule import Rule, Site, along, batched, broadcast, describe, numbered, resized, unshardable
 
 aten = torch.ops.aten
 
@@ -154,6 +154,6 @@ def _view_as_real(op: Op) -> Rule:
 def _lazy_sign(op: Op) -> Rule:
     """These set a flag on a view, which the copy that would have resolved it no longer does."""
     if not op.operands:  # a Python number
-        return uncut(op)
+        return unshardable(op)
     eager = aten.conj_physical.default if op.target is aten._conj.default else aten.neg.default
     return batched(op, 0, local=lambda site: Call(eager, (site.operands[0],)))

@@ -11,6 +11,8 @@ from torch import fx
 
 from autopar import schedules
 from autopar.capture import Captured, without_collection
+from autopar.distributed.agreement import digest
+from autopar.distributed.checksums import checksum
 from autopar.ir.geometry import Grid
 from autopar.ir.graph import Source, Value
 from autopar.ir.instructions import Instruction
@@ -19,14 +21,12 @@ from autopar.ir.mesh import PIPELINE
 from autopar.ir.program import EVERYWHERE, LOOP, Place, Section
 from autopar.ir.storage import locate
 from autopar.passes.chain import generate
+from autopar.passes.codegen.emit import Program
 from autopar.passes.collectives import CollectiveKind, transfers
-from autopar.passes.emit import Program
 from autopar.passes.lowered import Lowered
-from autopar.runtime.agreement import digest
-from autopar.runtime.checksums import checksum
+from autopar.passes.variable_length import VariableLength
 from autopar.runtime.gathering import Gatherer
 from autopar.runtime.gradients import Buckets
-from autopar.runtime.ragged import Ragged
 from autopar.schedules import Costs, Schedule
 from autopar.schedules.lowering import RESIDENT_STAGES
 
@@ -40,7 +40,7 @@ class Executable:
         self.grid, self.costs = self.context.grid, costs
         self.random = bool(self.graph.sources[Source.SEED][""].users)
         self.written_inputs = {key: value for key, value in self.graph.outputs.items() if key[0] == "input"}
-        self.ragged: Ragged | None = None  # if data ranks may run it at lengths of their own
+        self.variable_length: VariableLength | None = None  # if data ranks may run it at lengths of their own
         self._programs: dict[Place, Program] = {}
         self._ranks: dict[int, RankProgram] = {}
         self._runners: dict[fx.GraphModule, Callable[..., Any]] = {}
@@ -58,7 +58,7 @@ class Executable:
         return digest(spelled, decided, checksum(self.graph.constants.values()))
 
     @cached_property
-    def cut_inputs(self) -> dict[str, int]:
+    def sharded_inputs(self) -> dict[str, int]:
         """The inputs of which each data rank brings its own rows, with the dimension."""
         rows = {name: max(self.context.input_layout(value)) for name, value in self.graph.inputs.items()}
         factors = self.context.factoring.factors

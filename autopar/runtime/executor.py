@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopar.distributed.communicator import Communicator, Pending
 from autopar.errors import Error, ExecutionError
 from autopar.ir.geometry import Grid
 from autopar.ir.mesh import PIPELINE
 from autopar.ir.program import Place, Section
 from autopar.passes.lowered import SENDS_IN_FLIGHT
-from autopar.runtime.communicator import Communicator, Pending
 from autopar.runtime.executable import RankProgram
 from autopar.runtime.gathering import Parameters
 from autopar.runtime.gradients import Gradients, Kept
-from autopar.runtime.rank import Key, Rank
+from autopar.runtime.rank_context import Key, RankContext
 from autopar.schedules import Action, Kind
 from autopar.torch_private import profiling
 
@@ -30,7 +30,7 @@ _ONWARD = {F: 1, B: -1}
 _FORWARD_KINDS = (Kind.F, Kind.SEND_F, Kind.RECV_F)
 
 
-class Run:
+class StepExecutor:
     """One call of the compiled model, on one rank."""
 
     def __init__(
@@ -49,7 +49,7 @@ class Run:
         self.parameters = Parameters(program.gatherer, stored, communicator)
         self.gradients = Gradients(program.buckets, communicator, kept)
         self.stored, self.pipelined = stored, self.executable.context.mesh.size(PIPELINE) > 1
-        self.rank = Rank(
+        self.rank = RankContext(
             communicator, program.coordinates, self.pipelined, self.device, sources, self.parameters, self.gradients
         )
         self._frames: dict[Any, dict[str, Any]] = defaultdict(dict)

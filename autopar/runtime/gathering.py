@@ -5,12 +5,12 @@ from functools import lru_cache
 
 from torch import Tensor
 
+from autopar.distributed.communicator import Communicator, Pending
+from autopar.distributed.resharding import Packing, gather
 from autopar.ir.geometry import Coordinates, Grid, Split
 from autopar.ir.layout import REPLICATED, Axis, Dims, Layout, placed
 from autopar.ir.storage import Storage
 from autopar.passes.lowered import GATHERS_IN_FLIGHT, Group
-from autopar.runtime.communicator import Communicator, Pending
-from autopar.runtime.resharding import Packing, gather
 
 
 @lru_cache(maxsize=1024)  # layers repeat, and a split takes time in proportion to the group

@@ -11,17 +11,17 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from autopar.distributed.communicator import Communicator, Pending, then
+from autopar.distributed.resharding import offsets_of, scatter, views_of
 from autopar.ir.geometry import Coordinates
 from autopar.ir.layout import REPLICATED
 from autopar.ir.storage import Storage
-from autopar.ops.matmul import product_into
+from autopar.ops.matmul import matmul_into
 from autopar.passes.lowered import HELD_SHARE, REDUCTIONS_IN_FLIGHT, THIN_SHARE, Bucket
-from autopar.runtime.communicator import Communicator, Pending, then
 from autopar.runtime.gathering import packings
-from autopar.runtime.resharding import offsets_of, scatter, views_of
 from autopar.torch_private import storage_users
 
-Memory = tuple[Tensor, list[Tensor]]  # flat, and views of it
+FlatViews = tuple[Tensor, list[Tensor]]  # flat, and views of it
 Kept = dict[Hashable, tuple[Tensor, int]]  # a rank's buckets from its last step, each with its own count of users
 
 
@@ -57,7 +57,7 @@ class Gradients:
         self.fixed, self.communicator, self._kept = fixed, communicator, kept
         for key in kept.keys() - fixed.keys if fixed.keys else ():
             del kept[key]
-        self._memory: dict[int, Memory] = {}
+        self._memory: dict[int, FlatViews] = {}
         self._slots: dict[str, Tensor] = {}
         self._written: set[str] = set()
         self._held: dict[str, list[tuple[Tensor, Tensor]]] = {}
@@ -82,7 +82,7 @@ class Gradients:
         )
         self._arrived(name)
 
-    def add_product(self, name: str, left: Tensor, right: Tensor, transposed: bool) -> None:
+    def add_matmul(self, name: str, left: Tensor, right: Tensor, transposed: bool) -> None:
         """Thin products wait for one another, since one over several micro-batches writes the gradient once."""
         if transposed:
             left, right = right.t(), left.t()
@@ -106,7 +106,7 @@ class Gradients:
         lefts, rights = zip(*self._held.pop(name))
         if len(lefts) > 1:
             lefts, rights = (torch.cat([left.t() for left in lefts]).t(),), (torch.cat(rights),)
-        product_into(lefts[0], rights[0], *self._slot(name))
+        matmul_into(lefts[0], rights[0], *self._slot(name))
 
     def _slot(self, name: str) -> tuple[Tensor, bool]:
         if name in self._written:
@@ -153,7 +153,7 @@ class Gradients:
 
         self._reducing.append(complete)
 
-    def _along(self, index: int, axis: int, memory: Memory) -> Pending[Memory]:
+    def _along(self, index: int, axis: int, memory: FlatViews) -> Pending[FlatViews]:
         bucket, dim = self.fixed.buckets[index], self.fixed.axis_names[axis]
         if axis in bucket.reduced:
             return then(self.communicator.all_reduce(memory[0], dim, "sum"), memory)

@@ -1,4 +1,4 @@
-"""The named schedules. Each is a function that returns a compute-only table, and a line in `_FAMILIES`.
+"""The named schedules. Each is a function that returns a compute-only table, and a line in `_SCHEDULES`.
 
 >>> print(build("1f1b", ranks=2, chunks=1, microbatches=3))
 0F0 0F1 0B0 0F2 0B1 0B2
@@ -92,7 +92,7 @@ def _zero_bubble_v(ranks: int, chunks: int, microbatches: int, costs: Costs) -> 
 
 
 @dataclass(frozen=True)
-class _Family:
+class _NamedSchedule:
     table: Callable[[int, int, int, Costs], Schedule]
     chunk_counts: range
     default_chunks: int
@@ -100,24 +100,24 @@ class _Family:
 
 
 _ANY = range(1, sys.maxsize)
-_FAMILIES = {
-    "fthenb": _Family(_forward_then_backward, _ANY, 1),
-    "1f1b": _Family(_one_forward_one_backward, range(1, 2), 1),
-    "vpp": _Family(_one_forward_one_backward, _ANY, 2),
-    "zb-h1": _Family(_zero_bubble, range(1, 2), 1),
-    "zb-vpp": _Family(_zero_bubble, _ANY, 2),
-    "zb-v": _Family(_zero_bubble_v, range(2, 3), 2, _v_shape),
+_SCHEDULES = {
+    "fthenb": _NamedSchedule(_forward_then_backward, _ANY, 1),
+    "1f1b": _NamedSchedule(_one_forward_one_backward, range(1, 2), 1),
+    "vpp": _NamedSchedule(_one_forward_one_backward, _ANY, 2),
+    "zb-h1": _NamedSchedule(_zero_bubble, range(1, 2), 1),
+    "zb-vpp": _NamedSchedule(_zero_bubble, _ANY, 2),
+    "zb-v": _NamedSchedule(_zero_bubble_v, range(2, 3), 2, _v_shape),
 }
-NAMES = tuple(_FAMILIES)
+NAMES = tuple(_SCHEDULES)
 
 
-def _family(name: str) -> _Family:
+def _named(name: str) -> _NamedSchedule:
     if name not in NAMES:
         raise ScheduleError(
             f"There is no schedule {name!r}. The nearest names are {nearest(str(name).lower(), NAMES)}; "
             "for a table of your own, pass a Schedule."
         )
-    return _FAMILIES[name]
+    return _SCHEDULES[name]
 
 
 def _require_count(what: str, count: int) -> None:
@@ -127,26 +127,26 @@ def _require_count(what: str, count: int) -> None:
 
 def chunk_counts(name: str) -> range:
     """The numbers of stages a rank that the schedule takes. It may be endless: test with `in`, do not iterate."""
-    return _family(name).chunk_counts
+    return _named(name).chunk_counts
 
 
 def default_chunks(name: str) -> int:
     """The number of stages a rank when nobody chooses one."""
-    return _family(name).default_chunks
+    return _named(name).default_chunks
 
 
 def stage_ranks(name: str, ranks: int, chunks: int) -> tuple[int, ...]:
     """The rank of each stage: round-robin, or a V for "zb-v"."""
-    family = _family(name)
+    named = _named(name)
     _require_count("ranks", ranks)
     _require_count("chunks", chunks)
-    if chunks not in family.chunk_counts:
+    if chunks not in named.chunk_counts:
         others = ", ".join(repr(other) for other in NAMES if chunks in chunk_counts(other))
         raise ScheduleError(
             f"The schedule {name!r} cannot run with chunks={chunks}. "
-            f"Write chunks={family.default_chunks}, or choose one of {others}."
+            f"Write chunks={named.default_chunks}, or choose one of {others}."
         )
-    return family.placement(ranks, chunks)
+    return named.placement(ranks, chunks)
 
 
 def build(name: str, ranks: int, chunks: int, microbatches: int, costs: Costs | None = None) -> Schedule:
@@ -155,4 +155,4 @@ def build(name: str, ranks: int, chunks: int, microbatches: int, costs: Costs | 
     _require_count("microbatches", microbatches)
     costs = costs or Costs.uniform(stages)
     costs.require(stages, ranks)
-    return _family(name).table(ranks, chunks, microbatches, costs)
+    return _named(name).table(ranks, chunks, microbatches, costs)

@@ -9,9 +9,9 @@ from autopar import FakeMesh
 from autopar.capture import capture
 from autopar.capture.request import Request
 from autopar.capture.trees import flatten
-from tests.faults.test_arithmetic import mlp, randn
 from tests.reference import assert_trains_alike
-from tests.rules.cuts import CPU, Call, check, run_whole
+from tests.rules.shardings import CPU, Call, check, run_whole
+from tests.rules.test_arithmetic import mlp, randn
 
 aten = torch.ops.aten
 X = torch.tensor([[-0.0, 1.5, -2.0, math.inf], [3.0, 0.0, math.nan, 1001.0]])

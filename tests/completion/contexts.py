@@ -5,7 +5,7 @@ from torch import nn
 
 import autopar
 from autopar.completion import Guidance, Pins, complete, make_context
-from tests.faults.test_arithmetic import Model, randn
+from tests.rules.test_arithmetic import Model, randn
 
 MEGATRON = {"*up.weight": ("tp", None), "*down.weight": (None, "tp")}
 

@@ -7,8 +7,8 @@ from torch import nn
 
 import autopar
 from autopar import FakeMesh
-from tests.faults.test_arithmetic import Model, randn
 from tests.reference import assert_trains_alike, prepared
+from tests.rules.test_arithmetic import Model, randn
 
 
 def scored(m, x, labels, table=None):

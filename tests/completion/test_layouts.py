@@ -11,7 +11,7 @@ from autopar import FakeMesh
 from autopar.completion import Guidance, Pins, complete, make_context
 from autopar.completion.microbatches import interaction
 from tests.completion.contexts import MEGATRON, blocks, completed, context_of, result, spec
-from tests.faults.test_arithmetic import Model, centre, randn
+from tests.rules.test_arithmetic import Model, centre, randn
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,8 @@ from torch import nn
 
 import autopar
 from autopar import FakeMesh, Strategy
-from tests.faults.test_arithmetic import MEGATRON, Model, labelled, mlp, randn, tagger
 from tests.reference import assert_trains_alike
+from tests.rules.test_arithmetic import MEGATRON, Model, labelled, mlp, randn, tagger
 
 ROWS = torch.tensor([[1001.0, 3.0, -3.0, 0.6, 0.0], [-1000.0, -1.0, 1.0, 0.6, 2.0]])
 USES = {

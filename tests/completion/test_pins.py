@@ -7,8 +7,8 @@ import autopar
 from autopar import FakeMesh
 from autopar.errors import PlanError
 from tests.completion.contexts import blocks, completed, context_of, ops, result, spec
-from tests.faults.test_arithmetic import Model, randn
 from tests.reference import assert_trains_alike
+from tests.rules.test_arithmetic import Model, randn
 
 UP, DOWN = "blocks.0.up.weight", "blocks.0.down.weight"
 

@@ -15,7 +15,7 @@ import weakref
 from importlib.machinery import SourceFileLoader
 from unittest import mock
 
-SIMPLIFICATIONS = ("autopar.capture.simplify", "autopar.capture.strides", "autopar.capture.builder")
+SIMPLIFICATIONS = ("autopar.capture.simplify", "autopar.capture.decompositions.strides", "autopar.capture.builder")
 PASSES = "autopar.passes"
 
 SITES, REACHED = set(), set()

@@ -9,8 +9,8 @@ import torch
 
 import autopar
 from autopar import FakeMesh, Strategy
-from tests.faults.test_arithmetic import mlp, randn
 from tests.reference import assert_trains_alike
+from tests.rules.test_arithmetic import mlp, randn
 
 _CALLS = itertools.count(1)
 _SOURCES = {

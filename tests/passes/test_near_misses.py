@@ -6,7 +6,7 @@ from torch import nn
 
 import autopar
 from autopar import FakeMesh, Strategy
-from tests.faults.test_arithmetic import Model
+from tests.rules.test_arithmetic import Model
 
 
 def overwriting(h, x):

@@ -9,7 +9,7 @@ from torch import nn
 
 import autopar
 from autopar.ops import matmul as kernels
-from autopar.passes import inductor
+from autopar.passes.codegen import inductor
 from tests.reference import LLAMA_PINS, assert_trains_alike, llama, prepared, text_batch
 
 
@@ -74,9 +74,9 @@ def test_onednn_products(layout, monkeypatch):
     torch.manual_seed(0)
     left, right, bias = layout(torch.randn(600, 33)), layout(torch.randn(33, 530)), torch.randn(530)
     expected, total = (left.double() @ right.double()).float(), torch.full((600, 530), torch.nan)
-    kernels.product_into(left, right, total, True)
-    kernels.product_into(left, right, total, False)
-    found = [kernels.product(left, right), kernels.product_with_bias(bias, left, right) - bias, total / 2]
+    kernels.matmul_into(left, right, total, True)
+    kernels.matmul_into(left, right, total, False)
+    found = [kernels.matmul(left, right), kernels.matmul_with_bias(bias, left, right) - bias, total / 2]
     torch.testing.assert_close(found, [expected] * 3, rtol=1e-4, atol=1e-4)
 
 

@@ -9,7 +9,7 @@ import torch
 
 from autopar.errors import PlanError
 from autopar.planner import files
-from autopar.planner.cluster import PRESETS, Cluster, Link, parse_bytes
+from autopar.planner.cost.cluster import PRESETS, Cluster, Link, parse_bytes
 
 CLUSTER = Cluster(
     devices_per_host=4,

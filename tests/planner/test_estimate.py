@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from autopar import Cluster, FakeMesh
-from autopar.planner.cluster import Link
-from autopar.planner.prices import Prices
+from autopar.planner.cost.cluster import Link
+from autopar.planner.cost.ops import OpCostModel
 from benchmarks import prediction, workloads
 from tests.planner.small import plan_chain, plan_transformer
 from tests.ranks import run_ranks
@@ -61,10 +61,10 @@ def test_mixed_precision_keeps_a_master_copy():
 
 
 def test_a_group_pays_for_the_links_that_it_uses():
-    prices, size = Prices(Cluster.resolve("h100"), FakeMesh(across=8, within=8)), 2**33
+    prices, size = OpCostModel(Cluster.resolve("h100"), FakeMesh(across=8, within=8)), 2**33
     assert prices.collective("all_gather", size, "within") == pytest.approx(size * 7 / 8 / 450e9, rel=0.01)
     assert prices.collective("all_gather", size, "across") == pytest.approx(size * 7 / 8 / 50e9, rel=0.01)
-    flat = Prices(Cluster.resolve("h100"), FakeMesh(dp=64))
+    flat = OpCostModel(Cluster.resolve("h100"), FakeMesh(dp=64))
     assert flat.collective("all_gather", size, "dp") == pytest.approx(size * 63 / 64 / (8 * 50e9), rel=0.02)
 
 

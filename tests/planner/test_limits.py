@@ -7,7 +7,8 @@ from torch import nn
 
 import autopar
 from autopar.errors import PlanError
-from autopar.planner import elimination, limits
+from autopar.planner import limits
+from autopar.planner.search import elimination
 from tests.planner.test_searchers import brute_force, random_model
 
 

@@ -6,9 +6,8 @@ import torch
 from torch import nn
 
 import autopar
-from autopar import FakeMesh, Plan
+from autopar import FakeMesh, Plan, compiler
 from autopar.errors import PlanError
-from autopar.runtime import compiler
 from tests.planner.small import Chain, plan_transformer, planned, tokens, transformer
 from tests.reference import assert_trains_alike
 

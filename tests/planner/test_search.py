@@ -12,7 +12,7 @@ from torch import nn
 import autopar
 from autopar import FakeMesh, Strategy
 from autopar.errors import PlanError
-from autopar.planner import progress
+from autopar.planner.search import progress
 from benchmarks import architectures, plans
 from tests.planner.small import Chain, plan_chain, plan_transformer, planned, tokens, transformer
 from tests.reference import GPT2_PINS, LLAMA_PINS, assert_trains_alike, gpt2, llama, text_batch

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from autopar import Strategy
-from autopar.planner import elimination
-from autopar.planner.cuts import cheapest_cut, spans
-from autopar.planner.searchers import Metropolis
-from autopar.planner.space import Pairwise
+from autopar.planner.search import elimination
+from autopar.planner.search.cuts import cheapest_cut, spans
+from autopar.planner.search.searchers import Metropolis
+from autopar.planner.search.tables import Pairwise
 
 
 def random_model(seed, variables=6):

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from autopar import FakeMesh
-from tests.faults.test_arithmetic import mlp, randn
 from tests.reference import assert_trains_alike
-from tests.rules.cuts import check
+from tests.rules.shardings import check
+from tests.rules.test_arithmetic import mlp, randn
 
 INDICES = {
     "counts": lambda: torch.arange(6).view(2, 3).reshape(1, 6).t().reshape(-1),

@@ -8,7 +8,7 @@ import autopar
 from autopar.errors import PlanError
 from autopar.rules import registry
 from tests.reference import assert_trains_alike, prepared
-from tests.rules.cuts import check
+from tests.rules.shardings import check
 
 
 @torch.library.custom_op("test_custom::product", mutates_args=())

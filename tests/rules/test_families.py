@@ -10,10 +10,10 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import autopar
-from autopar.capture.losses import cross_entropy
+from autopar.capture.decompositions.losses import cross_entropy
 from autopar.errors import CaptureError, Error
 from tests.reference import assert_trains_alike, prepared
-from tests.rules.cuts import Tally, check
+from tests.rules.shardings import Tally, check
 
 TALLY = Tally()
 

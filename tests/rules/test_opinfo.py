@@ -15,7 +15,7 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
 from autopar.errors import CaptureError
-from tests.rules.cuts import Call, SizedByData, Tally, check
+from tests.rules.shardings import Call, SizedByData, Tally, check
 
 # Their results are not defined, or are not tensors that torch can compare.
 UNDEFINED = ("empty", "new_empty", "resize", "jiterator", "sparse", "to_sparse", "chalf")

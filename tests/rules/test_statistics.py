@@ -8,7 +8,7 @@ from torch import nn
 
 import autopar
 from tests.reference import assert_trains_alike, prepared
-from tests.rules.cuts import check
+from tests.rules.shardings import check
 
 NORMS = {
     "batch": lambda: nn.BatchNorm2d(4),

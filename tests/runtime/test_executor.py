@@ -6,19 +6,19 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import autopar
-from autopar.runtime.executor import Run
+from autopar.runtime.executor import StepExecutor
 from autopar.runtime.gathering import Parameters
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "vpp", "zb-h1", "zb-v"])
 def test_sent_tensors_do_not_pile_up(schedule, monkeypatch):
-    send, held = Run._send, []
+    send, held = StepExecutor._send, []
 
     def counted(self, *args):
         send(self, *args)
         held.append(len(self._sending))
 
-    monkeypatch.setattr(Run, "_send", counted)
+    monkeypatch.setattr(StepExecutor, "_send", counted)
 
     def most(microbatches):
         held.clear()

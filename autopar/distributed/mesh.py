@@ -1,0 +1,40 @@
+"""The mesh of real ranks."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from autopar.distributed.environment import start_process_group
+from autopar.errors import PlanError
+from autopar.ir.mesh import Mesh, describe_mesh
+
+DEFAULT_TIMEOUT = 600.0
+
+
+class ProcessMesh(Mesh):
+    """A mesh of real ranks. It starts the process group if there is none.
+
+    `timeout` is how many seconds a rank waits for the others before it gives up.
+    """
+
+    def __init__(
+        self,
+        process_ids: Any = None,
+        dim_names: Sequence[str] | None = None,
+        *,
+        timeout: float | timedelta = DEFAULT_TIMEOUT,
+        **sizes: int,
+    ) -> None:
+        super().__init__(*describe_mesh(process_ids, dim_names, sizes))
+        self.timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        if not isinstance(self.timeout, int | float) or not 0 < self.timeout < 1e9:
+            raise PlanError(f"timeout={timeout!r} must be a number of seconds, above 0 and under 1e9.")
+        if not dist.is_initialized():
+            start_process_group(str(self), self.size(), self.timeout)
+        if sorted(self.process_ids) != list(range(dist.get_world_size())):
+            raise PlanError(
+                f"The mesh ({self}) has {self.size()} ranks, and must hold each of the {dist.get_world_size()} "
+                f"processes once. Change its sizes, or start {self.size()} processes."
+            )

@@ -1,0 +1,81 @@
+"""What a rank tells the others about a call, so that they can check that all make the same one."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from autopar.distributed.agreement import CallDetail, CallHeader, Exchange, LateValues, digest
+from autopar.distributed.checksums import checksum
+from autopar.distributed.peers import peers
+from autopar.errors import ExecutionError
+from autopar.frontend.batch_split import BatchSplit
+
+if TYPE_CHECKING:
+    from autopar.frontend.dispatch import Arguments, Mode
+
+_FEED_GLOBAL = (
+    'With inputs="global" every rank passes the same whole batch: seed the loaders alike. If each data rank loads its '
+    'own rows, as with a DistributedSampler, compile with Strategy(inputs="local").'
+)
+_FEED_LOCAL = "Ranks of one data rank must pass the same rows: give the sampler model.data_rank and model.data_size."
+
+
+def announce(
+    what: str,
+    arguments: "Arguments",
+    mode: "Mode",
+    training: bool,
+    factors: Sequence[Tensor],
+    programs: int,
+    seed: int,
+    alike: Sequence[int] | None,
+) -> Exchange:
+    tensors, local = arguments.tensors, alike is not None
+    advice = _FEED_LOCAL if local else _FEED_GLOBAL
+    late = {name: tensor for name, tensor in tensors.items() if _on_a_device(tensor)}
+    sums = [0 if name in late else checksum([tensor]) for name, tensor in tensors.items()]
+    shapes = [tuple(tensor.shape) for tensor in tensors.values()]
+    flags = {name: value for name, value in arguments.named.items() if isinstance(value, (int, float))}
+    kinds = [(name, tensor.dtype, tensor.ndim, name in late) for name, tensor in tensors.items()]
+    call = digest(what, mode, training, flags, kinds)
+    scale = checksum(x for x in factors if x.is_cpu)  # GPUs add in no fixed order, so their bits may differ
+
+    def details() -> Iterator[CallDetail]:
+        yield CallDetail("the call", f"{what}{' with its output' * (mode.loss and mode.output)}")
+        yield CallDetail("model.training", str(training))
+        yield CallDetail("whether gradients are enabled", str(mode.grad_enabled))
+        yield from (CallDetail(f"the argument {name!r}", repr(value)) for name, value in flags.items())
+        for (name, dtype, ndim, on_gpu), shape, total in zip(kinds, shapes, sums):
+            yield CallDetail(f"the argument {name!r}", f"a {ndim}-dimensional tensor of {dtype}{' on a GPU' * on_gpu}")
+            yield CallDetail(f"the shape of {name!r}", str(shape), advice, alike)
+            yield CallDetail(f"the values of {name!r}", f"checksum {total:08x}", advice, alike)
+        yield CallDetail("the outputs that get a gradient", str(mode.differentiate))
+        yield CallDetail("loss_scale, or the outputs' gradients", f"checksum {scale:08x}")
+        yield CallDetail("the program (autocast, requires_grad, an attribute or an argument)", f"number {programs:08x}")
+
+    sizes = [*itertools.chain(*shapes), *sums] if local else ()
+    exchange = Exchange(peers(), CallHeader(call, programs, scale, digest(shapes, sums), seed), details, alike, sizes)
+    if late:
+        peers().late = LateValues(late, alike, advice)
+    return exchange
+
+
+def _on_a_device(tensor: Tensor) -> bool:
+    return not (tensor.is_cpu or tensor.is_meta)
+
+
+def check_shared_inputs(tensors: Mapping[str, Tensor], batch_split: BatchSplit, exchange: Exchange) -> None:
+    sums = zip(*(sizes[-len(tensors) :] for sizes in exchange.sizes()))
+    for name, each in zip(tensors, sums):
+        if name in batch_split.dims:
+            continue
+        advice = (
+            f"{name!r} has no rows, so it belongs to the whole batch, but its values differ between the ranks. "
+            "Pass the same on all (sum a count over model.data_group), or give its rows' dimension in batch_dims."
+        )
+        if len(set(each)) > 1:
+            raise ExecutionError(advice)
+        if exchange.peers.late:
+            exchange.peers.late.shared[name] = advice

@@ -1,0 +1,345 @@
+"""Finds the executable for a call, compiling one if there is none, with all ranks in agreement.
+
+Programs are keyed on everything that a trace freezes. Calls that differ in sizes alone are one `ShapeVariants`.
+"""
+
+import inspect
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from autopar.capture import capture
+from autopar.capture.guards.checks import Guards
+from autopar.capture.request import TARGET, Key, Request
+from autopar.capture.trees import Template, flatten, reordered, unflatten
+from autopar.compiler import Compiler
+from autopar.completion import batch_dims
+from autopar.distributed.agreement import Exchange, digest
+from autopar.distributed.peers import peers
+from autopar.errors import Error, ExecutionError
+from autopar.frontend.announcement import announce, check_shared_inputs
+from autopar.frontend.batch_split import BatchSplit, data_ranks, sample_dims, split_batch
+from autopar.frontend.input_strides import StridePattern, example_input, stride_pattern
+from autopar.frontend.interrupts import interruptible
+from autopar.frontend.numbers import as_tensors, may_be_tensor, numbers_in
+from autopar.frontend.sample_order import check_sample_order
+from autopar.frontend.shape_variants import Bound, ShapeVariants
+from autopar.ir.mesh import FakeMesh
+
+__all__ = ["Arguments", "Bound", "BoundCall", "Dispatcher", "Mode"]
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_REMEMBERED = 64
+_SIMPLIFIED = (0, 1, 2)  # Ops on these numbers may be traced as simpler ones.
+
+
+class Arguments(NamedTuple):
+    """A call's arguments, with the keywords sorted by name. `order` is the caller's, in which the forward gets them."""
+
+    tensors: dict[str, Tensor]
+    template: Template
+    positional: tuple[str, ...]
+    named: dict[str, Any]  # as they were passed
+    order: tuple[str, ...]
+    strides: dict[str, StridePattern]  # of the tensors that are not contiguous
+
+
+class Mode(NamedTuple):
+    """What is asked of a call."""
+
+    loss: bool
+    output: bool
+    differentiate: tuple[Key, ...] | None
+    grad_enabled: bool
+
+
+class BoundCall(NamedTuple):
+    """A call that is ready to run."""
+
+    arguments: Arguments
+    bound: Bound
+    batch_split: BatchSplit
+    seed: int  # this process's draw
+    exchange: Exchange | None  # on real ranks; it may still be on its way
+
+
+class Dispatcher:
+    def __init__(
+        self, compiler: Compiler, loss_fn: Callable[..., Tensor] | None, metrics: Mapping[str, Callable[..., Tensor]]
+    ) -> None:
+        self.compiler, self.loss_fn, self.metrics = compiler, loss_fn, metrics
+        module = compiler.module
+        parameters = inspect.signature(module.forward).parameters.values()
+        self._defaults = {p.name: p.default for p in parameters if p.kind in _POSITIONAL}
+        self._names = [f"{name}_" if name == TARGET else name for name in self._defaults]
+        self._modules = [*module.modules(), *(loss_fn.modules() if isinstance(loss_fn, torch.nn.Module) else ())]
+        self._guards = Guards(module)
+        self._variants: dict[Hashable, ShapeVariants] = {}
+        self._varied: dict[Hashable, list[BatchSplit]] = {}
+        self._numbers: dict[str, Any] = {}  # each numeric argument's value at the latest compile
+        self._lifted: dict[str, bool] = {}  # for those that have changed, whether they are passed as tensors
+        self._strides: dict[Hashable, dict[str, StridePattern]] = {}  # of the whole batch, by the ranks' checksums
+        self.real = not isinstance(compiler.mesh, FakeMesh)
+        ranks = data_ranks(compiler.mesh) if self.real else [0]
+        self.data_rank, self.data_size = ranks[peers().rank if self.real else 0], max(ranks) + 1
+        self.local = compiler.strategy.inputs == "local" and self.data_size > 1
+        self.leaders = [ranks.index(index) for index in range(self.data_size)]  # each data rank's first process
+        self._alike = [self.leaders[index] for index in ranks] if self.local else None
+
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any = None) -> Arguments:
+        if target is not None and self.loss_fn is None:
+            args, kwargs = self._with_target(args, kwargs, target)
+        names = (*self._names[: len(args)], *(f"arg{index}" for index in range(len(self._names), len(args))))
+        named = dict(zip(names, args)) | dict(sorted(kwargs.items()))
+        if len(named) < len(args) + len(kwargs):
+            raise ExecutionError(f"{min(kwargs.keys() & names)!r} was passed both by position and by name. Drop one.")
+        if target is not None and (self.loss_fn or self.metrics):
+            named[TARGET] = self._kept_apart(target) if self.compiler.strategy.param_dtype else target
+        order = tuple(dict.fromkeys([*names, *kwargs, *named]))
+        return self._flattened(named, names, order, [name for name, lifted in self._lifted.items() if lifted])
+
+    def _kept_apart(self, target: Any) -> Any:
+        """The forward's inputs are cast to `param_dtype` and the target is not, even if it is one of them."""
+        tensors, template = flatten({TARGET: target})
+        return unflatten(template, {name: x.view_as(x) for name, x in tensors.items()})[TARGET]
+
+    def _with_target(self, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any) -> tuple[Any, Any]:
+        """Without a loss_fn, `target=` is for a forward that has an argument of that name."""
+        rest = list(self._defaults)[len(args) :]
+        if TARGET not in rest:
+            if self.metrics:
+                return args, kwargs
+            raise ExecutionError("target= is for loss_fn and metrics, but there are none. Compile with loss_fn=.")
+        kwargs = dict(kwargs)
+        between = [kwargs.pop(name, self._defaults[name]) for name in rest[: rest.index(TARGET)]]
+        return (*args, *between, target), kwargs
+
+    def _flattened(
+        self, named: dict[str, Any], positional: tuple[str, ...], order: tuple[str, ...], lifted: Sequence[str]
+    ) -> Arguments:
+        tensors, template = flatten(as_tensors(named, lifted) if lifted else named)
+        strides = {name: pattern for name, x in tensors.items() if (pattern := stride_pattern(x))}
+        return Arguments(tensors, template, positional, named, order, strides)
+
+    def _with_lifted(self, arguments: Arguments, lifted: Sequence[str]) -> Arguments:
+        return self._flattened(arguments.named, arguments.positional, arguments.order, lifted)
+
+    def open(
+        self, what: str, arguments: Arguments, mode: Mode, factors: Sequence[Tensor] = (), checked: bool = False
+    ) -> BoundCall:
+        """`what` is the user's name for the call, and `factors` are the cotangents or the loss's scale.
+
+        With `checked`, it is already decided which numbers are passed as tensors.
+        """
+        weights, tensors = self.compiler.weights, arguments.tensors
+        device = weights.device.type
+        key: Hashable = (
+            mode,
+            arguments.template,
+            arguments.positional,
+            types := tuple([(name, x.dtype, x.ndim, x.requires_grad) for name, x in tensors.items()]),
+            weights.signature(),
+            torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
+            self._guards.fingerprint(),
+        )
+        variants = self._variants.get(key)
+        if variants and not variants.serves(self.compiler.module, arguments.order, _in_callers_order(arguments)):
+            variants = self._variants.get(key := (key, arguments.order))
+        variants = variants or ShapeVariants(self._varied.setdefault(types, []), self.data_rank)
+        draws = what not in ("prepare", "backward")
+        seed = _draw() if draws and variants.random else 0
+        exchange = self._announce(what, arguments, mode, factors, variants.digest, seed)
+        sizes, strides = self._brought(arguments, exchange)
+        brought = sizes, *strides.items()
+        if found := variants.bound.get(brought):
+            bound, batch_split = found
+        else:
+            batch_split = replace(self._split_batch(tensors, sizes), strides=strides)
+            bound = variants.find(brought, batch_split)  # type: ignore[assignment]
+        if self.local and exchange and len(batch_split.dims) < len(tensors):
+            check_shared_inputs(tensors, batch_split, exchange)
+        if bound is None:
+            if exchange:
+                exchange.check()
+            if what != "backward" and not checked:
+                lifted = self._lift(arguments, mode, batch_split)
+                if set(lifted) != numbers_in(arguments.named).keys() & tensors.keys():
+                    return self.open(what, self._with_lifted(arguments, lifted), mode, factors, checked=True)
+            drawn = variants.random
+            self._compile(variants, self._request(arguments, mode, batch_split), batch_split, arguments.order)
+            if key not in self._variants and len(self._variants) == _REMEMBERED:
+                del self._variants[next(iter(self._variants))]
+            self._variants[key], bound = variants, variants.find(brought, batch_split)
+            if draws and variants.random and not drawn:
+                seed = _draw()
+                exchange = self._announce(what, arguments, mode, factors, variants.digest, seed)
+        if bound.executable.written_inputs:
+            arguments = _without_repeats(arguments)
+        return BoundCall(arguments, bound, batch_split, seed, exchange)
+
+    def _announce(
+        self, what: str, arguments: Arguments, mode: Mode, factors: Sequence[Tensor], programs: int, seed: int
+    ) -> Exchange | None:
+        if not self.real:
+            return None
+        training = self.compiler.module.training
+        if self.local:  # Strides may differ, as sizes may. Their checksum travels as the first size.
+            carrier = torch.empty(digest(arguments.strides), device="meta")
+            arguments = arguments._replace(tensors={"": carrier} | arguments.tensors)
+        elif arguments.strides:
+            flags = {f"{name}.stride()": digest(pattern) for name, pattern in arguments.strides.items()}
+            arguments = arguments._replace(named=arguments.named | flags)
+        return announce(what, arguments, mode, training, factors, programs, seed, self._alike)
+
+    def confirm(self, call: BoundCall, mode: Mode, cotangents: Sequence[Tensor]) -> Exchange | None:
+        """Before the backward pass of an earlier call: all ranks must have come for that one."""
+        exchange = self._announce("backward", call.arguments, mode, cotangents, call.bound.executable.digest, 0)
+        if exchange:
+            exchange.sizes()
+        return exchange
+
+    def _brought(
+        self, arguments: Arguments, exchange: Exchange | None
+    ) -> tuple[tuple[tuple[int, ...], ...], dict[str, StridePattern]]:
+        """Each data rank's sizes, end to end, and the strides of the whole batch."""
+        mine = tuple([size for tensor in arguments.tensors.values() for size in tensor.shape])
+        if not (self.local and exchange):
+            return (mine,), arguments.strides
+        sizes = exchange.sizes()
+        checksums = tuple([each[0] for each in sizes])
+        if checksums not in self._strides:
+            # A part with one sample, or a slice that takes everything, is contiguous by chance. The others decide.
+            parts = peers().objects(arguments.strides)
+            self._strides[checksums] = {name: pattern for part in parts for name, pattern in part.items()}
+        return tuple([tuple(sizes[leader][1 : 1 + len(mine)]) for leader in self.leaders]), self._strides[checksums]
+
+    def _split_batch(self, tensors: Mapping[str, Tensor], brought: Sequence[Sequence[int]]) -> BatchSplit:
+        given = self.compiler.pins.batch_dims
+        shapes = [
+            {name: tuple(itertools.islice(sizes, tensor.ndim)) for name, tensor in tensors.items()}
+            for sizes in map(iter, brought)
+        ]
+        if self.local:
+            return split_batch(shapes, sample_dims(tensors, given), given)
+        return BatchSplit(tuple(shapes), batch_dims(shapes[0], given))
+
+    def _lift(self, arguments: Arguments, mode: Mode, batch_split: BatchSplit) -> list[str]:
+        """The numbers to pass as tensors. Each new program is checked, as it may take another path through Python."""
+        numbers, module = numbers_in(arguments.named), self.compiler.module
+        changing = [n for n, x in numbers.items() if self._lifted.get(n, self._numbers.get(n, x) != x)]
+        self._numbers |= numbers
+        if not changing:
+            return []
+        try:
+            plain = capture(module, self._request(self._with_lifted(arguments, []), mode, batch_split))
+        except Error:  # The compile raises it again, on all ranks.
+            return []
+        for name in changing:
+            request = self._request(self._with_lifted(arguments, [name]), mode, batch_split)
+            self._lifted[name] = may_be_tensor(module, plain, request, name, numbers[name])
+            if not self._lifted[name] and numbers[name] in _SIMPLIFIED:
+                del self._lifted[name]  # The next value is tried again.
+        return [name for name in changing if self._lifted.get(name)]
+
+    @interruptible
+    def _compile(
+        self, variants: ShapeVariants, request: Request, batch_split: BatchSplit, order: tuple[str, ...]
+    ) -> None:
+        """If it fails on one rank, or gives another program there, all ranks raise."""
+        compiler, weights = self.compiler, self.compiler.weights
+        before = compiler.plan, weights.storage, compiler.compiles
+        rank = peers().rank if self.real else compiler.mesh.process_ids[0]
+        weights.refresh()
+        try:
+            try:
+                executable, request = variants.compile(
+                    compiler,
+                    replace(request, guards=self._guards),
+                    batch_split,
+                    lambda b: b.executable.for_rank(rank).sized(b.grid),
+                )
+                check_sample_order(executable.context)
+            except Exception as error:
+                if self.real:
+                    peers().objects((str(error) if isinstance(error, Error) else repr(error), None, None))
+                raise
+            if self.real:
+                assert compiler.plan is not None
+                _check_compiled(
+                    peers().objects((None, executable.digest, compiler.plan.digest() if not before[1] else ""))
+                )
+        except BaseException:
+            compiler.plan, weights.storage, compiler.compiles = before
+            raise
+        weights.arrange()
+        variants.add(executable, request, batch_split, order)
+        variants.digest = digest(variants.digest, executable.digest) if self.real else 0
+
+    def as_now(self, arguments: Arguments) -> Callable[[Mode, Sequence[Tensor]], BoundCall]:
+        """A way to open later, in the backward pass, under the autocast and training flags that hold now."""
+        device = self.compiler.weights.device.type
+        autocast = torch.autocast(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
+        training, state = [module.training for module in self._modules], self._guards.fingerprint()
+
+        def reopen(mode: Mode, cotangents: Sequence[Tensor]) -> BoundCall:
+            current = [module.training for module in self._modules]
+            try:
+                self._set_training(training)
+                if self._guards.fingerprint() != state:
+                    raise ExecutionError(
+                        "A module's attribute changed between a forward and its backward. Set it after."
+                    )
+                with autocast:
+                    return self.open("backward", arguments, mode, cotangents)
+            finally:
+                self._set_training(current)
+
+        return reopen
+
+    def _set_training(self, flags: list[bool]) -> None:
+        for module, flag in zip(self._modules, flags):
+            module.training = flag
+
+    def _request(self, arguments: Arguments, mode: Mode, batch_split: BatchSplit) -> Request:
+        inputs = {
+            name: example_input(x, batch_split.longest.get(name, x.shape), batch_split.strides.get(name, ()))
+            for name, x in arguments.tensors.items()
+        }
+        request = Request(
+            _in_callers_order(arguments), arguments.positional, inputs, self.compiler.weights.device, *mode
+        )
+        return replace(
+            request, loss_fn=self.loss_fn, metrics=self.metrics, param_dtype=self.compiler.strategy.param_dtype
+        )
+
+
+def _in_callers_order(arguments: Arguments) -> Template:
+    return reordered(arguments.template, arguments.order)
+
+
+def _without_repeats(arguments: Arguments) -> Arguments:
+    """Programs read a tensor that was passed twice by its first name, so a write to it cannot be missed."""
+    first = {id(x): name for name, x in reversed(arguments.tensors.items())}
+    tensors = {name: x if first[id(x)] == name else x.clone() for name, x in arguments.tensors.items()}
+    return arguments._replace(tensors=tensors)
+
+
+def _draw() -> int:
+    return int(torch.randint(1 << 62, (), device="cpu"))
+
+
+def _check_compiled(outcomes: Sequence[tuple[str | None, int | None, str | None]]) -> None:
+    for rank, (error, _, _) in enumerate(outcomes):
+        if error is not None:
+            raise ExecutionError(f"Rank {rank} failed to compile the model: {error}")
+    for rank, (_, program, plan) in enumerate(outcomes):
+        if (program, plan) != outcomes[0][1:]:
+            raise ExecutionError(
+                f"Ranks 0 and {rank} made different {'programs' if plan == outcomes[0][2] else 'plans'} of one call. "
+                "The model's attributes, constants and frozen parameters, autocast, the arguments that are no tensors "
+                "and the options of compile must be the same on all ranks."
+            )

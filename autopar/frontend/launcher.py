@@ -1,0 +1,170 @@
+"""Runs a call on the ranks that this process has, and brings back what they made."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from autopar.capture.refusals import check_unshared
+from autopar.capture.request import Key
+from autopar.distributed.agreement import CheckedCommunicator, meet
+from autopar.distributed.fake_world import FakeWorld
+from autopar.distributed.peers import peers
+from autopar.distributed.process_world import ProcessWorld, process_world
+from autopar.frontend.dispatch import BoundCall, Dispatcher
+from autopar.ir.graph import Source
+from autopar.ir.storage import locate
+from autopar.parameters.store import check_agreement
+from autopar.runtime.executable import Executable
+from autopar.runtime.executor import StepExecutor
+from autopar.runtime.gradients import Kept
+
+Sources = dict[Key, Tensor]
+T = TypeVar("T")
+
+
+class Launcher:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.dispatcher, self.compiler, self.weights = dispatcher, dispatcher.compiler, dispatcher.compiler.weights
+        self._world: Any = None
+        self._made_for: Any = None
+        self._connected: WeakSet[Executable] = WeakSet()
+        self._buckets: dict[int, Kept] = defaultdict(dict)  # by rank; all of the model's programs share them
+
+    def world(self, call: BoundCall) -> FakeWorld | ProcessWorld:
+        """After a failure, real ranks get new process groups: the old ones may hold messages that nobody took."""
+        assert self.compiler.plan is not None
+        mesh, executable = self.compiler.plan.mesh, call.bound.executable
+        if call.exchange is None:
+            self._world = self._world or FakeWorld(mesh)
+            return self._world
+        if self._made_for != (key := (ranks := call.exchange.peers, ranks.failures)):
+            self._world, self._made_for = process_world(mesh, self.weights.device, ranks.timeout, key), key
+            self._connected.clear()
+        if executable not in self._connected:
+            call.exchange.check()
+            meet(ranks, "a first step")  # compares the inputs that are on a GPU now, since a wait costs nothing here
+            with ranks.waiting():
+                self._world.communicator.connect(*executable.connections)
+            self._connected.add(executable)
+        return self._world
+
+    def sources(self, call: BoundCall) -> Sources:
+        """Everything that programs read, but for the parameters and the cotangents."""
+        weights, executable = self.weights, call.bound.executable
+        if weights.waiting:
+            if call.exchange:
+                call.exchange.check()
+            weights.materialize()
+        sources = {("input", name): x.detach().to(weights.device) for name, x in call.arguments.tensors.items()}
+        if call.batch_split.rows is not None:
+            self._fit_rows(call, sources)
+        sources |= {("buffer", name): weights.get(name) for name in weights.buffer_names}
+        for (kind, name), value in executable.written_inputs.items():
+            tensors = {(Source(source), each): x for (source, each), x in sources.items()}
+            check_unshared((Source(kind), name), tensors, value.producer.where if value.producer else "The model")
+        sources |= {("constant", name): tensor.detach() for name, tensor in executable.graph.constants.items()}
+        if executable.random:
+            seed = call.exchange.seed() if call.exchange else call.seed
+            sources["seed", "seed"] = torch.full((), seed, device=weights.device)
+        return sources
+
+    def _fit_rows(self, call: BoundCall, sources: Sources) -> None:
+        """Local inputs, as the program reads them. It takes whole a batch of one row, or one that it cannot cut."""
+        batch_split, cut, mine = call.batch_split, call.bound.executable.sharded_inputs, self.dispatcher.data_rank
+        assert batch_split.rows is not None
+        for name in call.arguments.tensors:
+            tensor, dim = sources["input", name], batch_split.dims.get(name)
+            if dim is not None and not batch_split.rows[mine]:
+                tensor = tensor.new_empty([size * (i != dim) for i, size in enumerate(batch_split.shapes[mine][name])])
+            if dim != cut.get(name):
+                if dim is not None:
+                    parts = peers().objects(tensor.cpu())
+                    tensor = torch.cat([parts[leader] for leader in self.dispatcher.leaders], dim).to(tensor.device)
+                tensor = self._own_part(call, name, tensor, peers().rank)
+            sources["input", name] = tensor
+
+    def _own_part(self, call: BoundCall, name: str, whole: Tensor, rank: int) -> Tensor:
+        executable, grid = call.bound
+        context = executable.context
+        at, value = locate(context.mesh, rank), executable.graph.inputs[name]
+        for axis, split in grid.splits(context.dims(value), context.input_layout(value), at):
+            whole = split.take(whole, at[axis])
+        return whole
+
+    def cotangents(self, call: BoundCall, given: Mapping[Key, Tensor]) -> Sources:
+        executable, grid = call.bound
+        sources = {("cotangent", ":".join(key)): cotangent for key, cotangent in given.items()}
+        for name, value in executable.graph.sources[Source.COTANGENT].items() if executable.variable_length else ():
+            assert executable.variable_length is not None
+            whole = sources["cotangent", name]
+            sources["cotangent", name] = executable.variable_length.cropped(whole, executable.context.dims(value), grid)
+        return sources
+
+    def start(self, call: BoundCall, sources: Sources) -> dict[int, StepExecutor]:
+        (executable, grid), runs = call.bound, {}
+        for rank, communicator in self.world(call).communicators.items():
+            own: Any = sources
+            if call.exchange:
+                communicator = CheckedCommunicator(communicator, call.exchange)  # type: ignore[assignment]
+            elif executable.sharded_inputs:  # this process has brought the rows of all fake ranks
+                parts = {n: self._own_part(call, n, sources["input", n], rank) for n in executable.sharded_inputs}
+                own = sources | {("input", name): part for name, part in parts.items()}
+            shards = self.weights.shards(rank)
+            runs[rank] = StepExecutor(executable.for_rank(rank), grid, communicator, shards, own, self._buckets[rank])
+        return runs
+
+    def _run(self, call: BoundCall, work: Callable[[int], T]) -> list[T]:
+        if call.exchange is None:
+            return self._world.run(work)
+        try:
+            results = self._world.run(work)
+        except BaseException as error:
+            if isinstance(error, Exception):
+                call.exchange.check()  # if the ranks disagree, that is the cause, and nothing was sent
+            call.exchange.peers.failures += 1
+            self._world.communicator.hang_up()
+            if "/gloo/" in str(error):  # its errors have no class of their own
+                raise call.exchange.peers.lost(error) from error
+            raise
+        call.exchange.check()
+        return results
+
+    def forward(self, call: BoundCall, runs: dict[int, StepExecutor]) -> dict[Key, Tensor]:
+        return _agreed(self._run(call, lambda rank: runs[rank].forward()))
+
+    def complete(
+        self, call: BoundCall, runs: dict[int, StepExecutor], part: Callable[[StepExecutor], Any]
+    ) -> tuple[dict[Key, Tensor], dict[str, Tensor]]:
+        """The outputs and the parameters' gradients, from `StepExecutor.whole` or `StepExecutor.backward`."""
+        outputs, gradients = zip(*self._run(call, lambda rank: part(runs[rank])))
+        return _agreed(outputs), self.weights.gradients(call.bound.executable.graph.gradients, gradients)
+
+    def as_brought(self, call: BoundCall, name: str, whole: Tensor) -> Tensor:
+        """A fresh copy of the part of an input's gradient, or of its new value, that belongs to this process."""
+        like = call.arguments.tensors[name]
+        if call.batch_split.rows is not None and name in call.batch_split.dims:
+            rows = call.batch_split.own_samples(name, whole, self.dispatcher.data_rank)
+            whole = rows[tuple(map(slice, like.shape))] if like.numel() else torch.empty_like(like)
+        return whole.to(like.device, copy=True)
+
+    def write_back(self, call: BoundCall, outputs: dict[Key, Tensor]) -> None:
+        """Updates the buffers and arguments that the forward changed."""
+        changed = [(self.weights.get(name), x.clone()) for (kind, name), x in outputs.items() if kind == "buffer"]
+        changed += [
+            (call.arguments.tensors[name], self.as_brought(call, name, x))
+            for (kind, name), x in outputs.items()
+            if kind == "input"
+        ]
+        for tensor, value in changed:
+            tensor.detach().copy_(value)
+
+
+def _agreed(outputs: Sequence[dict[Key, Tensor]]) -> dict[Key, Tensor]:
+    for other in outputs[1:]:
+        for (kind, name), tensor in outputs[0].items():
+            check_agreement(f"the {kind} {name!r}", tensor, other[kind, name])
+    return outputs[0]

@@ -1,0 +1,267 @@
+"""The compiled model."""
+
+import copy
+from collections.abc import Callable, Collection, Mapping, Sequence
+from numbers import Real
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import Tensor, fx, nn
+
+from autopar.capture.derivatives import is_transformed
+from autopar.capture.refusals import check_unshared
+from autopar.capture.request import LOSS, Key
+from autopar.capture.trees import unflatten
+from autopar.compiler import Compiler
+from autopar.errors import CheckpointError, ExecutionError, PlanError
+from autopar.frontend.autograd import Invocation
+from autopar.frontend.batch_split import data_group
+from autopar.frontend.dispatch import Bound, BoundCall, Dispatcher, Mode
+from autopar.frontend.interrupts import uninterrupted
+from autopar.frontend.launcher import Launcher
+from autopar.ir.graph import Source
+from autopar.planner.plan import Plan
+from autopar.runtime.executable import Executable
+from autopar.runtime.executor import StepExecutor
+from autopar.torch_private import calls_redirected
+
+_SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+
+
+class CompiledModel(nn.Module):
+    """Has the original's parameters, buffers and children under their own names; its other attributes show through."""
+
+    module: nn.Module
+    metrics: dict[str, Tensor]
+    compiler: Compiler
+    data_rank: int
+    data_size: int
+    data_group: Any  # None on a fake mesh, where this one process feeds all ranks
+    _dispatcher: Dispatcher
+    _launcher: Launcher
+    _latest: Bound | None
+    _guess: tuple[Key, ...] | None
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        super().__init__()
+        compiler, own = dispatcher.compiler, vars(self)
+        del own["training"]
+        own.update({name: vars(compiler.module)[name] for name in _SHARED})
+        own.update(module=compiler.module, compiler=compiler, metrics={})
+        own.update(_dispatcher=dispatcher, _launcher=Launcher(dispatcher), _latest=None, _guess=None)
+        group = data_group(compiler.mesh) if dispatcher.real else None
+        own.update(data_rank=dispatcher.data_rank, data_size=dispatcher.data_size, data_group=group)
+
+    @uninterrupted
+    def step(
+        self,
+        *args: Any,
+        target: Any = None,
+        losses: list[Tensor] | None = None,
+        return_output: bool = False,
+        loss_scale: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Forward and backward under the schedule, adding into `.grad`. Returns the unscaled whole-batch loss."""
+        if not torch.is_grad_enabled():
+            raise ExecutionError("step() computes gradients, but they are turned off. Under no_grad, use evaluate().")
+        factors = () if loss_scale is None else (self._scale(loss_scale),)
+        call = self._open("step", args, kwargs, target, Mode(True, return_output, (LOSS,), True), factors)
+        loss, device = call.bound.executable.graph.outputs[LOSS], self.compiler.weights.device
+        one = torch.ones(loss.shape, dtype=loss.dtype, device=device)
+        return self._run(call, {LOSS: one.copy_(factors[0]) if factors else one}, losses, return_output)
+
+    def _scale(self, scale: Any) -> Tensor:
+        if hasattr(scale, "scale"):
+            return scale.scale(torch.ones((), dtype=torch.float64, device=self.compiler.weights.device))
+        if not (
+            isinstance(scale, Real) or (isinstance(scale, Tensor) and scale.numel() == 1 and not scale.requires_grad)
+        ):
+            raise ExecutionError(
+                f"loss_scale must be one number that needs no gradient, or a GradScaler, not {scale!r}."
+            )
+        return torch.as_tensor(scale, dtype=torch.float64).reshape(())
+
+    @uninterrupted
+    def evaluate(
+        self,
+        *args: Any,
+        target: Any = None,
+        losses: list[Tensor] | None = None,
+        return_output: bool = False,
+        loss_scale: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        """As `step`, without gradients."""
+        call = self._open("evaluate", args, kwargs, target, Mode(True, return_output, (), False))
+        return self._run(call, {}, losses, return_output)
+
+    def prepare(
+        self,
+        *args: Any,
+        target: Any = None,
+        losses: list[Tensor] | None = None,
+        return_output: bool = False,
+        loss_scale: Any = None,
+        **kwargs: Any,
+    ) -> Plan:
+        """Compiles for `step` with these arguments, without running. On a fake mesh, it allocates nothing."""
+        call = self._open("prepare", args, kwargs, target, Mode(True, return_output, (LOSS,), True))
+        if call.exchange:
+            call.exchange.check()
+            if not self.compiler.weights.lacking():
+                self.materialize()
+        return self.plan
+
+    @uninterrupted
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        enabled = torch.is_grad_enabled()
+        call = self._open("forward", args, kwargs, None, Mode(False, True, self._guess if enabled else (), enabled))
+        as_now: Any = self._dispatcher.as_now(call.arguments) if enabled else None
+
+        def reopen(mode: Mode, cotangents: Sequence[Tensor]) -> BoundCall:
+            self._guess = mode.differentiate
+            return as_now(mode, cotangents)
+
+        return self._output(call, Invocation(self._launcher, call, reopen).outputs())
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """The original's `generate`, with each of its forward passes compiled, and so without a key-value cache."""
+        if kwargs.setdefault("use_cache", False):
+            raise ExecutionError("A compiled model keeps no key-value cache. Call generate() without use_cache=True.")
+        self.materialize()  # it asks the parameters for their device
+        # A wrapper such as PEFT's leaves generating to the model within it, whose forward is then the wrapper's too.
+        inner = self.module.get_base_model() if hasattr(self.module, "get_base_model") else self.module  # type: ignore[operator]
+        if inner is not self.module and self.module.active_peft_config.is_prompt_learning:  # type: ignore[union-attr]
+            raise ExecutionError("generate() cannot add a learnt prompt. Decode by calling the model repeatedly.")
+        with calls_redirected(inner, self):
+            return self.module.generate(*args, **kwargs)  # type: ignore[operator]
+
+    def _open(
+        self, what: str, args: Any, kwargs: Any, target: Any, mode: Mode, factors: Sequence[Tensor] = ()
+    ) -> BoundCall:
+        arguments = self._dispatcher.arguments(args, kwargs, target)
+        for name, tensor in arguments.tensors.items() if what != "prepare" else ():
+            if tensor.is_meta:
+                raise ExecutionError(f"The argument {name!r} is a meta tensor. Only prepare() takes those.")
+            if is_transformed(tensor):
+                raise ExecutionError(
+                    f"The argument {name!r} comes from forward-mode autograd or a torch.func transform, and a compiled "
+                    "model has only a backward pass. Use torch.autograd.grad, or apply the transform inside forward."
+                )
+        call = self._dispatcher.open(what, arguments, mode, factors)
+        vars(self)["_latest"] = call.bound
+        self._check_written_buffers(call)
+        return call
+
+    def _check_written_buffers(self, call: BoundCall) -> None:
+        """A program would not show a write to a buffer in an argument that is that buffer, or a view of it."""
+        inputs = {(Source.INPUT, name): x for name, x in call.arguments.tensors.items() if type(x) is Tensor}
+        memory = {x.untyped_storage().data_ptr() for x in inputs.values()}
+        for (kind, name), value in call.bound.executable.graph.outputs.items():
+            buffer = self.compiler.weights.get(name) if kind == "buffer" else None
+            if type(buffer) is Tensor and buffer.untyped_storage().data_ptr() in memory:
+                place = value.producer.where if value.producer else "The model"
+                check_unshared((Source.BUFFER, name), inputs | {(Source.BUFFER, name): buffer}, place)
+
+    def _run(
+        self, call: BoundCall, cotangents: Mapping[Key, Tensor], losses: list[Tensor] | None, with_output: bool
+    ) -> Any:
+        launcher, (executable, grid) = self._launcher, call.bound
+        runs = launcher.start(call, launcher.sources(call) | launcher.cotangents(call, cotangents))
+        outputs, gradients = launcher.complete(call, runs, StepExecutor.whole)
+        # A result may be a view of an input, a buffer or a parameter, or lie in memory that the next call uses again.
+        kept = {key: x.clone() for key, x in outputs.items() if key[0] in ("output", "metric", "loss", "losses")}
+        found = {n: launcher.as_brought(call, n, x) for (kind, n), x in outputs.items() if kind == "input_gradient"}
+        launcher.write_back(call, outputs)
+        launcher.weights.add_gradients(gradients)
+        if found:
+            torch.autograd.backward([call.arguments.tensors[name] for name in found], list(found.values()))
+        shares, count = kept.get(("losses", "")), grid.axes[-1].size
+        loss = kept[LOSS] if shares is None else shares.sum().reshape(executable.graph.outputs[LOSS].shape)
+        if losses is not None:
+            losses[:] = [loss / count for _ in range(count)] if shares is None else shares.unbind()
+        vars(self)["metrics"] = {name: x for (kind, name), x in kept.items() if kind == "metric"}
+        if not with_output:
+            return loss
+        return loss, self._output(call, {name: x for (kind, name), x in kept.items() if kind == "output"})
+
+    def _output(self, call: BoundCall, tensors: dict[str, Tensor]) -> Any:
+        assert call.bound.executable.captured.template is not None
+        return unflatten(call.bound.executable.captured.template, tensors)
+
+    @property
+    def plan(self) -> Plan:
+        if self.compiler.plan is None:
+            raise PlanError("There is no plan yet: it depends on the inputs. Call prepare() with a batch first.")
+        return self.compiler.plan
+
+    @property
+    def compiles(self) -> int:
+        """How many programs have been traced and compiled so far."""
+        return self.compiler.compiles
+
+    @property
+    def executable(self) -> Executable:
+        """What the latest call ran."""
+        return self._bound().executable
+
+    def _bound(self) -> Bound:
+        if self._latest is None:
+            raise PlanError("There are no programs yet. Call prepare() with a batch first.")
+        return self._latest
+
+    def program(self, rank: int) -> dict[str, fx.GraphModule]:
+        """That rank's programs for the latest call, by name."""
+        executable, grid = self._bound()
+        modules = executable.for_rank(rank).modules(grid)
+        return {program.name: modules[place][0][0] for place in modules if (program := executable.program(place))}
+
+    def defer(self, fill: Callable[[], None], names: Collection[str] = ()) -> bool:
+        """For a model without memory, has `fill` called once it has some, to write `names`. Else returns False."""
+        return self.compiler.weights.defer(fill, names)
+
+    def materialize(self) -> None:
+        """Gives a deferred model its values now. Before the first plan, real ranks share them out evenly."""
+        self.compiler.weights.materialize()
+
+    def train(self, mode: bool = True) -> Self:
+        self.module.train(mode)
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        weights = self.compiler.weights
+        if not kwargs.get("keep_vars") and not weights.lacking():
+            weights.materialize()
+        return self.module.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """Always copies, whatever `assign` says: optimizers and programs hold on to the parameters."""
+        self.compiler.weights.make_room(state_dict)
+        return self.module.load_state_dict(state_dict, strict)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.compiler.weights.convert(fn)
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModel":
+        """A model with its own parameters, on the same mesh and plan."""
+        self.materialize()
+        compiler, dispatcher = copy.copy(self.compiler), self._dispatcher
+        compiler.module, compiler.compiles = copy.deepcopy(self.module, memo), 0
+        compiler.weights = compiler.weights.of_copy(compiler.module)
+        return CompiledModel(Dispatcher(compiler, dispatcher.loss_fn, dispatcher.metrics))
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise CheckpointError("A compiled model cannot be pickled. Use autopar.save or autopar.full_state_dict.")
+
+    def __getattr__(self, name: str) -> Any:
+        if "module" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self):
+            vars(self)[name] = value
+        else:
+            setattr(self.module, name, value)

@@ -1,0 +1,191 @@
+"""What a `Storage` means on this rank: which blocks of the whole tensor it holds, and how to get the rest.
+
+A fused QKV weight of 4 heads, cut by head over two ranks, is three blocks on each:
+
+    rank 1:  whole[2:4] -> local[0:2],  whole[6:8] -> local[2:4],  whole[10:12] -> local[4:6]
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Placement, Replicate, Shard
+
+from autopar.distributed.axis_groups import all_gather_single, as_bytes
+from autopar.distributed.peers import peers
+from autopar.errors import PlanError
+from autopar.ir.layout import REPLICATED, axes_of, cutting, factors_of, shape_of
+from autopar.ir.mesh import PIPELINE
+from autopar.ir.storage import Storage
+
+
+class Block(NamedTuple):
+    """One box of elements: where it lies in the whole tensor, and where in the local one."""
+
+    whole: tuple[slice, ...]
+    local: tuple[slice, ...]
+
+    @property
+    def offsets(self) -> torch.Size:
+        return torch.Size(run.start for run in self.whole)
+
+    @property
+    def sizes(self) -> torch.Size:
+        return torch.Size(run.stop - run.start for run in self.whole)
+
+
+def blocks_of(storage: Storage, rank: int) -> tuple[Block, ...]:
+    if not storage.holds(rank):
+        return ()
+    per_dim = []
+    for runs in storage.ranges(rank):
+        ends = itertools.accumulate(stop - start for start, stop in runs)
+        per_dim.append([(slice(start, stop), slice(end - stop + start, end)) for (start, stop), end in zip(runs, ends)])
+    return tuple(Block(tuple(w for w, _ in box), tuple(x for _, x in box)) for box in itertools.product(*per_dim))
+
+
+def take(whole: torch.Tensor, blocks: tuple[Block, ...], local_shape: tuple[int, ...]) -> torch.Tensor:
+    local = whole.new_empty(local_shape)
+    for block in blocks:
+        local[block.local] = whole[block.whole]
+    return local
+
+
+class _Irregular(Placement):
+    """A placement that DTensor has no name for. It claims to be neither `Shard` nor `Replicate`."""
+
+    def __init__(self, description: str) -> None:
+        super().__init__()
+        self.description = description
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Irregular) and self.description == other.description
+
+    def __hash__(self) -> int:
+        return hash(self.description)
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return _Irregular, (self.description,)
+
+    def __repr__(self) -> str:
+        return self.description
+
+    __str__ = __repr__
+
+
+class Distribution:
+    """A storage as this rank sees it. Equal storages share one, so dispatch compares them by identity.
+
+    A `provisional` one is a parameter's before the first plan. Tensors made from such a parameter, like an optimizer's
+    state, take on its final layout when they next meet it.
+    """
+
+    def __init__(self, storage: Storage, device_mesh: DeviceMesh, rank: int, provisional: bool) -> None:
+        mesh = storage.mesh
+        if mesh.size() != dist.get_world_size():
+            raise PlanError(
+                f"The mesh ({mesh}) has {mesh.size()} of the {dist.get_world_size()} processes, and the parameters' "
+                "norms and checkpoints span them all. Compile on a mesh that holds every process."
+            )
+        self.storage, self.device_mesh, self.rank, self.provisional = storage, device_mesh, rank, provisional
+        self.shape = torch.Size(map(int, shape_of(storage.dims)))
+        self.local_shape = storage.local_shape(rank)
+        self.owns = storage.owns(rank)
+        self.on_all_stages = len(set(storage.holders)) == mesh.size(PIPELINE)
+        self.everywhere = self.on_all_stages and all(placement == REPLICATED for placement in storage.layout)
+
+    @cached_property
+    def blocks(self) -> tuple[Block, ...]:
+        return blocks_of(self.storage, self.rank)
+
+    @cached_property
+    def block_at(self) -> dict[torch.Size | None, Block]:
+        return {block.offsets: block for block in self.blocks}
+
+    @cached_property
+    def device(self) -> torch.device:
+        return torch.empty(0, device=self.device_mesh.device_type).device
+
+    @cached_property
+    def placements(self) -> tuple[Placement, ...]:
+        storage = self.storage
+        found = {axis.name: self._placement(factor) for axis, factor in zip(axes_of(storage.mesh), storage.layout)}
+        if not self.on_all_stages:
+            found[PIPELINE] = _Irregular(f"OnStages({', '.join(map(str, storage.holders))})")
+        return tuple(found.get(name, Replicate()) for name in storage.mesh.dim_names)
+
+    def _placement(self, index: int) -> Placement:
+        if index == REPLICATED:
+            return Replicate()
+        storage, factors = self.storage, factors_of(self.storage.dims)
+        dim, factor = factors[index]
+        parts = math.prod(storage.grid.axes[axis].size for axis in cutting(storage.layout, index))
+        alone = all(other in (index, REPLICATED) or factors[other][0] != dim for other in storage.layout)
+        outermost = all(other.size == 1 for other_dim, other in factors[:index] if other_dim == dim)
+        as_chunks = factor.units % parts == 0 or (factor.units == self.shape[dim] and not factor.batch)
+        if alone and outermost and as_chunks and len(factor.widths) == 1:
+            return Shard(dim)
+        return _Irregular(f"FactorShard(dim={dim}, units={factor.units}, widths={factor.widths})")
+
+    def take(self, whole: torch.Tensor) -> torch.Tensor:
+        """This rank's part, as a fresh contiguous tensor."""
+        return take(whole, self.blocks, self.local_shape)
+
+    def gather(self, local: torch.Tensor, destination: int | None = None) -> torch.Tensor:
+        """The whole tensor, on every rank or only on `destination`. It is `local` itself where nothing is cut."""
+        if self.everywhere:
+            return local
+        whole = torch.zeros(self.shape, dtype=local.dtype, device=self.device)
+        for block in self.blocks if self.owns else ():
+            whole[block.whole] = local[block.local]
+        # Each element has one owner, so a sum of the bits is exact for every dtype, and needs no second buffer.
+        bits = whole.view(-1).view(torch.uint8 if whole.nbytes % 4 or not whole.nbytes else torch.int32)
+        with (ranks := peers()).waiting():
+            if destination is None:
+                dist.all_reduce(bits, group=ranks.group_for(bits))
+            else:
+                dist.reduce(bits, destination, group=ranks.group_for(bits))
+        return whole.to(local.device)
+
+    def from_all_ranks(self, values: torch.Tensor) -> torch.Tensor:
+        """Every rank's `values`, stacked. Reducing these locally keeps NaNs, which a back end's maximum may drop."""
+        flat = values.reshape(-1).to(self.device)
+        stacked = flat.new_empty(self.storage.mesh.size(), len(flat))
+        with (ranks := peers()).waiting():
+            all_gather_single(as_bytes(stacked), as_bytes(flat.contiguous()), ranks.group_for(flat))
+        return stacked.view(-1, *values.shape).to(values.device)
+
+
+_shared = cache(Distribution)
+_by_identity: dict[int, tuple[Storage, DeviceMesh, Distribution]] = {}
+_IDENTITIES_KEPT = 1 << 16
+
+
+def distribution_of(storage: Storage, device_mesh: DeviceMesh) -> Distribution:
+    """Looked up by identity first, because hashing a storage takes time in proportion to the ranks."""
+    entry = _by_identity.get(id(storage))
+    if entry is None or entry[1] is not device_mesh:
+        if len(_by_identity) >= _IDENTITIES_KEPT:
+            _by_identity.clear()
+        entry = _by_identity[id(storage)] = storage, device_mesh, _shared(storage, device_mesh, dist.get_rank(), False)
+    return entry[2]
+
+
+def provisional_distribution(storage: Storage, device_mesh: DeviceMesh) -> Distribution:
+    return _shared(storage, device_mesh, dist.get_rank(), True)
+
+
+@dataclass(eq=False, slots=True)
+class Memory:
+    """A tensor's local part. Aliases (`.data`, `state_dict()`, views) share it, so they follow a new layout."""
+
+    local: torch.Tensor
+    distribution: Distribution
+    of_parameter: bool = False
+    fill: Callable[[], None] | None = None  # gives values to a parameter that has none yet

@@ -1,0 +1,371 @@
+"""The model's parameters and buffers: taken over at `compile`, laid out at the first plan, and lent to each run.
+
+On real ranks a parameter is a DTensor that holds this rank's shard (see `sharded_weights`). On a fake mesh it stays
+whole, and each rank is lent its part.
+"""
+
+import copy
+import itertools
+import operator
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from autopar.capture.annotations import TRACING
+from autopar.errors import CaptureError, ExecutionError
+from autopar.ir.geometry import Split
+from autopar.ir.mesh import Mesh
+from autopar.ir.storage import Storage, locate
+from autopar.parameters.aliasing import check_parameters_unshared, sharing_memory
+from autopar.parameters.deferred import is_deferred, replay
+from autopar.parameters.lazy import LazyTensor, become
+from autopar.parameters.replacement import HOOKS, Detached, check_free, supersede
+from autopar.parameters.sharded import as_plain
+from autopar.torch_private import foreach_add_, tree_leaves, tree_map_only
+
+_MODULES_OWN = frozenset(vars(nn.Module()))
+
+
+def aliases_of(module: nn.Module) -> dict[str, str]:
+    """Each further name of a tied tensor, with its first."""
+    first: dict[int, str] = {}
+    named = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
+    return {name: first[id(tensor)] for name, tensor in named if first.setdefault(id(tensor), name) != name}
+
+
+def _views_of_parameters(module: nn.Module) -> list[tuple[dict[str, Any], str, str, str]]:
+    """Each plain attribute that shares a parameter's memory: its table, key and full name, and the parameter's name."""
+    places = {
+        f"{prefix}.{key}".lstrip("."): (vars(inner), key)
+        for prefix, inner in module.named_modules()
+        for key, value in vars(inner).items()
+        if type(value) is Tensor
+    }
+    parameters = dict(module.named_parameters())
+    pairs = sharing_memory([*parameters.items(), *((path, table[key]) for path, (table, key) in places.items())])
+    both_ways = (each for pair in pairs for each in (pair, pair[::-1]))
+    return [(*places[path], path, name) for path, name in both_ways if path in places and name in parameters]
+
+
+def check_agreement(name: str, first: Tensor, second: Tensor) -> None:
+    if torch.equal(first, second):
+        return
+    # A kernel's rounding can depend on its tensors' strides and addresses, and CUDA adds in no fixed order.
+    share = torch.finfo(first.dtype).eps ** 0.75 if first.is_floating_point() else 0.0
+    tolerance = share and share * first.nan_to_num(0.0, 0.0, 0.0).abs().max().item()
+    if not torch.allclose(first, second, 0.0, tolerance, equal_nan=True):
+        raise ExecutionError(f"The replicas of {name} differ between ranks. A custom op or rule may be at fault.")
+
+
+@contextmanager
+def lasting() -> Iterator[None]:
+    """For making tensors that outlive the call, which may be under `inference_mode`."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+class Weights:
+    """What real and fake meshes share: models without memory, and adding into `.grad`."""
+
+    def __init__(self, module: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
+        check_free(module)
+        check_parameters_unshared(module)
+        self.device, self.stored_dtype = device, dtype
+        self.storage: Mapping[str, Storage] = {}
+        self.aliases = aliases_of(module)
+        self.own_dtypes = {name: parameter.dtype for name, parameter in module.named_parameters()}
+        named = [*module.named_parameters(), *module.named_buffers()]
+        self.absent: dict[str, Tensor] = {name: tensor for name, tensor in named if tensor.is_meta}
+        self._index(module)
+        self._views = _views_of_parameters(module)
+
+    def _index(self, module: nn.Module) -> None:
+        self.module = module
+        self._find_tables()
+        self._fills: list[Callable[[], None]] = []
+        self._filled: set[str] = set()
+
+    def _find_tables(self) -> None:
+        self._tables: dict[str, tuple[Any, str]] = {
+            f"{prefix}.{key}" if prefix else key: (table, key)
+            for prefix, inner in self.module.named_modules(remove_duplicate=False)
+            for table in (inner._parameters, inner._buffers, inner._modules)
+            for key in table
+        }
+        self._prefixes = [f"{prefix}." if prefix else "" for prefix, _ in self.module.named_modules()]
+        self._buffer_tables = [inner._buffers for inner in self.module.modules()]
+
+    def buffers(self) -> dict[str, Tensor]:
+        """As `named_buffers`, but quick enough for every step. Between steps a buffer may be set, added or removed."""
+        found: dict[int, tuple[str, Tensor]] = {}
+        for prefix, table in itertools.compress(zip(self._prefixes, self._buffer_tables), self._buffer_tables):
+            for key, buffer in table.items():
+                if buffer is not None:
+                    if type(buffer) is not Tensor:  # one that was computed from parameters is sharded like them
+                        buffer = table[key] = as_plain(buffer)
+                    found.setdefault(id(buffer), (prefix + key, buffer))
+        return dict(found.values())
+
+    @property
+    def buffer_names(self) -> list[str]:
+        return list(self.buffers())
+
+    def _seal(self) -> None:
+        """Ends the take-over: from here on, the model keeps its modules and parameters."""
+        for name in self.absent.keys() & self.buffer_names:
+            if is_deferred(buffer := self.get(name)):
+                self.put(name, LazyTensor.of(buffer, buffer.dtype, self.device, self.materialize))
+        for table, key, path, name in self._views:
+            if not any(sharing_memory([(path, table[key]), (name, self.get(name))])):
+                table[key] = Detached.of(table[key], path, name)
+        self._views = []
+        self._holders = [
+            table for each in self.module.modules() for table in (each._parameters, each._modules) if table
+        ]
+        self._members = self._present()
+        self._parameters = [self.get(name) for name in self.own_dtypes]
+
+    def _present(self) -> list[Any]:
+        return [member for table in self._holders for member in table.values()]
+
+    def _replay_attributes(self) -> None:
+        """Gives values to the deferred tensors that are plain attributes: a trace takes those as they are."""
+        holding = [
+            (vars(module), name)
+            for module in self.module.modules()
+            for name, value in vars(module).items()
+            if name not in _MODULES_OWN and any(map(is_deferred, tree_leaves(value)))
+        ]
+        found = {str(id(x)): x for table, name in holding for x in tree_leaves(table[name]) if is_deferred(x)}
+        found = {key: tensor for key, tensor in found.items() if not isinstance(tensor, nn.Parameter)}
+        values = dict(replay(found, agree=self._agree)) if found else {}
+        for table, name in holding:
+            table[name] = tree_map_only(Tensor, lambda x: values.get(str(id(x)), x), table[name])
+
+    def signature(self) -> Hashable:
+        """What a trace freezes of the parameters and buffers."""
+        present = self._present()
+        if len(present) != len(self._members) or not all(map(operator.is_, present, self._members)):
+            before = set(map(id, self._members))
+            named = [*self.module.named_modules(), *self.module.named_parameters()][1:]
+            name = next((repr(name) for name, member in named if id(member) not in before), "A module or parameter")
+            raise ExecutionError(
+                f"{name} was added, replaced or removed after compile, which had already laid out the model. Make such "
+                "changes (adapters, a new head, resized embeddings) before compile; copy new values in with copy_."
+            )
+        buffers = [(name, buffer.dtype, buffer.shape) for name, buffer in self.buffers().items()]
+        return *[(parameter.requires_grad, parameter.dtype) for parameter in self._parameters], *buffers
+
+    def refresh(self) -> None:
+        """Before a trace: the user may have cast the model, or registered a buffer."""
+        self._find_tables()
+        if self.stored_dtype is None:
+            self.own_dtypes = {name: self.get(name).dtype for name in self.own_dtypes}
+
+    def convert(self, function: Callable[[Tensor], Tensor]) -> None:
+        """`Module.to` and its kin. The mesh decides the device."""
+        dtypes = {tensor.dtype for tensor in (*self._parameters, *self.buffers().values())}
+        results = {dtype: function(torch.empty(0, dtype=dtype, device=self.device)) for dtype in dtypes}
+        for result in results.values():
+            if result.device != torch.empty(0, device=self.device).device:
+                raise ExecutionError(
+                    f"A compiled model stays on its mesh's device, {self.device}, and cannot move to {result.device}. "
+                    "For a copy elsewhere, use autopar.full_state_dict."
+                )
+        if any(result.dtype != dtype for dtype, result in results.items()):
+            if self.stored_dtype:
+                raise ExecutionError(
+                    "The strategy's param_dtype and master_dtype decide this model's types. Set those."
+                )
+            self.materialize()
+            self.module._apply(function)
+
+    def of_copy(self, module: nn.Module) -> Self:
+        """For a deep copy of the module."""
+        weights = copy.copy(self)
+        weights.absent = {}
+        weights._index(module)
+        weights._seal()
+        return weights
+
+    def get(self, name: str) -> Any:
+        table, key = self._tables[name]
+        return table[key]
+
+    def put(self, name: str, tensor: Tensor) -> None:
+        for each in (name, *(alias for alias, first in self.aliases.items() if first == name)):
+            table, key = self._tables[each]
+            table[key] = tensor
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        own = self.own_dtypes[name]
+        return self.stored_dtype or own if own.is_floating_point else own
+
+    @property
+    def waiting(self) -> bool:
+        """Whether `materialize` has work to do."""
+        return bool(self.absent or self._fills)
+
+    def defer(self, fill: Callable[[], None], names: Collection[str]) -> bool:
+        if self.absent:
+            self._fills.append(fill)
+            self._filled.update(self.aliases.get(name, name) for name in names)
+        else:
+            self._fills.clear()  # one that failed; this load takes its place
+        return bool(self.absent)
+
+    def lacking(self) -> list[str]:
+        """The tensors that have no value and no way to get one."""
+        for name in self.absent.keys() & self.buffer_names:
+            if not (isinstance(self.get(name), LazyTensor) or self.get(name).is_meta):  # the user has assigned it
+                del self.absent[name]
+        return [name for name, tensor in self.absent.items() if name not in self._filled and not is_deferred(tensor)]
+
+    def make_room(self, state: Mapping[str, Any]) -> None:
+        """Gives memory to the tensors that `state` is about to fill."""
+        if self._fills:
+            self.materialize()
+        with lasting():
+            for key, value in state.items():
+                name = self.aliases.get(key, key)
+                if name in self.absent and isinstance(value, Tensor) and value.shape == self.absent[name].shape:
+                    self._install(name, None)
+
+    def materialize(self) -> None:
+        """Gives memory and values to whatever has none."""
+        if not self.waiting:
+            return
+        if TRACING.get():
+            raise CaptureError(
+                "A weight was read from outside the model before it had a value. Call materialize() first."
+            )
+        if lacking := self.lacking():
+            raise ExecutionError(
+                f"{lacking[0]!r} is on the meta device and has no value ({len(lacking)} such tensors in all). Build "
+                "the model under autopar.deferred_init(), or give it its values with autopar.load()."
+            )
+        with lasting():
+            wanted = {name: tensor for name, tensor in self.absent.items() if name not in self._filled}
+            for name, value in replay(wanted, agree=self._agree) if wanted else ():
+                self._install(name, value)
+                del value
+            for name in list(self.absent):
+                self._install(name, None)
+            fills, self._fills = self._fills, []
+            try:
+                while fills:
+                    fills[0]()
+                    del fills[0]
+            finally:
+                self._fills = fills  # after a failure the model must not run on zeros
+
+    def _install(self, name: str, value: Tensor | None) -> None:
+        like = self.absent.pop(name)
+        if name in self.own_dtypes:
+            self._install_parameter(name, value)
+            return
+        value = (torch.zeros(like.shape, dtype=like.dtype) if value is None else value).to(self.device)
+        buffer = self.get(name)
+        become(buffer, value.clone()) if isinstance(buffer, LazyTensor) else self.put(name, value)
+
+    def _install_parameter(self, name: str, value: Tensor | None) -> None:
+        raise NotImplementedError
+
+    def _agree(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def lay_out(self, storage: Mapping[str, Storage]) -> None:
+        self.storage = storage
+
+    def arrange(self) -> None:
+        """Moves the parameters to their layouts, once all ranks are known to have made the same plan."""
+
+    def shards(self, rank: int) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def gradients(self, names: Collection[str], by_rank: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+        """The ranks' shards of the gradients, as tensors of their parameters' kind."""
+        raise NotImplementedError
+
+    def add_gradients(self, gradients: dict[str, Tensor]) -> None:
+        hooked, sums, terms = {}, [], []
+        for name, gradient in gradients.items():
+            parameter = self.get(name)
+            if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+                hooked[parameter] = gradient
+            elif parameter.grad is None:
+                parameter.grad = gradient
+            else:
+                sums.append(parameter.grad)
+                terms.append(gradient)
+        if sums:
+            with torch.no_grad():
+                foreach_add_(sums, terms)
+        if hooked:  # hooks see the whole step's gradient, as on one device
+            torch.autograd.backward(list(hooked), list(hooked.values()))
+
+
+class FullWeights(Weights):
+    def __init__(self, module: nn.Module, mesh: Mesh, device: torch.device, dtype: torch.dtype | None) -> None:
+        super().__init__(module, device, dtype)
+        self._cuts: dict[tuple[str, int], list[tuple[Split, int]] | None] = {}
+        self._replay_attributes()
+        for name, parameter in list(module.named_parameters()):
+            if is_deferred(parameter):
+                self.put(
+                    name, supersede(parameter, LazyTensor.of(parameter, self.dtype_of(name), device, self.materialize))
+                )
+            elif name in self.absent:
+                stand_in = torch.empty(parameter.shape, dtype=self.dtype_of(name), device="meta")
+                self.put(name, supersede(parameter, nn.Parameter(stand_in, parameter.requires_grad)))
+            elif parameter.dtype != self.dtype_of(name):
+                parameter.data = parameter.data.to(self.dtype_of(name))
+        self._seal()
+
+    def _install_parameter(self, name: str, value: Tensor | None) -> None:
+        parameter = self.get(name)
+        value = torch.zeros(parameter.shape, dtype=parameter.dtype) if value is None else value
+        filled = nn.Parameter(value.to(self.device, parameter.dtype), parameter.requires_grad)
+        become(parameter, filled)
+        for table in HOOKS:
+            setattr(parameter, table, getattr(parameter, table))  # ties them to the new tensor
+
+    def _cuts_of(self, name: str, rank: int) -> list[tuple[Split, int]] | None:
+        if (name, rank) not in self._cuts:
+            storage = self.storage[name]
+            at = locate(storage.mesh, rank)
+            splits = [(split, at[axis]) for axis, split in storage.grid.splits(storage.dims, storage.layout, at)]
+            self._cuts[name, rank] = splits if storage.holds(rank) else None
+        return self._cuts[name, rank]
+
+    def shards(self, rank: int) -> dict[str, Tensor]:
+        shards = {}
+        for name in self.storage:
+            tensor, cuts = self.get(name).detach(), self._cuts_of(name, rank)
+            for split, member in cuts or ():
+                tensor = split.take(tensor, member)
+            shards[name] = tensor.new_empty(0) if cuts is None else tensor
+        return shards
+
+    def gradients(self, names: Collection[str], by_rank: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+        gradients = {}
+        for name in names:
+            ranks = zip(self.storage[name].mesh.process_ids, by_rank)
+            parts = [
+                (cuts, found.pop(name)) for rank, found in ranks if (cuts := self._cuts_of(name, rank)) is not None
+            ]
+            gradients[name] = _joined(name, parts).to(self.get(name).dtype)
+        return gradients
+
+
+def _joined(name: str, parts: list[tuple[list[tuple[Split, int]], Tensor]]) -> Tensor:
+    cuts, first = parts[0]
+    if not cuts:
+        for _, other in parts[1:]:
+            check_agreement(f"the gradient of {name!r}", first, other)
+        return first
+    members = range(len(cuts[0][0].members))
+    return cuts[0][0].join([_joined(name, [(c[1:], x) for c, x in parts if c[0][1] == member]) for member in members])

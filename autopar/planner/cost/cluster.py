@@ -1,0 +1,231 @@
+"""The hardware that a plan is made for. Sizes are in bytes and times in seconds; rates are per device and second.
+
+cluster = Cluster.resolve("h100")
+cluster.collective_seconds("all_reduce", parse_bytes("1GiB"), group_size=8, spans_hosts=False)
+"""
+
+import contextlib
+import math
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Literal, get_args
+
+import torch
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter, field_validator
+
+from autopar.distributed.environment import ranks_on_this_host
+from autopar.errors import PlanError, nearest
+from autopar.planner.files import read_json, write_json
+
+CollectiveName = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send", "broadcast"]
+Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+_BYTE_SIZE = TypeAdapter(ByteSize)
+_RESERVED_BYTES, _FRAGMENTATION = 5 << 29, 0.05
+
+
+def parse_bytes(size: int | float | str) -> int:
+    """A count of bytes from a number or from text such as "80GiB" or "1.5 GB"."""
+    with contextlib.suppress(ValueError, OverflowError):
+        text = str(int(size)) if isinstance(size, float) else str(size)
+        # ByteSize reads a prefix of its text, and would take "1,5 GB" for one byte.
+        if re.fullmatch(r"\s*\d*\.?\d+\s*[A-Za-z]*\s*", text):
+            return int(_BYTE_SIZE.validate_python(text))
+    raise PlanError(f"{size!r} is not a size. Write a count of bytes, or a number and a unit such as '80GiB'.")
+
+
+def _bytes_field(size: int | float | str) -> int:
+    try:
+        return parse_bytes(size)
+    except PlanError as error:
+        raise ValueError(str(error)) from None
+
+
+def _device_type(text: object) -> object:
+    name = text.strip().lower() if isinstance(text, str) else text
+    return "cuda" if name == "gpu" else name
+
+
+class Link(BaseModel):
+    """A message of n bytes takes `latency + n / bandwidth`. The bandwidth is one device's, in one direction."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    latency: Seconds
+    bandwidth: Rate
+    # A backend's collectives need not run at the speed of its plain messages; a measured one overrides this link.
+    collectives: dict[CollectiveName, "Link"] = {}
+
+    def __hash__(self) -> int:
+        return hash((self.latency, self.bandwidth))
+
+
+class Cluster(BaseModel):
+    """Identical hosts of identical devices."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    version: Literal[1] = 1
+    name: str = "custom"
+    device_type: Annotated[Literal["cuda", "cpu"], BeforeValidator(_device_type)] = "cuda"
+    devices_per_host: int = Field(gt=0)
+    memory_bytes: Annotated[int, BeforeValidator(_bytes_field), Field(gt=0)]
+    # Floating-point operations in a dense matrix product, by the dtype's name, such as "bfloat16".
+    flops: dict[str, Rate] = Field(min_length=1)
+    memory_bandwidth: Rate
+    # An op whose tensors fit `cache_bytes` moves them at `cache_bandwidth`.
+    cache_bytes: int = Field(default=0, ge=0)
+    cache_bandwidth: Rate | None = None
+    # A product also reads and packs its matrices, which is why thin ones fall short of `flops`. Default: the memory's.
+    matmul_bandwidth: Rate | None = None
+    matmul_overhead_seconds: Seconds = 0.0  # beyond that of any op
+    # The share of `flops` that fused attention reaches.
+    attention_efficiency: float = Field(default=0.5, gt=0, allow_inf_nan=False)
+    # Elements a second through exp, tanh and their kin, where that and not the bandwidth is the limit.
+    transcendental_rate: Rate | None = None
+    # Float32 elements a second through a fused AdamW update. Default: as the memory allows.
+    update_rate: Rate | None = None
+    op_overhead_seconds: Seconds
+    within_host: Link
+    between_hosts: Link
+    # The share of communication time that can hide behind independent compute.
+    overlap: float = Field(default=0.0, ge=0, le=1)
+    measured: bool = False
+
+    @field_validator("flops")
+    @classmethod
+    def _check_dtypes(cls, flops: dict[str, float]) -> dict[str, float]:
+        for name in flops:
+            if str(vars(torch).get(name)) != f"torch.{name}":
+                raise ValueError(f"{name!r} is not a dtype's full name, such as 'float32' or 'bfloat16'")
+        return flops
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.devices_per_host, self.memory_bytes, self.within_host, self.between_hosts))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_json(path, self)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Cluster":
+        return read_json(path, cls)
+
+    @classmethod
+    def resolve(cls, value: "Cluster | str | os.PathLike[str] | None") -> "Cluster":
+        """The cluster that a user means by a `Cluster`, a preset's name, a JSON file, or None for this machine."""
+        if value is None:
+            return cls.local(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        if isinstance(value, Cluster):
+            return value
+        if isinstance(value, str) and value.lower() in PRESETS:
+            return PRESETS[value.lower()]
+        if isinstance(value, os.PathLike) or (
+            isinstance(value, str) and (os.path.exists(value) or Path(value).suffix or os.sep in value)
+        ):
+            return cls.load(value)
+        raise PlanError(
+            f"cluster={value!r} is neither a preset nor a file. Give one of {', '.join(map(repr, PRESETS))}, "
+            "a Cluster, or the JSON file that `autopar calibrate` writes."
+        )
+
+    @classmethod
+    def local(cls, device: torch.device) -> "Cluster":
+        """Hosts like this one, with ranks on such devices."""
+        return _local_gpus(device) if device.type == "cuda" else _local_cpus()
+
+    @property
+    def usable_bytes(self) -> int:
+        """What a plan may fill by default. A GPU also holds CUDA's context and NCCL's buffers, and fragments."""
+        if self.device_type == "cpu":
+            return self.memory_bytes
+        return int(self.memory_bytes * (1 - _FRAGMENTATION) - min(_RESERVED_BYTES, self.memory_bytes / 5))
+
+    def compute_rate(self, dtype: torch.dtype) -> float:
+        """Operations a second in `dtype`; one that is not listed gets the slowest rate that is."""
+        return self.flops.get(str(dtype).removeprefix("torch."), min(self.flops.values()))
+
+    def collective_seconds(self, kind: str, bytes: float, group_size: int, spans_hosts: bool) -> float:
+        """The time of one call, by `collective_traffic` over the slowest link that the group uses."""
+        messages, sent = collective_traffic(kind, bytes, group_size)
+        link = self.between_hosts if spans_hosts else self.within_host
+        link = link.collectives.get(kind, link)  # type: ignore[call-overload]
+        return messages * link.latency + sent / link.bandwidth
+
+
+def collective_traffic(kind: str, bytes: float, group_size: int) -> tuple[int, float]:
+    """How many latencies a collective waits for, and how many bytes each rank sends, with ring algorithms.
+
+    `bytes` is the largest buffer on one rank: an all-gather's result, a reduce-scatter's or an all-to-all's input.
+    A measured `Link` is the least-squares fit of times to these two figures.
+    """
+    if kind not in (kinds := get_args(CollectiveName)):
+        raise PlanError(f"{kind!r} is not a collective. The nearest are {nearest(kind, kinds)}.")
+    if group_size <= 1:
+        return 0, 0.0
+    if kind == "send":
+        return 1, bytes
+    if kind == "broadcast":  # A pipelined tree.
+        return math.ceil(math.log2(group_size)), bytes
+    rounds = (group_size - 1) * (2 if kind == "all_reduce" else 1)
+    return rounds, rounds * bytes / group_size
+
+
+def _dgx(name: str, memory: str, teraflops: tuple[float, float, float], hbm: float, nvlink: float, nic: int) -> Cluster:
+    """Eight SXM devices with one InfiniBand port each. Latencies, overhead and overlap are typical, not published."""
+    half, single, double = (rate * 1e12 for rate in teraflops)
+    return Cluster(
+        name=name,
+        devices_per_host=8,
+        memory_bytes=parse_bytes(memory),
+        flops={"bfloat16": half, "float16": half, "float32": single, "float64": double},
+        memory_bandwidth=hbm * 1e9,
+        op_overhead_seconds=5e-6,
+        within_host=Link(latency=2e-6, bandwidth=nvlink * 1e9 / 2),  # NVIDIA quotes both directions together.
+        between_hosts=Link(latency=5e-6, bandwidth=nic * 1e9 / 8),  # Quoted in gigabits.
+        overlap=0.8,
+    )
+
+
+# NVIDIA's peak figures, without sparsity; float32 is without TF32, as in PyTorch by default.
+PRESETS = {
+    "a100": _dgx("a100", "80GiB", (312, 19.5, 19.5), hbm=2039, nvlink=600, nic=200),
+    "h100": _dgx("h100", "80GiB", (989.5, 67, 67), hbm=3350, nvlink=900, nic=400),
+    "h200": _dgx("h200", "141GiB", (989.5, 67, 67), hbm=4800, nvlink=900, nic=400),
+}
+
+
+def _local_gpus(device: torch.device) -> Cluster:
+    """The preset that the device's name mentions, with this host's own count and memory.
+
+    Any other card gets the oldest preset's rates, and PCIe between devices, since most have no NVLink.
+    """
+    card = torch.cuda.get_device_properties(device)
+    words = re.findall(r"[a-z0-9]+", card.name.lower())
+    known = next((preset for name, preset in PRESETS.items() if name in words), None)
+    own: dict[str, object] = {
+        "name": card.name if known else f"{card.name} (unknown: rates are an A100's)",
+        "devices_per_host": ranks_on_this_host() or torch.cuda.device_count(),
+        "memory_bytes": card.total_memory,
+    }
+    if known is None or "pcie" in words or "nvl" in words:
+        own["within_host"] = Link(latency=5e-6, bandwidth=25e9)  # what 16 lanes of PCIe 4.0 reach
+    return (known or PRESETS["a100"]).model_copy(update=own)
+
+
+def _local_cpus() -> Cluster:
+    """Typical figures for one core a rank and Gloo. Nothing here varies between ranks or with the machine's load."""
+    ranks = ranks_on_this_host()
+    return Cluster(
+        name="cpu",
+        device_type="cpu",
+        # Without torchrun, as on a fake mesh, any number of ranks stay on this host.
+        devices_per_host=ranks or 2**20,
+        memory_bytes=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (ranks or 1),
+        flops={"bfloat16": 1e11, "float16": 5e10, "float32": 1e11, "float64": 5e10},
+        memory_bandwidth=2e10,
+        op_overhead_seconds=5e-6,
+        within_host=Link(latency=1e-4, bandwidth=2e9),
+        between_hosts=Link(latency=3e-4, bandwidth=5e8),
+    )

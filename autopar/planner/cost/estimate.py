@@ -1,0 +1,170 @@
+"""The cost of a step, from its real programs: each instruction's price, and each tensor's lifetime."""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Sequence
+
+from autopar.ir.graph import Source
+from autopar.ir.instructions import AccumulateMatmul, Instruction, Keep, Reshard, Unshard
+from autopar.ir.mesh import PIPELINE
+from autopar.ir.program import EVERYWHERE, LOOP, Place
+from autopar.passes.collectives import Transfer
+from autopar.passes.lowered import Lowered
+from autopar.planner.cost.cluster import collective_traffic
+from autopar.planner.cost.instructions import Programs, instruction_costs
+from autopar.planner.cost.ops import together
+from autopar.planner.cost.step import Cost, Memory, ParameterFootprint, StepCostModel, Work, by_rank
+from autopar.planner.problem import Problem, table
+from autopar.planner.strategy import Strategy
+from autopar.schedules import lower, simulate
+from autopar.schedules.lowering import RESIDENT_STAGES, receive_buffers
+
+_CALLING_OPS = 10  # what it costs the executor to call a program
+
+
+def estimate(problem: Problem, strategy: Strategy, lowered: Lowered, transfers: Sequence[Transfer]) -> Cost:
+    """`strategy` is the decided one, and `transfers` are those of `lowered`."""
+    context, state, limit = lowered.context, lowered.context.state, problem.memory_limit
+    meter, programs, count = _Meter(problem, lowered), lowered.programs(), state.microbatches
+    ranks = range(context.mesh.size(PIPELINE))
+    zero = lowered.settings.zero if any(group.gathered for gs in lowered.groups.values() for group in gs) else 0
+    step_costs = StepCostModel(meter.op_costs, strategy, zero, count, len(state.stage_ranks))
+    works = [meter.work([programs.get(Place(s, stage), []) for s in LOOP]) for stage in range(len(state.stage_ranks))]
+    own = by_rank(works, state.stage_ranks, state.microbatches)
+    moved = [[each for each in transfers if state.stage_ranks[each.stage] == rank] for rank in ranks]
+    held = [meter.footprint(rank, moved[rank]) for rank in ranks]
+    room = [limit - sum(step_costs.resident(footprint)) - work.working for footprint, work in zip(held, own)]
+    costs = step_costs.costs(works, state.stage_ranks, room)
+    schedule = table(strategy, context.mesh, count, costs)
+    timeline = simulate(schedule, costs)
+    if len(ranks) > 1:
+        own = by_rank(works, state.stage_ranks, count, receive_buffers(lower(schedule, costs=costs)))
+    standing = [meter.standing(rank) for rank in ranks]
+    memory = tuple(
+        Memory(**dict(zip(Memory.model_fields, map(round, step_costs.memory(footprint, peak, work.working + extra)))))
+        for footprint, peak, work, extra in zip(held, timeline.peak_bytes, own, standing)
+    )
+    outside = sum(
+        meter.costs.seconds(program)
+        for (section, where), program in programs.items()
+        if section not in LOOP and where in (EVERYWHERE, state.stage_ranks[-1])
+    )
+    exposed, updates = list(map(step_costs.exposed, held, own)), list(map(step_costs.update, held))
+    seconds = timeline.seconds + outside + max(map(sum, zip(exposed, updates)))
+    blocking = [count * work.communication for work in own]
+    ideal = sum(
+        n / problem.cluster.compute_rate(op.operands[0].dtype)
+        for op, n in zip(context.graph.ops, meter.costs.flops)
+        if n
+    )
+    return Cost(
+        step_seconds=seconds,
+        bubble=timeline.bubble,
+        peak_bytes=max(each.total for each in memory),
+        param_bytes=max(each.parameters for each in memory),
+        comm_bytes=round(max(sum(map(meter.sent, each)) for each in moved)),
+        compute_seconds=max(count * (work.seconds - work.communication) for work in own),
+        communication_seconds=max(b + h.gather_seconds + h.reduce_seconds for b, h in zip(blocking, held)),
+        exposed_seconds=max(map(sum, zip(blocking, exposed))),
+        update_seconds=max(updates),
+        utilisation=ideal / (seconds * context.mesh.size()) if seconds else 0.0,
+        memory_limit=limit,
+        memory=memory,
+        microbatches=count,
+        stages=costs,
+    )
+
+
+class _Meter:
+    def __init__(self, problem: Problem, lowered: Lowered) -> None:
+        self.problem, self.lowered, self.context, self.graph = problem, lowered, lowered.context, lowered.context.graph
+        self.costs, self._known = instruction_costs(self.context, problem.cluster), dict[Hashable, object]()
+        self.op_costs, self.elements, self.nbytes = self.costs.op_costs, self.costs.elements, self.costs.nbytes
+
+    def sent(self, transfer: Transfer) -> float:
+        ranks = self.context.mesh.size(transfer.mesh_dim)
+        return transfer.calls * collective_traffic(transfer.kind.value, transfer.bytes, ranks)[1]
+
+    def call(self, transfer: Transfer) -> float:
+        return self.op_costs.collective(transfer.kind.value, transfer.bytes, transfer.mesh_dim)
+
+    def work(self, programs: list[list[Instruction]]) -> Work:
+        """A stage's forward, backward and weight programs."""
+        work, calling = (
+            self.costs.work(Programs(programs[0], programs[1], programs[2], self._known)),
+            _CALLING_OPS * self.problem.cluster.op_overhead_seconds,
+        )
+        return Work._make([*(seconds + calling * bool(each) for seconds, each in zip(work, programs)), *work[3:]])
+
+    def standing(self, rank: int) -> float:
+        """What a rank holds through the step beside its weights: the call's tensors, results, and waiting operands."""
+        state, sources = (
+            self.context.state,
+            (named for kind, named in self.graph.sources.items() if kind is not Source.PARAMETER),
+        )
+        total = sum(self.graph.nbytes(value) for named in sources for value in named.values())
+        for each in self.lowered.instructions:
+            if not isinstance(each, Keep | AccumulateMatmul) or each.place.section not in LOOP:
+                continue
+            size = sum(map(self.nbytes, each.operands)) * (state.stage_ranks[each.place.stage] == rank)
+            if isinstance(each, Keep):
+                total += size * (state.microbatches if each.how == "list" else 1)
+            else:
+                total += size * (min(together(self.nbytes(each.gradient), size), state.microbatches) - 1)
+        return total
+
+    def copies(self, rank: int) -> int:
+        """The most bytes of parameters that are gathered or cast at once, with the flat buffer of one gather."""
+        lowered, groups = self.lowered, self.lowered.groups.get(rank, [])
+        sizes = [
+            self.size(group.names, group.dtype.itemsize)
+            * bool(group.gathered or group.dtype.itemsize != self.problem.itemsize(group.names[0]))
+            for group in groups
+        ]
+
+        def held(indices: Collection[int]) -> int:
+            packed = (sizes[index] for index in indices if groups[index].gathered and len(groups[index].names) > 1)
+            return sum(sizes[index] for index in indices) + max(packed, default=0)
+
+        if lowered.gathers_in_programs:
+            live, peak = set[int](), 0
+            for instruction in (each for each in lowered.instructions if isinstance(each, Unshard | Reshard)):
+                live ^= {instruction.group}
+                peak = max(peak, held(live))
+            return peak
+        stages: dict[int, list[int]] = defaultdict(list)
+        for index, group in enumerate(groups):
+            stages[group.stage].append(index)
+        largest = sorted(stages.values(), key=held, reverse=True)[
+            : RESIDENT_STAGES if lowered.gathers_by_stage else None
+        ]
+        return held([index for indices in largest for index in indices])
+
+    def size(self, names: Sequence[str], itemsize: int) -> int:
+        values = [self.graph.parameters[name] for name in names]
+        return itemsize * sum(self.elements(self.context.dims(value), self.context.layout(value)) for value in values)
+
+    def footprint(self, rank: int, transfers: Sequence[Transfer]) -> ParameterFootprint:
+        problem, lowered = self.problem, self.lowered
+        elements = {
+            name: self.elements(storage.dims, storage.layout)
+            for name, storage in self.context.state.storage.items()
+            if rank in storage.holders
+        }
+        stored = {name: count * problem.itemsize(name) for name, count in elements.items()}
+        trained = [name for name in elements if name in problem.trainable]
+        buckets = lowered.buckets.get(rank, [])
+        whole = [self.size(bucket.names, bucket.dtype.itemsize) for bucket in buckets if bucket.scattered]
+        kept = sum(b.dtype.itemsize * elements.get(name, 0) for b in buckets if not b.scattered for name in b.names)
+        once = [each for each in transfers if each.op is None]
+        return ParameterFootprint(
+            stored=sum(stored.values()),
+            trained=sum(stored[name] for name in trained),
+            trained_elements=sum(elements[name] for name in trained),
+            tensors=len(trained),
+            largest=max((stored[name] for name in trained), default=0),
+            copies=self.copies(rank),
+            gradients=sum(whole) + kept,
+            bucket=max(whole, default=0),
+            gather_seconds=sum(t.calls * self.call(t) for t in once if t.kind == "all_gather"),
+            reduce_seconds=sum(t.calls * self.call(t) for t in once if t.phase == "gradients"),
+        )

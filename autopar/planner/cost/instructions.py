@@ -1,0 +1,175 @@
+"""The time and the peak memory of a list of instructions. The search and the finalists are both priced here.
+
+costs = InstructionCosts(graph, flops, prices, axis_sizes=(8, 4), microbatches=4)
+costs.work(Programs(forward, backward, weight, {})).activations
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from autopar.ir.context import DistributedContext
+from autopar.ir.graph import Graph
+from autopar.ir.instructions import Accumulate, AccumulateRows, Aliasing, Instruction, Nested, Restore, Send, Stash
+from autopar.ir.layout import Dims, Layout, factors_of
+from autopar.ir.program import Local
+from autopar.planner.cost.cluster import Cluster
+from autopar.planner.cost.ops import OpCostModel, accumulated, flops
+from autopar.planner.cost.step import Work
+
+aten = torch.ops.aten
+_LOOK_UPS = frozenset({aten.embedding.default, aten.gather.default, aten.index.Tensor, aten.index_select.default})
+
+
+class Programs:
+    """A stage's or a block's instructions, analysed once for any mesh: which cost the same, and how long tensors live.
+
+    `known` holds one of each kind of instruction and tensor seen so far; a repeated one is then priced only once.
+    """
+
+    def __init__(
+        self,
+        forward: list[Instruction],
+        backward: list[Instruction],
+        weight: list[Instruction],
+        known: dict[Hashable, Any],
+    ):
+        def alike(local: Local) -> Local:
+            return known.setdefault((local.dims, local.layout, local.dtype), local)
+
+        distinct, tensors, order = dict[Instruction, int](), dict[Local, int](), []
+        owners: dict[Local | str, list[int]] = {}  # of each tensor or stash, the lifetime of the memory that it uses
+        lifetimes: list[list[int]] = []
+        for index, each in enumerate([*forward, *backward, *weight]):
+            for operand in each.operands:
+                if operand in owners:
+                    owners[operand][1] = 2 * index + 2
+            if each.aliasing is Aliasing.FRESH:
+                for result in each.results:
+                    owners[result] = [2 * index + 1, 2 * index + 2, tensors.setdefault(alike(result), len(tensors))]
+                    lifetimes.append(owners[result])
+                work = each.arithmetic and each.op and (each.op.signature, each.arithmetic)
+                touched = *each.operands, *each.results, *([each.gradient] if isinstance(each, Accumulate) else ())
+                key = type(each), getattr(each, "kernel", getattr(each, "mesh_dim", None)), work, *map(alike, touched)
+                order.append(
+                    distinct.setdefault(
+                        each if isinstance(each, Nested) else known.setdefault(key, each), len(distinct)
+                    )
+                )
+                continue
+            order.append(-1)  # it is free
+            if (source := each.key if isinstance(each, Restore) else next(iter(each.operands), "")) in owners:
+                owners.update(dict.fromkeys([each.key] if isinstance(each, Stash) else each.results, owners[source]))
+        self.distinct, self.tensors, self.order = list(distinct), list(tensors), np.array(order, int)
+        self.lifetimes, self.bounds = (
+            np.array(lifetimes, int).reshape(-1, 3).T,
+            (len(forward), len(forward) + len(backward)),
+        )
+        self.sent = [local for each in forward if isinstance(each, Send) for local in each.tensors]
+
+
+class InstructionCosts:
+    """For the rank with the largest shards. `flops` are the whole ops', and `axis_sizes` go with the layouts."""
+
+    def __init__(
+        self, graph: Graph, flops: Sequence[float], op_costs: OpCostModel, axis_sizes: Sequence[int], microbatches: int
+    ):
+        self.graph, self.flops, self.op_costs, self.sizes, self.microbatches = (
+            graph,
+            flops,
+            op_costs,
+            axis_sizes,
+            microbatches,
+        )
+        self._elements: dict[tuple[Dims, Layout], int] = {}
+        self._bytes: dict[Local, int] = {}
+        self._priced: dict[Instruction, tuple[float, float, int]] = {}
+
+    def elements(self, dims: Dims, layout: Layout) -> int:
+        if (found := self._elements.get((dims, layout))) is None:
+            found = 1
+            for index, (_, factor) in enumerate(factors_of(dims)):
+                parts = math.prod([size for size, placement in zip(self.sizes, layout) if placement == index])
+                found *= -(-self.graph.hint(factor.units) // parts) * self.graph.hint(sum(factor.widths))
+            self._elements[dims, layout] = found
+        return found
+
+    def nbytes(self, local: Local) -> int:
+        if (found := self._bytes.get(local)) is None:
+            found = self._bytes[local] = (
+                self.elements(local.dims, local.layout) * local.dtype.itemsize if local.dtype else 0
+            )
+        return found
+
+    def seconds(self, instructions: Sequence[Instruction]) -> float:
+        return sum([computing + waiting for computing, waiting, _ in map(self._price, instructions)])
+
+    def work(self, programs: Programs) -> Work:
+        """One micro-batch through these programs."""
+        computing, waiting, staging = np.array([*map(self._price, programs.distinct), (0.0, 0.0, 0)]).T
+        sizes = np.array([*map(self.nbytes, programs.tensors)])
+        starts, stops, tensors = programs.lifetimes
+        changes = np.bincount(np.r_[starts, stops], np.r_[sizes[tensors], -sizes[tensors]], 2 * len(programs.order) + 1)
+        levels = changes.cumsum().astype(float)  # before the first instruction, and then during and after each
+        levels[1::2] += staging[programs.order]
+        first, second = programs.bounds
+        seconds = (computing + waiting)[programs.order]
+        phases = seconds[:first].sum(), seconds[first:second].sum(), seconds[second:].sum()
+        memory = levels[2 * first], levels[2 * second], levels.max() - levels[2 * first]
+        return Work._make(
+            map(float, (*phases, waiting[programs.order].sum(), *memory, sum(map(self.nbytes, programs.sent))))
+        )
+
+    def _price(self, instruction: Instruction) -> tuple[float, float, int]:
+        """The seconds in computing and in collectives, and the bytes of staging."""
+        if (found := self._priced.get(instruction)) is None:
+            found = self._priced[instruction] = self._measure(instruction)
+        return found
+
+    def _measure(self, instruction: Instruction) -> tuple[float, float, int]:
+        if isinstance(instruction, Nested):
+            op_costs = list(map(self._price, instruction.body))
+            return sum(each[0] for each in op_costs), sum(each[1] for each in op_costs), 0
+        if (usage := instruction.usage(self.nbytes)) is None:
+            return 0.0, 0.0, 0
+        if usage.collective:
+            kind, mesh_dim, size = usage.collective
+            return (
+                0.0,
+                self.op_costs.collective(kind, size, mesh_dim) * (self.op_costs.mesh.size(mesh_dim) > 1),
+                usage.staging,
+            )
+        (read, written, _, _), kernel, op = usage, getattr(instruction, "kernel", None), instruction.op
+        if kernel in _LOOK_UPS:
+            read = written
+        elif isinstance(instruction, AccumulateRows):
+            written /= self.microbatches
+        elif isinstance(instruction, Accumulate):
+            written = accumulated(written, read, self.microbatches)
+        tensors = [*instruction.operands, *instruction.results]
+        if operations := instruction.arithmetic * self.flops[op.index] if op else 0.0:
+            operations *= self._share(tensors)
+        dtype = tensors[0 if operations else -1].dtype if tensors else None
+        return self.op_costs.kernel(kernel, dtype, operations, read + written, written), 0.0, 0
+
+    def _share(self, tensors: Sequence[Local]) -> float:
+        """The part of an op's arithmetic that falls to a rank."""
+        parts: dict[tuple[Local, int], int] = defaultdict(lambda: 1)
+        for axis, size in enumerate(self.sizes):
+            if local := next((local for local in tensors if local.layout[axis] >= 0), None):
+                parts[local, local.layout[axis]] *= size
+        units = ((self.graph.hint(factors_of(x.dims)[i][1].units), count) for (x, i), count in parts.items())
+        return math.prod(-(-total // count) / max(total, 1) for total, count in units)
+
+
+def instruction_costs(context: DistributedContext, cluster: Cluster) -> InstructionCosts:
+    """For the programs of a completed context."""
+    operations = [flops(context.graph, op, rule) for op, rule in zip(context.graph.ops, context.rules)]
+    sizes = [axis.size for axis in context.axes]
+    return InstructionCosts(
+        context.graph, operations, OpCostModel(cluster, context.mesh), sizes, context.state.microbatches
+    )

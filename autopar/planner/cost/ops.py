@@ -1,0 +1,85 @@
+"""The seconds of one op or one collective, on one rank.
+
+op          overhead + operations / rate + bytes touched / bandwidth
+collective  latencies + bytes sent / link bandwidth + the ops that launch it
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from autopar.ir.graph import Graph, Op
+from autopar.ir.mesh import Mesh
+from autopar.ops.attention import attention, attention_backward
+from autopar.passes.lowered import HELD_SHARE, THIN_SHARE
+from autopar.planner.cost.cluster import Cluster
+from autopar.rules.rule import Rule
+
+aten = torch.ops.aten
+_ATTENTION = (attention, attention_backward)
+_TRANSCENDENTAL = frozenset(
+    getattr(aten, name).default
+    for name in "exp log tanh sigmoid erf silu silu_backward gelu gelu_backward softplus _softmax _log_softmax".split()  # noqa: SIM905
+)
+_CAUSAL_BLOCK = 256  # a causal kernel skips whole blocks of keys only
+_LAUNCHING_OPS = 8  # to allocate, cut into blocks, launch and wait
+
+
+def flops(graph: Graph, op: Op, rule: Rule | None) -> float:
+    """The whole op's arithmetic in matrix products. Any other op is bound by the bytes that it moves."""
+    total = float(graph.hint(rule.flops)) if rule else 0.0
+    if op.target in _ATTENTION and op.arguments["causal"]:
+        total *= 1 + min(1.0, _CAUSAL_BLOCK / max(graph.hint(op.arguments["key"].shape[2]), 1))
+    return total
+
+
+def together(size: float, operands: float) -> int:
+    """How many micro-batches' operands wait to be multiplied into a gradient of `size` bytes at once. Thin ones do."""
+    return int(HELD_SHARE * size / operands) + 1 if 0 < operands <= THIN_SHARE * size else 1
+
+
+def accumulated(size: float, operands: float, microbatches: int) -> float:
+    """The bytes of a gradient that one micro-batch's product touches."""
+    return size * (2 * -(-microbatches // together(size, operands)) - 1) / microbatches
+
+
+class OpCostModel:
+    def __init__(self, cluster: Cluster, mesh: Mesh) -> None:
+        self.cluster, self.mesh = cluster, mesh
+        hosts = np.reshape(mesh.process_ids, mesh.shape) // cluster.devices_per_host
+        # Along each dimension, over how many hosts the most scattered group lies.
+        self._hosts = {
+            name: int((np.diff(np.sort(hosts, dim), axis=dim) != 0).sum(dim).max()) + 1
+            for dim, name in enumerate(mesh.dim_names)
+        }
+
+    def traffic(self, size: float) -> float:
+        """The seconds in which one op reads and writes `size` bytes."""
+        cluster = self.cluster
+        cached = min(size, cluster.cache_bytes) if cluster.cache_bandwidth else 0
+        return (cached and cached / (cluster.cache_bandwidth or 1)) + (size - cached) / cluster.memory_bandwidth
+
+    def kernel(self, kernel: Any, dtype: Any, operations: float, size: float, written: float) -> float:
+        """A kernel that does `operations` in matmuls, touches `size` bytes, and of those writes `written`."""
+        cluster = self.cluster
+        if operations:
+            efficiency = cluster.attention_efficiency if kernel in _ATTENTION else 1.0
+            seconds = operations / (cluster.compute_rate(dtype) * efficiency)
+            seconds += size / (cluster.matmul_bandwidth or cluster.memory_bandwidth)
+            return cluster.op_overhead_seconds + cluster.matmul_overhead_seconds + seconds
+        seconds = self.traffic(size)
+        if cluster.transcendental_rate and kernel in _TRANSCENDENTAL:
+            seconds = max(seconds, written / dtype.itemsize / cluster.transcendental_rate)
+        return cluster.op_overhead_seconds + seconds
+
+    def collective(self, kind: str, size: float, mesh_dim: str) -> float:
+        """One call, whose largest buffer on a rank has `size` bytes."""
+        cluster, ranks, hosts = self.cluster, self.mesh.size(mesh_dim), self._hosts.get(mesh_dim, 1)
+        if kind == "send":
+            return cluster.collective_seconds(kind, size, ranks, hosts > 1)
+        seconds = cluster.collective_seconds(kind, size, ranks, False) if hosts < ranks else 0.0
+        if hosts > 1:
+            # A host's members share the traffic that leaves it, each through its own port.
+            seconds = max(seconds, cluster.collective_seconds(kind, size / (ranks // hosts), ranks, True))
+        return seconds + _LAUNCHING_OPS * cluster.op_overhead_seconds

@@ -1,0 +1,337 @@
+"""The cost of one layout under each choice of micro-batches, schedule, ZeRO, stage cut and recomputation.
+
+All of it is sums over segments' summaries, so a candidate costs far less than lowering it would.
+"""
+
+import math
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from autopar import schedules
+from autopar.completion.storage import zero_axes
+from autopar.errors import PlanError
+from autopar.ir.mesh import PIPELINE
+from autopar.passes.lowered import GATHERS_IN_FLIGHT, batched
+from autopar.planner.cost.ops import OpCostModel
+from autopar.planner.cost.step import ParameterFootprint, StepCostModel, Work, by_rank, combined
+from autopar.planner.problem import stage_ranks, table
+from autopar.planner.search.cuts import Cut, cheapest_cut, spans
+from autopar.planner.search.folding import Decision
+from autopar.planner.search.segments import SegmentWeights, Summary
+from autopar.planner.search.sizes import Sizes
+from autopar.planner.search.space import MeshCandidate, SearchSpace, Staging
+from autopar.planner.search.tables import FanoutNode, JointChoice
+from autopar.planner.strategy import Strategy
+from autopar.schedules import Costs, Schedule
+from autopar.schedules.lowering import RESIDENT_STAGES, gather_counts
+
+_ACTIVATIONS, _WORKING, _MESSAGE = map(Work._fields.index, ("activations", "working", "message"))
+_OVERFLOW = 20  # how much slower a stage is taken to be for each share of the limit by which it does not fit
+
+
+class PipelineConfig(NamedTuple):
+    microbatches: int
+    schedule: str | Schedule
+    chunks: int
+    zero: int
+
+
+@dataclass(frozen=True)
+class Candidate:
+    pipelines: "PipelineSearch" = field(repr=False)
+    config: PipelineConfig
+    cut: Cut
+    recomputed: tuple[int, ...]  # segments
+    seconds: float
+    peak: float
+    fits: bool
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """Of those that fit the fastest comes first, and of the others the smallest."""
+        return not self.fits, self.seconds if self.fits else self.peak
+
+    @property
+    def strategy(self) -> Strategy:
+        pipelines, given = self.pipelines, self.pipelines.search_space.problem.strategy
+        segments = pipelines.staging(self.config).segments
+        names = tuple(dict.fromkeys(segments[index].block for index in self.recomputed))
+        recompute = (names or False) if given.recompute is None else given.recompute
+        return pipelines.strategy(self.config).model_copy(update={"recompute": recompute})
+
+
+class PipelineSearch:
+    """One layout on one venue."""
+
+    def __init__(
+        self,
+        search_space: SearchSpace,
+        mesh_candidate: MeshCandidate,
+        op_costs: OpCostModel,
+        layout: Mapping[Decision | FanoutNode, JointChoice],
+        name: str,
+    ):
+        self.search_space, self.mesh_candidate, self.op_costs, self.layout, self.name = (
+            search_space,
+            mesh_candidate,
+            op_costs,
+            layout,
+            name,
+        )
+        self.mesh, self.ranks = mesh_candidate.context.mesh, mesh_candidate.context.mesh.size(PIPELINE)
+        self.axes = [mesh_candidate.context.axes[axis] for axis in mesh_candidate.model_axes]
+        mesh_candidate.context.state.batch_axes = frozenset(mesh_candidate.batch_axes)
+        self._batch = [mesh_candidate.context.axes[axis] for axis in mesh_candidate.batch_axes]
+        self._zero = [mesh_candidate.context.axes[axis] for axis in zero_axes(mesh_candidate.context)]
+        # The loss is summed over the batch, and handed to every stage.
+        self._closing = sum(op_costs.collective("all_reduce", 0, axis.name) for axis in self._batch)
+        self._closing += op_costs.collective("broadcast", 0, PIPELINE) if self.ranks > 1 else 0.0
+        self._summaries: dict[tuple[int, int], Summary] = {}
+        self._stage_ranks: dict[tuple[str | Schedule, int], tuple[int, ...]] = {}
+        self._even: dict[tuple[int, tuple[int, ...]], Cut] = {}
+
+    def settings(self, microbatches: int) -> list[PipelineConfig]:
+        """Those that can hold, simplest first. ZeRO 1 and 2 run alike, and so does 3 if all chunks stay gathered."""
+        given, found = self.search_space.problem.strategy, []
+        for schedule, chunks in self.search_space.schedules(self.ranks):
+            zeros = [0, 2, 3][: 1 if not self._zero else 3 if self.ranks == 1 or chunks > RESIDENT_STAGES else 2]
+            zeros = zeros[1:] if any(axis.name == "dp_shard" for axis in self._zero) else zeros
+            options = [
+                PipelineConfig(microbatches, schedule, chunks, z)
+                for z in (zeros if given.zero is None else [given.zero])
+            ]
+            try:
+                self.staging(options[0])
+                found += options
+            except PlanError as error:
+                self.search_space.refuse(error)
+        return found
+
+    def strategy(self, config: PipelineConfig) -> Strategy:
+        given = self.search_space.problem.strategy
+        count = given.demanded_microbatches or config.microbatches
+        return given.model_copy(update=config._asdict() | {"microbatches": count})
+
+    def stage_ranks(self, config: PipelineConfig) -> tuple[int, ...]:
+        if (key := config[1:3]) not in self._stage_ranks:
+            self._stage_ranks[key] = stage_ranks(self.strategy(config), self.mesh)
+        return self._stage_ranks[key]
+
+    def staging(self, config: PipelineConfig) -> Staging:
+        return self.search_space.staging(self.mesh, self.stage_ranks(config))
+
+    def summary(self, config: PipelineConfig) -> Summary:
+        search_space, segments = self.search_space, self.staging(config).segments
+        if (key := (config.microbatches, id(segments))) not in self._summaries:
+            parts = self.mesh_candidate.data_ranks, config.microbatches
+            sizes = Sizes(search_space.folded, self.op_costs, self.axes, *parts)
+            self._summaries[key] = Summary(search_space.problem, sizes, self.layout, segments, self.ranks > 1)
+        return self._summaries[key]
+
+    def bound(self, config: PipelineConfig) -> float:
+        """No step is shorter than its work shared evenly, after the first micro-batch has reached the last rank."""
+        plain = self.summary(config).plain
+        filling = plain[:, 0].sum() * (self.ranks - 1) / len(self.stage_ranks(config))
+        return max(config.microbatches * plain[:, :3].sum() / self.ranks + filling, plain[:, :2].sum())
+
+    def even_cut(self, config: PipelineConfig) -> Cut:
+        if (key := (config.microbatches, self.stage_ranks(config))) not in self._even:
+            seconds = self.summary(config).plain[:, :3].sum(1)
+            loads = spans(seconds / (seconds.sum() or 1))
+            self._even[key] = self._cut(config, lambda stage: loads)
+        return self._even[key]
+
+    def _cut(self, config: PipelineConfig, loads: Callable[[int], np.ndarray]) -> Cut:
+        stages, limits = len(self.stage_ranks(config)), self.staging(config).limits
+        if stages == 1:
+            return 0, len(limits)
+        # Where pins leave no cut in order, the Completer still honours them op by op.
+        found = cheapest_cut(loads, limits, stages) or cheapest_cut(loads, [(0, stages)] * len(limits), stages)
+        assert found is not None
+        return found
+
+    def roomy_cut(self, config: PipelineConfig, limit: float) -> Cut:
+        """Balances the time with that of the recomputation which each stage's memory would force."""
+        summary, ranks = self.summary(config), self.stage_ranks(config)
+        whole = self._footprint(SegmentWeights.total(summary.weights), config)
+        resident = sum(self._step_costs(config).resident(whole)) / (summary.weights[:, 0].sum() or 1)
+        seconds, saving = summary.plain[:, :3].sum(1), self._savings(summary)
+        extra = (summary.recomputed[:, :3].sum(1) - seconds)[saving > 0].sum() / (saving.sum() or 1)
+        time, fixed, saved = spans(seconds), spans(summary.weights[:, 0]) * resident, spans(saving)
+        held, flights = spans(summary.plain[:, _ACTIVATIONS]), self._profile(config)[1]
+        room, total = limit - summary.recomputed[:, _WORKING].max(), seconds.sum() or 1
+
+        def loads(stage: int) -> np.ndarray:
+            chunks = ranks.count(ranks[stage])
+            flight = flights[ranks[stage]] / chunks
+            excess = np.maximum(fixed + held * flight - max(room, 0) / chunks, 0)
+            freed = np.minimum(excess / flight, saved)
+            beyond = (excess - freed * flight) * chunks / max(limit, fixed.max() / self.ranks, 1)
+            return (time + freed * extra) / total + _OVERFLOW * beyond / len(ranks)
+
+        return self._cut(config, loads)
+
+    def arrange(self, config: PipelineConfig, limit: float) -> Candidate:
+        candidate = self.evaluate(config, self.even_cut(config), limit)
+        if self.ranks > 1 and (candidate.recomputed or not candidate.fits):
+            other = self.evaluate(config, self.roomy_cut(config, limit), limit)
+            return min(candidate, other, key=lambda each: each.rank)
+        return candidate
+
+    def evaluate(self, config: PipelineConfig, cut: Cut, limit: float, play: bool = False) -> Candidate:
+        """Recomputes as few segments as fit `limit`. With `play` the table is simulated, and otherwise scaled."""
+        summary, step_costs, ranks = self.summary(config), self._step_costs(config), self.stage_ranks(config)
+        owners, (idle, flights) = np.repeat(ranks, np.diff(cut)), self._profile(config)
+        rows, held, recomputed = summary.plain.copy(), [], list[int]()
+        buffers = by_rank(
+            [work._replace(working=0.0) for work in _stage_works(rows.tolist(), cut)], ranks, step_costs.microbatches
+        )
+        for rank in range(self.ranks):
+            own = np.flatnonzero(owners == rank)
+            held.append(self._footprint(SegmentWeights.total(summary.weights[own]), config))
+            if len(own) and self.search_space.problem.strategy.recompute is None:
+                free = limit - sum(step_costs.resident(held[-1])) - buffers[rank].working
+                recomputed += self._to_recompute(summary, own, flights[rank] / ranks.count(rank), free)
+        rows[recomputed] = summary.recomputed[recomputed]
+        works = _stage_works(rows.tolist(), cut)
+        totals = by_rank(works, ranks, step_costs.microbatches)
+        room = [limit - sum(step_costs.resident(footprint)) - work.working for footprint, work in zip(held, totals)]
+        costs = step_costs.costs(works, ranks, room)
+        if play and len(ranks) > 1:
+            timeline = schedules.simulate(table(self.strategy(config), self.mesh, config.microbatches, costs), costs)
+            seconds, peaks = timeline.seconds, list(timeline.peak_bytes)
+        else:
+            seconds = _scaled_seconds(costs, ranks, config.microbatches, idle)
+            peaks = [work.activations * flights[rank] / ranks.count(rank) for rank, work in enumerate(totals)]
+        seconds += max(step_costs.exposed(each, work) + step_costs.update(each) for each, work in zip(held, totals))
+        seconds += self._closing
+        peak = max(sum(step_costs.memory(each, saved, work.working)) for each, saved, work in zip(held, peaks, totals))
+        return Candidate(self, config, cut, tuple(sorted(recomputed)), seconds, peak, peak <= limit)
+
+    def _savings(self, summary: Summary) -> np.ndarray:
+        saving = np.maximum(summary.plain[:, _ACTIVATIONS] - summary.recomputed[:, _ACTIVATIONS], 0)
+        return saving * (self.search_space.problem.strategy.recompute is None)
+
+    def _to_recompute(self, summary: Summary, own: np.ndarray, flight: float, room: float) -> list[int]:
+        """The fewest of a rank's segments that make it fit, or else come nearest; the cheapest a byte go first."""
+        plain, again = summary.plain[own], summary.recomputed[own]
+        need = plain[:, _ACTIVATIONS].sum() * flight + plain[:, _WORKING].max()
+        if need <= room:
+            return []
+        saving = self._savings(summary)[own]
+        useful = np.flatnonzero(saving > 0)
+        order = useful[np.argsort((again - plain)[useful, :3].sum(1) / saving[useful], kind="stable")]
+        growth = np.maximum(np.maximum.accumulate(again[order, _WORKING]) - plain[:, _WORKING].max(), 0)
+        needs = np.concatenate([[need], need - np.cumsum(saving[order]) * flight + growth])
+        return own[order[: np.argmax(needs <= max(room, needs.min()))]].tolist()
+
+    def _step_costs(self, config: PipelineConfig) -> StepCostModel:
+        zero, stages = config.zero if self._zero else 0, len(self.stage_ranks(config))
+        return StepCostModel(self.op_costs, self.search_space.problem.strategy, zero, config.microbatches, stages)
+
+    def _profile(self, config: PipelineConfig) -> tuple[float, tuple[float, ...]]:
+        schedule, count = config.schedule, config.microbatches
+        if count == 1 and self.search_space.problem.strategy.demanded_microbatches > 1:
+            return _played(table(self.strategy(config), self.mesh, 1))
+        if isinstance(schedule, Schedule):
+            return _played(schedule)
+        # After two rounds a named schedule repeats itself, unless it holds every micro-batch.
+        short = min(count, 2 * self.ranks + count % self.ranks)
+        idle, flights = _named(schedule, self.ranks, config.chunks, short)
+        return idle, tuple(f * count / short if f == short * config.chunks > 1 else f for f in flights)
+
+    def _footprint(self, weights: SegmentWeights, config: PipelineConfig) -> ParameterFootprint:
+        cutting = self._zero if config.zero else []
+        parts = math.prod(axis.size for axis in cutting)
+
+        def run(total: float) -> float:
+            return max(total / _runs(int(total), int(weights.tensors)), weights.largest * total / (weights.stored or 1))
+
+        def calls(total: float, kind: str, others: str) -> float:
+            count = _runs(int(total), int(weights.tensors)) if total else 0
+            seconds, size = 0.0, total / max(count, 1)
+            for axis in cutting:
+                seconds, size = seconds + self.op_costs.collective(kind, size, axis.name), size / axis.size
+            rest = (axis for axis in self._batch if others and axis not in cutting)
+            return count * (seconds + sum(self.op_costs.collective(others, size, axis.name) for axis in rest))
+
+        copies, gathers, step_costs = weights.used if cutting else weights.cast, 1.0, self._step_costs(config)
+        group = run(copies)
+        if step_costs.layerwise:
+            copies, gathers = min(copies, GATHERS_IN_FLIGHT * group), 2 * config.microbatches
+        elif step_costs.regathers and (chunks := len(self.stage_ranks(config)) / self.ranks) > RESIDENT_STAGES:
+            copies *= RESIDENT_STAGES / chunks
+            gathers = _gathers(config.schedule, self.ranks, config.chunks, config.microbatches)
+        copies += min(group, copies / GATHERS_IN_FLIGHT) if cutting else 0
+        shared = weights.shared and self.op_costs.collective("send", weights.shared / parts, PIPELINE)
+        reducing = calls(weights.gradients - weights.thin, "reduce_scatter", "all_reduce")
+        size = weights.thin_operands / max(weights.thin_gathers, 1)
+        for axis in self._batch if weights.thin else ():
+            size *= axis.size
+            reducing += (
+                config.microbatches * weights.thin_gathers * self.op_costs.collective("all_gather", size, axis.name)
+            )
+        if not cutting or len(self._batch) > 1:
+            reducing += config.microbatches * weights.thin_seconds * (self.mesh_candidate.data_ranks - 1)
+        return ParameterFootprint(
+            stored=weights.stored / parts,
+            trained=weights.trained / parts,
+            trained_elements=weights.trained_elements / parts,
+            tensors=weights.tensors,
+            largest=weights.largest / parts,
+            copies=copies,
+            gradients=weights.gradients - weights.thin * (1 - 1 / parts),
+            bucket=run(weights.gradients - weights.thin),
+            gather_seconds=gathers * calls(weights.used, "all_gather", ""),
+            reduce_seconds=reducing + weights.reduce_seconds + shared,
+        )
+
+
+def _stage_works(rows: list[list[float]], cut: Cut) -> list[Work]:
+    works = [combined(rows[start:stop]) for start, stop in pairwise(cut)]  # type: ignore[arg-type]
+    if len(works) == 1:
+        return works
+    # No stage waits for the first one's backward, and each of the others keeps what it has received.
+    first = works[0]._replace(input_gradient=0.0, weight_gradient=works[0].seconds - works[0].forward)
+    later = (
+        work._replace(activations=work.activations + before.message, deferred=work.deferred + before.message)
+        for before, work in pairwise(works)
+    )
+    return [first._replace(deferred=first.activations + first.message), *later]
+
+
+def _scaled_seconds(costs: Costs, ranks: tuple[int, ...], microbatches: int, idle: float) -> float:
+    seconds = np.array([costs.forward, costs.input_gradient, costs.weight_gradient]).sum(0)
+    return microbatches * np.bincount(ranks, seconds).max() + idle * (seconds.mean() + 2 * costs.transfer)
+
+
+@lru_cache(maxsize=1024)
+def _runs(total: int, tensors: int) -> int:
+    """Into how many buckets or groups the passes would put that many equal tensors."""
+    return len(batched(dict.fromkeys(map(str, range(tensors)), total // max(tensors, 1)), total)) or 1
+
+
+@lru_cache(maxsize=1024)
+def _named(name: str, ranks: int, chunks: int, microbatches: int) -> tuple[float, tuple[float, ...]]:
+    return _played(schedules.build(name, ranks, chunks, microbatches))
+
+
+@lru_cache(maxsize=1024)
+def _gathers(schedule: str | Schedule, ranks: int, chunks: int, microbatches: int) -> float:
+    """How often ZeRO-3 gathers a stage, on average. A named schedule's count is scaled up from a few rounds."""
+    if isinstance(schedule, Schedule):
+        return statistics.mean(gather_counts(schedule))
+    short = min(microbatches, 4 * ranks)
+    return statistics.mean(gather_counts(schedules.build(schedule, ranks, chunks, short))) * microbatches / short
+
+
+def _played(schedule: Schedule) -> tuple[float, tuple[float, ...]]:
+    """With equal stages: a rank's idle time, and each rank's peak, in one stage's time and activations."""
+    timeline = schedules.simulate(schedule, Costs.uniform(schedule.stages))
+    return timeline.seconds * timeline.bubble / 3, timeline.peak_bytes

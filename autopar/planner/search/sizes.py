@@ -1,0 +1,52 @@
+"""One rank's bytes and seconds for single values and ops, on one mesh."""
+
+from collections.abc import Sequence
+
+from autopar.ir.graph import Op, Value
+from autopar.ir.layout import REPLICATED, Axis
+from autopar.planner.cost.instructions import InstructionCosts
+from autopar.planner.cost.ops import OpCostModel
+from autopar.planner.search.blocks import Choices, layouts_of, local, options
+from autopar.planner.search.folding import FoldedGraph
+
+
+class Sizes:
+    """`axes` are those that the search decides. The others, and the micro-batches, shard the batch."""
+
+    def __init__(
+        self, folded: FoldedGraph, op_costs: OpCostModel, axes: Sequence[Axis], data_ranks: int, microbatches: int = 1
+    ):
+        self.folded, self.op_costs, self.axes, self.batch_parts = (
+            folded,
+            op_costs,
+            tuple(axes),
+            data_ranks * microbatches,
+        )
+        sizes = [*(axis.size for axis in axes), self.batch_parts]
+        self.costs = InstructionCosts(folded.graph, folded.flops, op_costs, sizes, microbatches)
+
+    def units(self, value: Value) -> list[int]:
+        return [self.folded.graph.hint(factor.units) for _, factor in self.folded.context.factoring.factors(value)]
+
+    def nbytes(self, value: Value, layout: tuple[int, ...] = ()) -> float:
+        layout = self.folded.with_batch(value, layout[: len(self.axes)] or (REPLICATED,) * len(self.axes))
+        return self.costs.elements(self.folded.context.dims(value), layout) * (
+            value.dtype.itemsize if value.dtype else 0
+        )
+
+    def seconds(self, op: Op, choices: Choices) -> float:
+        """Of the op's cheapest algorithm."""
+        folded = self.folded
+        if op in folded.views:
+            return 0.0
+        if (key := (op, choices, *[axis.name for axis in self.axes])) not in folded.lowered:
+            layouts = layouts_of(folded, op, choices)
+            operands = [local(folded, value, layout) for value, layout in zip(op.operands, layouts)]
+            folded.lowered[key] = [each.instructions for each in options(folded, self.axes, op, layouts, operands, {})]
+        return min(map(self.costs.seconds, folded.lowered[key]))
+
+    def with_backward(self, op: Op, choices: Choices) -> float:
+        others = (*self.folded.helpers[op], *self.folded.backward[op])
+        return self.seconds(op, choices) + sum(
+            self.seconds(each, self.folded.mirror(op, choices, each)) for each in others
+        )

@@ -1,0 +1,79 @@
+"""Matrix products. Cutting the contracted label leaves a partial sum, to which a bias is added once."""
+
+import torch
+
+from autopar.ir.graph import Op
+from autopar.ir.program import Call
+from autopar.rules.registry import rule
+from autopar.rules.rule import Rule, Site, describe
+
+aten = torch.ops.aten
+
+_PRODUCTS = {
+    aten.mm: "m k, k n -> m n",
+    aten.bmm: "b m k, b k n -> b m n",
+    aten.mv: "m k, k -> m",
+    aten.dot: "k, k ->",
+    aten.vdot: "k, k ->",
+}
+_WITH_BIAS = {aten.addmm: aten.mm, aten.baddbmm: aten.bmm, aten.addmv: aten.mv}
+_ALIGNMENT = 16  # bytes, of the rows that a grouped product's kernel reads
+
+
+@rule(*_PRODUCTS)
+def _product(op: Op) -> Rule:
+    return describe(op, _PRODUCTS[op.target.overloadpacket], linear=[[0], [1]], contraction=True)
+
+
+@rule(*_WITH_BIAS)
+def _product_with_bias(op: Op) -> Rule:
+    labels = _PRODUCTS[_WITH_BIAS[op.target.overloadpacket]]
+    result = labels.split("->")[1].split()
+    bias = " ".join(result[len(result) - op.operands[0].ndim :])
+    return describe(op, f"{bias}, {labels}", addends=[0], linear=[[0, 1], [0, 2]], contraction=True)
+
+
+def _aligned(x: torch.Tensor) -> torch.Tensor:
+    """`x` with rows or columns that start where the kernel needs them to, which an uneven cut can upset."""
+    step = _ALIGNMENT // x.itemsize
+    if x.stride(-2) == 1 != x.stride(-1):
+        return _aligned(x.mT).mT
+    strides = x.stride()[:-1]
+    if x.stride(-1) == 1 and all(stride and stride % step == 0 for stride in (*strides, x.storage_offset() + step)):
+        return x
+    return x.new_empty(*x.shape[:-1], -(-x.shape[-1] // step) * step)[..., : x.shape[-1]].copy_(x)
+
+
+def grouped_matmul(left: torch.Tensor, right: torch.Tensor, *options: object) -> torch.Tensor:
+    return aten._grouped_mm.default(_aligned(left), _aligned(right), *options)
+
+
+# By the operands' numbers of dimensions. The dimension that the offsets divide into groups stays whole.
+_GROUPED = {
+    (2, 3): ("m k, g k n, g -> m n", "m g"),
+    (3, 2): ("g m k, k n, g -> m n", "n g"),
+    (2, 2): ("m k, k n, g -> g m n", "k g"),
+    (3, 3): ("g m k, g k n -> g m n", ""),
+}
+
+
+@rule(aten._grouped_mm)
+def _grouped(op: Op) -> Rule:
+    left, right = op.operands[:2]
+    labels, whole = _GROUPED[left.ndim, right.ndim]
+    flops = 2 * left.shape[-2] * left.shape[-1] * right.shape[-1] * (1 if whole else left.shape[0])
+
+    def local(site: Site) -> Call:
+        return Call(grouped_matmul, tuple(site.arguments.values()))
+
+    return describe(op, labels, whole=whole, linear=[[0], [1]], local=local, flops=flops)
+
+
+@rule("transformers::grouped_mm_fallback", "transformers::grouped_mm_fallback_backward")
+def _grouped_in_a_loop(op: Op) -> Rule:
+    """What that library runs for the types that torch's grouped product cannot be traced in."""
+    labels, whole = _GROUPED[2, 3]
+    if len(op.results) == 2:
+        labels = "m k, g k n, g, m n -> m k, g k n"
+    flops = 2 * len(op.results) * op.operands[0].numel * op.operands[1].shape[-1]
+    return describe(op, labels, whole=whole, flops=flops)

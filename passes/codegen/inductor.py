@@ -1,0 +1,139 @@
+"""The Inductor back end: each run of fusable ops becomes one compiled kernel call.
+
+Products, attention and collectives stay outside, in their order: ranks must agree on the order of collectives, and
+Inductor would call the same libraries for the rest. Runs with equal code, as in repeated layers, are compiled once.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from autopar.ir.instructions import Compute
+from autopar.passes.codegen.in_place import op_name
+from autopar.rules.random import hashed_bits
+from autopar.torch_private import inductor_compile
+
+_STATIC_SHAPES = 2  # that a run is compiled for, before it is compiled once more for any
+_VIEWS = {"reshape", "permute", "expand", "slice", "select", "split_with_sizes", "unbind", "alias"}
+_FUSABLE = _VIEWS | {"sum", "mean", "amax", "amin", "cat", "stack", "slice_backward", "select_backward", "full"}
+_FUSABLE |= {"_to_copy", "native_layer_norm", "native_layer_norm_backward", "constant_pad_nd", "masked_fill"}
+_FUSABLE |= {"_softmax", "_safe_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"}
+
+
+class _Kernel:
+    def __init__(self, module: fx.GraphModule) -> None:
+        self.module, self.variants = module, dict[Any, Callable[..., Any]]()
+        self.dynamic: Callable[..., Any] | None = None
+
+    def function(self, number: int) -> Callable[..., Any]:
+        def kernel(*args: Any) -> Any:
+            # 1, 1.0 and True are equal in Python, and so are 0.0 and -0.0.
+            key = tuple([(x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else repr(x) for x in args])
+            return (self.variants.get(key) or self._compile(key, args))(*args)
+
+        kernel.__name__ = f"kernel_{number}"
+        return kernel
+
+    def _compile(self, key: Any, args: tuple[Any, ...]) -> Callable[..., Any]:
+        if len(self.variants) >= _STATIC_SHAPES:
+            self.dynamic = self.dynamic or torch.compile(self.module, dynamic=True)
+            return self.dynamic
+        numbers = {index: x for index, x in enumerate(args) if not isinstance(x, Tensor)}
+        graph, positions = fx.Graph(), [index for index in range(len(args)) if index not in numbers]
+        inputs = self.module.graph.find_nodes(op="placeholder")
+        given = {node: numbers[i] if i in numbers else graph.placeholder(node.name) for i, node in enumerate(inputs)}
+        graph.output(graph.graph_copy(self.module.graph, given))
+        # Views of one tensor may come in together. Nothing is written, so the kernel need not know.
+        examples = [
+            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+            for x in map(args.__getitem__, positions)
+        ]
+        compiled = inductor_compile(fx.GraphModule({}, graph), examples)
+        self.variants[key] = (lambda *each: compiled(*[each[i] for i in positions])) if numbers else compiled
+        return self.variants[key]
+
+
+_KERNELS: dict[Any, Callable[..., Any]] = {}
+
+
+def _fusable(node: fx.Node) -> bool:
+    instruction, name = node.meta.get("instruction"), op_name(node)
+    if not isinstance(instruction, Compute) or instruction.rule is None:
+        return False
+    plain = all(x.dtype and not x.dtype.is_complex for x in (*instruction.operands, *instruction.results))
+    pointwise = bool(name) and torch.Tag.pointwise in instruction.target.tags
+    return plain and (pointwise or name in _FUSABLE or node.target is hashed_bits) and not _undoes_rounding(node)
+
+
+def _undoes_rounding(node: fx.Node) -> bool:
+    """As in `x.bfloat16().float()`. Within a kernel Inductor would leave out both casts, and so the rounding."""
+    source: Any = node.args[0] if op_name(node) == "_to_copy" else None
+    while isinstance(source, fx.Node) and _is_view(source):
+        source = source.args[0]
+    if not isinstance(source, fx.Node) or op_name(source) != "_to_copy":
+        return False
+    return source.kwargs.get("dtype") in (torch.bfloat16, torch.float16)
+
+
+def inductor(source: fx.Graph) -> fx.Graph:
+    """An op that does not need the open run goes before it; one that does closes it."""
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    run: dict[fx.Node, None] = {}
+    for node in source.nodes:
+        joins = not run.keys().isdisjoint(node.all_input_nodes)
+        if (_fusable(node) and (joins or not _is_view(node))) or (node.target is operator.getitem and joins):
+            run[node] = None
+            continue
+        if joins or node.op == "output":
+            _close(list(run), graph, copies)
+            run = {}
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    return graph
+
+
+def _is_view(node: fx.Node) -> bool:
+    """Also an element of a split; that of any other op with several results belongs with its op."""
+    return _is_view(node.args[0]) if node.target is operator.getitem else op_name(node) in _VIEWS  # type: ignore[arg-type]
+
+
+def _close(run: list[fx.Node], graph: fx.Graph, copies: dict[fx.Node, fx.Node]) -> None:
+    """Views that are used outside are made there, where they cost a call and no kernel."""
+    inside: set[fx.Node] = set()
+    outside: set[fx.Node] = set()
+    members = set(run)
+    for node in reversed(run):
+        if not _is_view(node) or not inside.isdisjoint(node.users):
+            inside.add(node)
+        if any(user not in members or (user in outside and _is_view(user)) for user in node.users):
+            outside.add(node)
+    if sum(not _is_view(node) and node.target is not operator.getitem for node in run) < 2:
+        outside = members
+    else:
+        results = [node for node in run if node in outside and not _is_view(node)]
+        _call_kernel([node for node in run if node in inside], results, graph, copies)
+    for node in run:
+        if node in outside and node not in copies:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+
+
+def _call_kernel(nodes: list[fx.Node], results: list[fx.Node], graph: fx.Graph, copies: dict[fx.Node, fx.Node]) -> None:
+    body, inner = fx.Graph(), dict[fx.Node, fx.Node]()
+    members = set(nodes)
+    inputs = list({each: None for node in nodes for each in node.all_input_nodes if each not in members})
+    for node in inputs:
+        inner[node] = body.placeholder(f"x{len(inner)}")
+    for node in nodes:
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), inner.__getitem__)
+        inner[node] = body.create_node("call_function", node.target, args, kwargs, f"x{len(inner)}")
+    body.output([inner[node] for node in results])
+    code = body.python_code("self").src
+    key = (code, tuple((x.dims, x.layout, x.dtype) for node in inputs if (x := node.meta.get("local"))))
+    if key not in _KERNELS:
+        _KERNELS[key] = _Kernel(fx.GraphModule({}, body)).function(len(_KERNELS))
+    call = graph.call_function(_KERNELS[key], tuple(copies[node] for node in inputs))
+    for index, node in enumerate(results):
+        copies[node] = graph.create_node("call_function", operator.getitem, (call, index), name=node.name)
+        copies[node].meta["local"] = node.meta.get("local")
