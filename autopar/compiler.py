@@ -1,9 +1,14 @@
-"""From one way of calling the model to what runs it: the whole chain, one line a phase."""
+"""From one way of calling the model to what runs it. `Compiler.compile` has one line for each phase:
+
+model -capture-> joint graph -rewrites-> -planner, Completer-> DistributedContext -passes-> programs
+"""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -13,6 +18,7 @@ from autopar.completion import Pins
 from autopar.distributed.mesh import ProcessMesh
 from autopar.distributed.peers import peers
 from autopar.errors import CaptureError
+from autopar.ir.context import DistributedContext
 from autopar.ir.graph import Graph
 from autopar.ir.mesh import FakeMesh, Mesh
 from autopar.parameters.store import Weights
@@ -26,6 +32,8 @@ from autopar.planner.search import search
 from autopar.planner.strategy import Strategy
 from autopar.rewrites import rewrite
 from autopar.runtime.executable import Executable
+
+T = TypeVar("T")
 
 
 class Compiler:
@@ -52,48 +60,49 @@ class Compiler:
 
     @without_collection()
     def compile(self, request: Request) -> Executable:
-        self.seconds = {}
-        with self._timed("capture"):
-            captured = capture(self.module, request)
-        with self._timed("rewrite"):
-            rewrite(captured.graph)
-        trains = request.loss and bool(captured.differentiated)
-        lowered = self._plan(request, captured, trains) if self.plan is None else None
-        assert self.plan is not None
-        strategy = self.plan.strategy
-        if lowered is None:
-            with self._timed("plan"):
-                check_parameters(self.plan, captured.graph)
-                problem = replace(self._problem(captured.graph, trains), mesh=self.plan.mesh, strategy=strategy)
-                count = (strategy.microbatches or 1) if request.loss else 1
-                context = repeat(problem, self.plan.decisions, count, trains and self.strategy.demands_microbatches)
-            with self._timed("passes"):
-                schedule = table(strategy, context.mesh, context.state.microbatches, self.plan.cost.stages)
-                lowered = lower(context, settings(problem, strategy, context, schedule), self.after_pass)
-        else:
-            schedule = self.plan.table()
-        lowered.context.validate()
-        if not self.weights.storage:
-            self.weights.lay_out(lowered.context.state.storage)
-        self.compiles += 1
-        return Executable(captured, lowered, schedule, self.plan.cost.stages, strategy.backend)
+        self.seconds.clear()
+        captured = self._timed("capture", capture, self.module, request)
+        self._timed("rewrite", rewrite, captured.graph)
+        searched = self._timed("plan", self._search, request, captured)
+        context = searched.context if searched else self._timed("plan", self._complete, request, captured)
+        return self._timed("passes", self._lower, captured, context, searched)
 
-    def _plan(self, request: Request, captured: Captured, trains: bool) -> Lowered | None:
+    def _search(self, request: Request, captured: Captured) -> Lowered | None:
         """Makes the plan, for training even if this call does not train. Returns its programs if they serve it."""
-        planned, problem = captured, self._problem(captured.graph, trains)
+        if self.plan is not None:
+            return None
+        planned, problem = captured, self._problem(captured.graph, request.loss and bool(captured.differentiated))
         if problem.trainable and not captured.differentiated:
             training = replace(request, differentiate=(LOSS,) if request.loss else None, grad_enabled=True)
-            # A model that has no gradient can still be evaluated.
-            with self._timed("capture"), suppress(CaptureError):
-                planned = capture(self.module, training)
+            with suppress(CaptureError):  # A model that has no gradient can still be evaluated.
+                planned = self._timed("capture", capture, self.module, training)
                 rewrite(planned.graph)
         model = ModelIdentity.of(self.module, self.weights.aliases)
-        with self._timed("plan"):
-            self.plan, lowered = search(replace(problem, graph=planned.graph), model, self._timed)
-        self.seconds["plan"] -= self.seconds["passes"]
-        if planned is not captured or not request.loss:
-            return None
-        return lower(lowered.context, lowered.settings, self.after_pass) if self.after_pass else lowered
+        self.plan, lowered = search(replace(problem, graph=planned.graph), model, partial(self._timed, "passes", lower))
+        return lowered if planned is captured and request.loss else None
+
+    def _complete(self, request: Request, captured: Captured) -> DistributedContext:
+        """As the plan has decided."""
+        plan = self.plan
+        assert plan is not None
+        check_parameters(plan, captured.graph)
+        trains = request.loss and bool(captured.differentiated)
+        problem = replace(self._problem(captured.graph, trains), mesh=plan.mesh, strategy=plan.strategy)
+        count = (plan.strategy.microbatches or 1) if request.loss else 1
+        return repeat(problem, plan.decisions, count, trains and self.strategy.demands_microbatches)
+
+    def _lower(self, captured: Captured, context: DistributedContext, lowered: Lowered | None) -> Executable:
+        plan = self.plan
+        assert plan is not None
+        context.validate()
+        schedule = table(plan.strategy, context.mesh, context.state.microbatches, plan.cost.stages)
+        if lowered is None or self.after_pass:
+            chosen = lowered.settings if lowered else settings(plan.cluster, plan.strategy, context, schedule)
+            lowered = lower(context, chosen, self.after_pass)
+        if not self.weights.storage:
+            self.weights.lay_out(context.state.storage)
+        self.compiles += 1
+        return Executable(captured, lowered, schedule, plan.cost.stages, plan.strategy.backend)
 
     def _problem(self, graph: Graph, trains: bool) -> Problem:
         stored = {name: self.weights.dtype_of(name).itemsize for name in graph.parameters}
@@ -103,11 +112,12 @@ class Compiler:
         bounded = self.strategy.memory_limit is not None or not (nominal or self.strategy.search == "none")
         return Problem(graph, self.mesh, self.pins, self.strategy, self.cluster, stored, trainable, trains, bounded)
 
-    @contextmanager
-    def _timed(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.seconds[phase] = self.seconds.get(phase, 0.0) + time.perf_counter() - start
+    def _timed(self, phase: str, run: Callable[..., T], *args: Any) -> T:
+        """A phase within another counts for itself alone."""
+        start = time.perf_counter() - sum(self.seconds.values())
+        result = run(*args)
+        self.seconds[phase] = self.seconds.get(phase, 0.0) + time.perf_counter() - sum(self.seconds.values()) - start
+        return result
 
 
 def _agreed(cluster: Cluster, mesh: Mesh) -> Cluster:

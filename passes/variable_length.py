@@ -211,13 +211,11 @@ class VariableLength:
         return any(self._is_ragged(size) and self.rows in _symbols(size) for size in sizes)
 
     def apply(self) -> None:
-        for instruction, (args, kwargs) in self._counted.items():
-            instruction.args, instruction.kwargs = args, kwargs
-        for instruction in filter(
-            self._draws_by_own_index, (x for x in self.lowered.instructions if isinstance(x, Compute))
-        ):
-            seed, stream, *rest = instruction.args
-            instruction.args = seed, stream + _STREAM_OFFSET, *rest
+        for counting, (args, kwargs) in self._counted.items():
+            counting.args, counting.kwargs = args, kwargs
+        for draw in filter(self._draws_by_own_index, (x for x in self.lowered.instructions if isinstance(x, Compute))):
+            seed, stream, *rest = draw.args
+            draw.args = seed, stream + _STREAM_OFFSET, *rest
         made = {result for instruction in self._padded for result in instruction.results}
         for instruction in self._padded:
             instruction.rewire(lambda query: _replaced(query, self._longest), Query)

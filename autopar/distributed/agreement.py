@@ -1,7 +1,7 @@
 """Checks that all ranks make the same call, with one small message that travels while they compute.
 
-Each rank posts a `CallHeader` of checksums as it starts. The `CheckedCommunicator` holds back the call's first other message until the notes
-are compared, since ranks that disagree would send each other tensors of the wrong size, or add up the wrong ones.
+Each rank posts a `CallHeader` of checksums as it starts. The `CheckedCommunicator` holds back the call's first other
+message until the headers are compared, since ranks that disagree would send each other tensors of the wrong size.
 
 Reading a checksum from a GPU would wait for the device. So the values of inputs that are there are compared one call
 late: their `LateValues` go with the next note, whatever that is for, a checkpoint included.

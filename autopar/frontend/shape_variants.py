@@ -182,7 +182,7 @@ class ShapeVariants:
 def _unlike(batch_split: BatchSplit) -> PlanError:
     name, dim = batch_split.variable_length[0]
     return PlanError(
-        f"Dimension {dim} of {name!r} has the lengths {[each[name][dim] for each in batch_split.shapes]} on the data ranks, "
-        "and no one program holds for all: a length is under 2, or the model's Python code depends on the lengths or "
-        "on the number of rows (len(x) fixes it; x.shape[0] does not). Pad all ranks' rows to one length."
+        f"Dimension {dim} of {name!r} has the lengths {[each[name][dim] for each in batch_split.shapes]} on the data "
+        "ranks, and no one program holds for all: a length is under 2, or the model's Python code depends on the "
+        "lengths or on the batch size (len(x) fixes it; x.shape[0] does not). Pad all ranks' samples to one length."
     )

@@ -19,7 +19,7 @@ from autopar.ir.mesh import PIPELINE
 from autopar.ir.program import EVERYWHERE, Local, Place, Query, Section
 
 Bytes = Callable[[Local], int]  # of one rank's shard
-kind = dataclass(eq=False, repr=False)
+_UNPLACED = Place(Section.FORWARD, EVERYWHERE)
 
 
 class Aliasing(enum.Enum):
@@ -39,14 +39,15 @@ class Usage(NamedTuple):
     staging: int = 0  # bytes that it holds only while it runs
 
 
-@kind
+@dataclass(eq=False)
 class Instruction:
     _: KW_ONLY
     results: list[Local] = field(default_factory=list)
-    place: Place = Place(Section.FORWARD, EVERYWHERE)
+    place: Place = _UNPLACED
     op: Op | None = None  # the op of the joint graph that it serves
     slots: tuple[int, ...] | None = None  # each result's place in the returned sequence; None if it returns one value
     arithmetic: float = 0.0  # the share of that op's matmul operations that it does, over all ranks
+    __match_args__: ClassVar[tuple[str, ...]]  # type: ignore[misc]
     method: ClassVar[str] = ""
     aliasing: ClassVar[Aliasing] = Aliasing.FRESH
     retains: ClassVar[bool] = True  # whether its operands' memory may be read after it has returned
@@ -86,7 +87,7 @@ class Instruction:
         return graph.create_node("call_method", self.method, (rank, *arguments), {}, name)
 
 
-@kind
+@dataclass(eq=False)
 class Compute(Instruction):
     """A function of local tensors."""
 
@@ -106,14 +107,15 @@ class Compute(Instruction):
         return None if self.aliasing is Aliasing.OPERAND else super().usage(nbytes)
 
     def emit(self, graph: torch.fx.Graph, rank: Any, arguments: tuple[Any, ...], name: str | None) -> torch.fx.Node:
-        return graph.create_node("call_function", *arguments, name)
+        target, args, kwargs = arguments
+        return graph.create_node("call_function", target, args, kwargs, name)
 
 
 def alias_of(local: Local) -> Compute:
     return Compute(torch.ops.aten.alias.default, (local,), {}, aliasing=Aliasing.OPERAND)
 
 
-@kind
+@dataclass(eq=False)
 class Nested(Instruction):
     """A branch or a loop. Its `program` is a query for one rank's function of its body."""
 
@@ -136,20 +138,20 @@ class Handover(Instruction):
         return None
 
 
-@kind
+@dataclass(eq=False)
 class ReadParameter(Handover):
     method = "parameter"
     name: str
 
 
-@kind
+@dataclass(eq=False)
 class ReadSource(Handover):
     method = "read"
     source: str
     name: str
 
 
-@kind
+@dataclass(eq=False)
 class Output(Handover):
     method = "give"
     role: str
@@ -157,7 +159,7 @@ class Output(Handover):
     tensor: Local
 
 
-@kind
+@dataclass(eq=False)
 class Stash(Handover):
     """For a later program of the same stage and micro-batch."""
 
@@ -166,14 +168,14 @@ class Stash(Handover):
     tensor: Local
 
 
-@kind
+@dataclass(eq=False)
 class Restore(Handover):
     method = "restore"
     key: str
     last: bool
 
 
-@kind
+@dataclass(eq=False)
 class Keep(Handover):
     """Past the loop over micro-batches: the "same" value each time, a "list" of them, or their reduction."""
 
@@ -183,13 +185,13 @@ class Keep(Handover):
     how: str
 
 
-@kind
+@dataclass(eq=False)
 class ReadKept(Handover):
     method = "kept"
     key: str
 
 
-@kind
+@dataclass(eq=False)
 class Send(Handover):
     """To the next stage, or in a nested program to its caller. The schedule's actions move the data."""
 
@@ -197,13 +199,13 @@ class Send(Handover):
     tensors: list[Local]
 
 
-@kind
+@dataclass(eq=False)
 class Received(Handover):
     method, aliasing = "received", Aliasing.FRESH
     index: int
 
 
-@kind
+@dataclass(eq=False)
 class Unshard(Handover):
     """Starts to gather a group of parameters."""
 
@@ -211,7 +213,7 @@ class Unshard(Handover):
     group: int
 
 
-@kind
+@dataclass(eq=False)
 class Reshard(Handover):
     method = "reshard"
     group: int
@@ -220,7 +222,7 @@ class Reshard(Handover):
 # Changing a layout.
 
 
-@kind
+@dataclass(eq=False)
 class Slice(Instruction):
     method = "slice"
     tensor: Local
@@ -228,10 +230,10 @@ class Slice(Instruction):
     member: Query
 
     def usage(self, nbytes: Bytes) -> Usage:
-        return Usage(*[nbytes(self.results[0])] * 2)
+        return Usage(size := nbytes(self.results[0]), size)
 
 
-@kind
+@dataclass(eq=False)
 class CountOnce(Instruction):
     """From replicated to partial."""
 
@@ -240,7 +242,7 @@ class CountOnce(Instruction):
     member: Query
 
 
-@kind
+@dataclass(eq=False)
 class Collective(Instruction):
     tensor: Local
     mesh_dim: str
@@ -252,32 +254,32 @@ class Collective(Instruction):
         return Usage(collective=(self.method, self.mesh_dim, max(sizes)), staging=max(sizes) * (max(moved) > 0))
 
 
-@kind
+@dataclass(eq=False)
 class AllReduce(Collective):
     method = "all_reduce"
     reduction: str
 
 
-@kind
+@dataclass(eq=False)
 class AllGather(Collective):
     method = "all_gather"
     split: Query
 
 
-@kind
+@dataclass(eq=False)
 class ReduceScatter(Collective):
     method = "reduce_scatter"
     split: Query
 
 
-@kind
+@dataclass(eq=False)
 class AllToAll(Collective):
     method = "all_to_all"
     before: Query
     after: Query
 
 
-@kind
+@dataclass(eq=False)
 class Collect(Instruction):
     """What the pipeline rank `owner` has kept, on every pipeline rank."""
 
@@ -295,7 +297,7 @@ class Collect(Instruction):
 # Adding a term to a parameter's gradient, in its bucket.
 
 
-@kind
+@dataclass(eq=False)
 class Accumulate(Instruction):
     retains = False
     name: str
@@ -306,13 +308,13 @@ class Accumulate(Instruction):
         return Usage(sum(map(nbytes, self.operands)), nbytes(self.gradient))
 
 
-@kind
+@dataclass(eq=False)
 class AccumulateTensor(Accumulate):
     method = "accumulate"
     term: Local
 
 
-@kind
+@dataclass(eq=False)
 class AccumulateMatmul(Accumulate):
     method, retains = "accumulate_matmul", True  # thin operands wait for those of later micro-batches
     left: Local
@@ -320,7 +322,7 @@ class AccumulateMatmul(Accumulate):
     transposed: bool
 
 
-@kind
+@dataclass(eq=False)
 class AccumulateRows(Accumulate):
     """An embedding's gradient."""
 

@@ -71,8 +71,8 @@ def table(strategy: Strategy, mesh: Mesh, microbatches: int, costs: Costs | None
     return schedules.build(schedule, mesh.size(PIPELINE), strategy.chunks, microbatches, costs)
 
 
-def settings(problem: Problem, strategy: Strategy, context: DistributedContext, schedule: Schedule) -> Settings:
-    costs = cache(lambda: instruction_costs(context, problem.cluster))  # few ops have a choice of algorithms
+def settings(cluster: Cluster, strategy: Strategy, context: DistributedContext, schedule: Schedule) -> Settings:
+    costs = cache(lambda: instruction_costs(context, cluster))  # few ops have a choice of algorithms
     gathers = gather_counts(schedule) if strategy.zero == 3 else ()
     zero, recompute = strategy.zero or 0, strategy.recompute or False
     return Settings(

@@ -15,7 +15,7 @@ from torch import fx
 from autopar.ir.mesh import PIPELINE, Mesh
 from autopar.planner.plan import Plan
 from autopar.planner.plan.explain import describe_strategy, format_bytes, format_seconds
-from autopar.report.listing import Reshard, Row, Tensor, label, pattern, spans
+from autopar.report.listing import Move, Row, Tensor, label, pattern, spans
 from autopar.report.spelling import in_spec, printable
 
 _WIDEST_COLUMN = 56
@@ -112,7 +112,7 @@ def mesh_of(row: Row, mesh: Mesh) -> str:
     return f"{PIPELINE}={spans(row.ranks) or 'any'}"
 
 
-def reshard_of(reshard: Reshard) -> str:
+def reshard_of(reshard: Move) -> str:
     return f"{reshard.kind}({reshard.mesh_dim}{'' if reshard.bytes is None else ', ' + format_bytes(reshard.bytes)})"
 
 

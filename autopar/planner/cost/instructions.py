@@ -6,7 +6,7 @@ costs.work(Programs(forward, backward, weight, {})).activations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,7 @@ class Programs:
         forward: list[Instruction],
         backward: list[Instruction],
         weight: list[Instruction],
-        known: dict[Hashable, Any],
+        known: dict[Any, Any],
     ):
         def alike(local: Local) -> Local:
             return known.setdefault((local.dims, local.layout, local.dtype), local)
@@ -52,7 +52,7 @@ class Programs:
                 for result in each.results:
                     owners[result] = [2 * index + 1, 2 * index + 2, tensors.setdefault(alike(result), len(tensors))]
                     lifetimes.append(owners[result])
-                work = each.arithmetic and each.op and (each.op.signature, each.arithmetic)
+                work = (each.op.signature, each.arithmetic) if each.op and each.arithmetic else None
                 touched = *each.operands, *each.results, *([each.gradient] if isinstance(each, Accumulate) else ())
                 key = type(each), getattr(each, "kernel", getattr(each, "mesh_dim", None)), work, *map(alike, touched)
                 order.append(

@@ -11,7 +11,6 @@ Nothing depends on a clock or on the order of a set, so every process finds the 
 import heapq
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,9 +18,8 @@ from autopar.completion import Guidance, complete
 from autopar.errors import PlanError
 from autopar.ir.context import DistributedContext
 from autopar.ir.graph import Op
-from autopar.passes.chain import lower
 from autopar.passes.collectives import transfers
-from autopar.passes.lowered import Lowered
+from autopar.passes.lowered import Lowered, Settings
 from autopar.planner.cost.estimate import estimate
 from autopar.planner.cost.step import Cost
 from autopar.planner.plan import ModelIdentity, Plan, RunnerUp, make_plan
@@ -46,7 +44,7 @@ _ATTEMPTS = 4
 _RUNNERS_UP = 5
 _TIE = 1 - 1e-9
 
-Timer = Callable[[str], AbstractContextManager[None]]
+Lower = Callable[[DistributedContext, Settings], Lowered]
 
 
 class Priced(NamedTuple):
@@ -55,14 +53,14 @@ class Priced(NamedTuple):
     cost: Cost
 
 
-def search(problem: Problem, model: ModelIdentity, timed: Timer = lambda phase: nullcontext()) -> tuple[Plan, Lowered]:
-    """The plan and its programs. `timed` brackets the phase "passes"."""
+def search(problem: Problem, model: ModelIdentity, lower: Lower) -> tuple[Plan, Lowered]:
+    """The plan and its programs. `lower` runs the passes."""
     if problem.strategy.search == "none":
-        priced = _price(problem, *without_search(problem), timed)
+        priced = _price(problem, *without_search(problem), lower)
         _check_fits(problem, priced)
         return make_plan(problem, model, *priced), priced.lowered
     with progress() as show:
-        state = _Search(problem, show, timed)
+        state = _Search(problem, show, lower)
         winner, priced, ranked = state.run()
     _check_fits(problem, priced)
     notes = state.layouts[winner.pipelines.mesh_candidate].notes(winner.pipelines)
@@ -70,8 +68,8 @@ def search(problem: Problem, model: ModelIdentity, timed: Timer = lambda phase: 
 
 
 class _Search:
-    def __init__(self, problem: Problem, show: Callable[[str], None], timed: Timer) -> None:
-        self.problem, self.show, self.timed, self.search_space = problem, show, timed, SearchSpace(problem)
+    def __init__(self, problem: Problem, show: Callable[[str], None], lower: Lower) -> None:
+        self.problem, self.show, self.lower, self.search_space = problem, show, lower, SearchSpace(problem)
         self.searcher = SEARCHERS[problem.strategy.search](problem.strategy)
         self.mesh_candidates, self.layouts = self.search_space.mesh_candidates(), dict[object, Layouts]()
         self.best = math.inf
@@ -87,7 +85,7 @@ class _Search:
                 if key not in tried:
                     self.show(f"lowering ({candidate.pipelines.mesh_candidate})")
                     context = self.complete(candidate)
-                    tried[key] = candidate, _price(self.problem, context, candidate.strategy, self.timed)
+                    tried[key] = candidate, _price(self.problem, context, candidate.strategy, self.lower)
             winner, priced = _first_best(list(tried.values()), limit)
             if priced.cost.peak_bytes <= limit or not ranked[0].fits:
                 break
@@ -186,10 +184,9 @@ def _polish(candidate: Candidate, room: float, budget: int) -> Candidate:
     return candidate
 
 
-def _price(problem: Problem, context: DistributedContext, strategy: Strategy, timed: Timer) -> Priced:
-    with timed("passes"):
-        splits = table(strategy, context.mesh, context.state.microbatches)
-        lowered = lower(context, settings(problem, strategy, context, splits))
+def _price(problem: Problem, context: DistributedContext, strategy: Strategy, lower: Lower) -> Priced:
+    schedule = table(strategy, context.mesh, context.state.microbatches)
+    lowered = lower(context, settings(problem.cluster, strategy, context, schedule))
     return Priced(strategy, lowered, estimate(problem, strategy, lowered, list(transfers(lowered))))
 
 

@@ -16,7 +16,7 @@ from autopar.ir.layout import REPLICATED, Axis, Layout, Role
 from autopar.ir.program import Local, Place, Section
 from autopar.passes.partition.algorithms import Lowering, Price, cheapest, lowerings
 from autopar.passes.partition.reshard import moves
-from autopar.planner.search.folding import Decision, FoldedGraph
+from autopar.planner.search.folding import FoldedGraph
 
 Choices = tuple[Choice, ...]  # one an axis
 FORWARD, BACKWARD = Place(Section.FORWARD, 0), Place(Section.BACKWARD, 0)
@@ -111,7 +111,7 @@ class BlockLowering:
             if near := next(
                 (x for x in versions.values() if x.layout[:-1] == layout[:-1]), next(iter(versions.values()), None)
             ):
-                self.instructions.append(alias_of(near).at(place, near.producer and near.producer.op, [made]))
+                self.instructions.append(alias_of(near).at(place, near.producer.op if near.producer else None, [made]))
             versions[layout] = made
         return versions[layout]
 
@@ -134,7 +134,7 @@ class BlockLowering:
         self._versions.update({result.value: {result.layout: result} for result in lowering.results})
 
 
-def flow(folded: FoldedGraph, layout: Mapping[Decision, Any], axes: int, value: Value) -> tuple[Layout, Layout]:
+def flow(folded: FoldedGraph, layout: Mapping[Any, Any], axes: int, value: Value) -> tuple[Layout, Layout]:
     """The layout in which a value is made, and that in which its gradient is wanted."""
     state = layout.get(folded.like.get(value.producer or value))  # type: ignore[arg-type]
     if not state:
