@@ -142,7 +142,7 @@ def ragged_outputs_are_whole_and_padded_with_zeros():
 def what_cannot_be_right_on_ragged_rows_is_refused():
     own = sequences((3, 5), (2, 9))[dist.get_rank()]
     for reduce, message in [
-        (lambda y: y.mean(0).square().sum(), r"test_training_script_data\.py:\d+.* position by position"),
+        (lambda y: y.mean(0).square().sum(), r"test_batches\.py:\d+.* position by position"),
         (lambda y: y.sum().square() + torch.arange(y.shape[1]).sum(), "one rank's length"),
         (lambda y: y.sum() / len(y), "len"),
         (lambda y: y.sum() * (2 if y.shape[1] > 6 else 3), r"\[5, 9\]"),

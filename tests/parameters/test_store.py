@@ -125,7 +125,7 @@ class Lazy(Pair):
 
 @pytest.mark.parametrize("make", [lambda x: x.mean(0), lambda x: torch.arange(4.0).double()])
 def test_a_buffer_first_set_in_forward_is_refused_with_advice_that_works(make):
-    with pytest.raises(autopar.Error, match=r"test_weights\.py:\d+ gives the buffer 'shift' its first value"):
+    with pytest.raises(autopar.Error, match=r"test_store\.py:\d+ gives the buffer 'shift' its first value"):
         autopar.compile(Lazy(make), autopar.FakeMesh(dp=2)).step(X)
     (model := Lazy(make))(X)
     assert_trains_alike(model, autopar.FakeMesh(dp=2), (X + 1,), search="exact")

@@ -28,7 +28,7 @@ from autopar.planner.problem import Problem, settings, table
 from autopar.planner.search.cuts import neighbours
 from autopar.planner.search.layouts import Layouts
 from autopar.planner.search.pipelines import Candidate
-from autopar.planner.search.progress import progress
+from autopar.planner.search.progress import showing_progress
 from autopar.planner.search.searchers import SEARCHERS
 from autopar.planner.search.space import SearchSpace
 from autopar.planner.search.unsearched import without_search
@@ -59,7 +59,7 @@ def search(problem: Problem, model: ModelIdentity, lower: Lower) -> tuple[Plan, 
         priced = _price(problem, *without_search(problem), lower)
         _check_fits(problem, priced)
         return make_plan(problem, model, *priced), priced.lowered
-    with progress() as show:
+    with showing_progress() as show:
         state = _Search(problem, show, lower)
         winner, priced, ranked = state.run()
     _check_fits(problem, priced)

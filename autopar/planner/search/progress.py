@@ -11,7 +11,7 @@ _CLEAR = "\r\x1b[K"
 
 
 @contextmanager
-def progress() -> Iterator[Callable[[str], None]]:
+def showing_progress() -> Iterator[Callable[[str], None]]:
     start, shown = time.monotonic(), False
     watched = sys.stderr.isatty() and os.environ.get("RANK", "0") == "0" and os.environ.get("AUTOPAR_PROGRESS") != "0"
 
