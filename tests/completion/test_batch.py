@@ -43,8 +43,10 @@ def test_local_inputs_must_say_whether_a_table_is_shared():
     args, options = (randn(4, 3), torch.tensor([3, 0, 0, 1]), randn(4, 5)), {"inputs": "local", "steps": 1}
     with pytest.raises(autopar.Error, match=r"test_batch.py:\d+.*batch_dims=\{'arg2': None\}"):
         assert_trains_alike(Model(scored, f=nn.Linear(3, 5)), FakeMesh(dp=2), args, **options)
-    for dim in (None, 0):
-        assert_trains_alike(Model(scored, f=nn.Linear(3, 5)), FakeMesh(dp=2), args, batch_dims={"arg2": dim}, **options)
+    assert_trains_alike(Model(scored, f=nn.Linear(3, 5)), FakeMesh(dp=2), args, batch_dims={"arg2": None}, **options)
+    # If each rank brings its own rows of the table, a label no longer says which row it means.
+    with pytest.raises(autopar.Error, match="picks samples by their position"):
+        assert_trains_alike(Model(scored, f=nn.Linear(3, 5)), FakeMesh(dp=2), args, batch_dims={"arg2": 0}, **options)
 
 
 def test_swin_pools_each_sample_apart():

@@ -1,6 +1,7 @@
 """Measures what the programs reach. Nothing is listed by hand: the sites are found in the source, as it is imported.
 
-A simplification's site is each thing that one of its functions can return, other than "no rewrite". A pass is a public
+A simplification's site is each thing that one of its functions can return, other than "no rewrite". A rewrite's
+is each op that it replaces. A pass is a public
 function that takes the programs or an fx graph, and changes them or returns a new graph. A site counts only in a
 program that matched eager mode, and a pass only if what it changed was run, not merely priced by the search.
 """
@@ -16,7 +17,7 @@ from importlib.machinery import SourceFileLoader
 from unittest import mock
 
 SIMPLIFICATIONS = ("autopar.capture.simplify", "autopar.capture.decompositions.strides", "autopar.capture.builder")
-PASSES = "autopar.passes"
+PASSES, REWRITES = "autopar.passes", "autopar.rewrites"
 
 SITES, REACHED = set(), set()
 _returned, _changed = set(), []  # in the present program
@@ -28,16 +29,17 @@ def instrument():
     plain = SourceFileLoader.get_code
 
     def get_code(loader, name):
-        if name not in SIMPLIFICATIONS and not name.startswith(f"{PASSES}."):
+        if name not in SIMPLIFICATIONS and not name.startswith((f"{PASSES}.", f"{REWRITES}.")):
             return plain(loader, name)
         tree = ast.parse(loader.get_source(name))
-        (_probe_returns if name in SIMPLIFICATIONS else _probe_passes)(tree, name)
+        probe = _probe_returns if name in SIMPLIFICATIONS else _probe_passes if PASSES in name else _probe_rewrites
+        probe(tree, name)
         vars(sys.modules[name]).update(_note_return=_returned.add, _watch_pass=_watch_pass)
         return compile(ast.fix_missing_locations(tree), loader.path, "exec")
 
     with mock.patch.object(SourceFileLoader, "get_code", get_code):
-        passes = pkgutil.iter_modules(importlib.import_module(PASSES).__path__, f"{PASSES}.")
-        for name in (*SIMPLIFICATIONS, *(module.name for module in passes)):
+        passes = pkgutil.walk_packages(importlib.import_module(PASSES).__path__, f"{PASSES}.")
+        for name in (*SIMPLIFICATIONS, REWRITES, *(module.name for module in passes)):
             importlib.import_module(name)
     confirm()  # what ran on import
 
@@ -76,6 +78,15 @@ def _probe_returns(tree, module):
         node.value = probed(node.value)
 
 
+def _probe_rewrites(tree, module):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Expr) and ast.unparse(node).startswith("editor.replace("):
+            SITES.add(site := f"{module}:{node.lineno} replaces an op")
+            node.value = ast.Tuple([node.value, ast.parse(f"_note_return({site!r})").body[0].value], ast.Load())
+            for part in ast.walk(node.value):
+                ast.copy_location(part, node)
+
+
 def _probe_passes(tree, module):
     for node in tree.body:
         if isinstance(node, ast.FunctionDef) and not node.name.startswith("_") and node.args.args:
@@ -104,5 +115,5 @@ def _watch_pass(function):
 def _spelled(subject):
     if hasattr(subject, "nodes"):
         return [(node.op, node.target, len(node.args), len(node.kwargs)) for node in subject.nodes]
-    instructions = [(each.target, each.place, list(map(id, each.operands))) for each in subject.instructions]
+    instructions = [(type(each), each.place, list(map(id, each.operands))) for each in subject.instructions]
     return instructions, repr(subject.context.state.placements), repr((subject.buckets, subject.groups))

@@ -113,6 +113,34 @@ def cross_entropy(body):
 
 
 @statement()
+def grouped_attention(body):
+    x = body.value(lambda x: x.ndim == 3 and x.shape[-1] and x.batch_dims == [0])
+    heads = body.pick(1, 2)
+
+    def projected(count):
+        return (
+            f"{body.layer(f'nn.Linear({x.shape[-1]}, {2 * count})')}({x}).unflatten(-1, ({count}, 2)).transpose(1, 2)"
+        )
+
+    spread = "[:, :, None].expand(-1, -1, 2, -1, -1)", "[:, None].expand(-1, 2, -1, -1, -1)"
+    key, value = (f"{projected(heads)}{body.pick(spread[0], *spread)}.flatten(1, 2)" for _ in "kv")
+    mixed = body.let(f"F.scaled_dot_product_attention({projected(2 * heads)}, {key}, {value}, is_causal=True)")
+    body.assign(f"{body.layer(f'nn.Linear({4 * heads}, {x.shape[-1]})')}({mixed}.transpose(1, 2).flatten(2))")
+
+
+@statement()
+def log_probability(body):
+    x = body.value(lambda x: x.ndim > 1 and x.shape[-1] and x.ndim - 1 not in x.batch_dims)
+    scores, index = (
+        body.let(f"{x}.log_softmax(-1)"),
+        f"torch.full_like({x}[..., :{body.pick(1, 1, 2)}], {body.pick(*range(x.shape[-1]))}, dtype=torch.long)",
+    )
+    body.add("forward", f"loss = loss + {scores}.gather(-1, {index}).mean()")
+    if body.chance(0.2):
+        body.add("forward", f"loss = loss + {scores}.sin().mean()")
+
+
+@statement()
 def pin(body):
     x, names = body.value(), [name for name in body.mesh if name in ("tp", "x", "y")]
     spec = ["..."] * x.ndim
