@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from operator import attrgetter, methodcaller
 from typing import Any
 from unittest import mock
 
@@ -17,6 +18,9 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode as Function
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import SUPPORTED_NODES, _get_node_type
+from torch.utils._pytree import GetAttrKey as GetAttrKey
+from torch.utils._pytree import register_pytree_node as register_pytree_node
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
@@ -36,6 +40,32 @@ def untraced() -> Iterator[None]:
     """Within a trace: torch's functions make and take real tensors, and nothing is recorded."""
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         yield
+
+
+HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"  # a tensor's tables of them
+hooks_of = attrgetter(*HOOKS)
+parameters_of, buffers_of, children_of = map(attrgetter, ("_parameters", "_buffers", "_modules"))
+unsaved_buffers_of = attrgetter("_non_persistent_buffers_set")
+sequence_number, is_zero_tensor = methodcaller("_sequence_nr"), methodcaller("_is_zerotensor")
+
+
+def pytree_node(value: Any) -> Any:
+    """The functions that take `value` apart and put it together again, or None if it is a leaf."""
+    return SUPPORTED_NODES.get(_get_node_type(value))
+
+
+def gloo_options(devices: list[Any], timeout: Any) -> Any:
+    options = torch.distributed.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._devices, options._timeout, options._threads = devices, timeout, 2 * len(devices)
+    return options
+
+
+def check_batch_norm_input(module: Any, tensor: torch.Tensor) -> None:
+    module._check_input_dim(tensor)
+
+
+def mark_parameter(tensor: Any, is_one: bool) -> None:
+    tensor._is_param = is_one
 
 
 def is_parameter(tensor: torch.Tensor) -> bool:

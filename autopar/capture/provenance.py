@@ -20,7 +20,13 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from autopar.capture.guards.tables import is_users
 from autopar.capture.patches import patched, swapped
-from autopar.torch_private import CHECKPOINT_GENERATORS, FunctionalTensor, next_sequence_number, version_of
+from autopar.torch_private import (
+    CHECKPOINT_GENERATORS,
+    FunctionalTensor,
+    next_sequence_number,
+    sequence_number,
+    version_of,
+)
 
 
 class Tag(NamedTuple):
@@ -149,7 +155,7 @@ class Provenance:
             node: Any = pending.pop()
             if node is not None and node not in seen:
                 seen.add(node)
-                node.register_prehook(partial(self._before, node._sequence_nr()))
+                node.register_prehook(partial(self._before, sequence_number(node)))
                 node.register_hook(self._after)
                 pending += [following for following, _ in node.next_functions]
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from autopar.torch_private import fake_like, proxy_slot, schema_of
+from autopar.torch_private import fake_like, is_zero_tensor, proxy_slot, schema_of
 
 _DEVICE = torch.ops.prim.device.default
 _PLAIN = frozenset({int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format})
@@ -109,7 +109,7 @@ class Recorder:
         if not hasattr(x, "fake_device") or x.layout is not torch.strided or x.is_conj() or x.is_neg():
             raise _Unusual
         sizes = (*x.shape, *x.stride(), x.storage_offset())
-        if x.requires_grad or x._is_zerotensor() or any(type(size) is not int for size in sizes):
+        if x.requires_grad or is_zero_tensor(x) or any(type(size) is not int for size in sizes):
             raise _Unusual
         return self._kinds.setdefault((sizes, x.dtype, x.fake_device), len(self._kinds))
 

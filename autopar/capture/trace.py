@@ -42,6 +42,7 @@ from autopar.torch_private import (
     FunctionalTensor,
     enable_python_dispatcher,
     lean_tracing,
+    mark_parameter,
     replay_views,
     under_transform,
     untraced,
@@ -206,7 +207,7 @@ class Tracer:
     def _step(self, tensors: dict[tuple[Source, str], Tensor]) -> dict[Key, fx.Node]:
         for key, tensor in tensors.items():
             real = self.real[key]
-            tensor.requires_grad_(real.requires_grad)._is_param = key[0] is Source.PARAMETER  # type: ignore[attr-defined]
+            mark_parameter(tensor.requires_grad_(real.requires_grad), key[0] is Source.PARAMETER)
             vars(tensor).update(user_attributes(real) | vars(tensor))
         self.state.lend({id(self.real[key]): x for key, x in tensors.items() if key[0] is not Source.INPUT})
         self.provenance.backward = False

@@ -21,10 +21,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autopar.capture.pytrees import pytree_node
 from autopar.capture.refusals import check_traceable
 from autopar.errors import CaptureError
 from autopar.ir.graph import Source
+from autopar.torch_private import pytree_node
 
 _MAX_DEPTH = 32
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE, which no class written in Python has

@@ -17,6 +17,7 @@ from typing import Any
 import torch.distributed as dist
 
 from autopar.distributed.host import patient_threads
+from autopar.torch_private import gloo_options
 
 GLOO, NCCL = "autopar_gloo", "nccl"
 INTERFACE_ADVICE = (
@@ -62,9 +63,7 @@ def _gloo(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
             _addresses[dist.group.WORLD] = _own_address(store, rank, size)
         address = _addresses[dist.group.WORLD]
         devices = [gloo.create_device(address, lazy_init=True) if address else gloo.create_default_device(True)]
-    options = gloo._Options()
-    options._devices, options._timeout, options._threads = devices, timeout, 2 * len(devices)
-    return gloo(store, rank, size, options)
+    return gloo(store, rank, size, gloo_options(devices, timeout))
 
 
 def _own_address(store: Any, rank: int, size: int) -> str:

@@ -25,11 +25,11 @@ from torch import Tensor, nn
 
 from autopar.capture import Captured, capture
 from autopar.capture.guards.tables import is_users
-from autopar.capture.pytrees import GetAttrKey, register_pytree_node
 from autopar.capture.request import Request
 from autopar.errors import CaptureError, Error
 from autopar.frontend.equivalence import same_computation
 from autopar.ir.graph import substitute
+from autopar.torch_private import GetAttrKey, register_pytree_node
 
 _TYPES = {int: torch.int64, float: torch.float64}
 _BINARY = "add sub mul truediv floordiv mod divmod pow lshift rshift and or xor"

@@ -31,7 +31,7 @@ _BY_POSITION = {
 _WINDOWED = ("pool", "upsample", "_pad")
 _SCANS = {"cumsum", "cumprod", "logcumsumexp"}  # of integers, they find where each sample's elements begin
 _LOOKUPS = {"index", "_unsafe_index", "index_put", "index_select", "index_add", "index_copy", "index_fill", "embedding"}
-_LOOKUPS |= {"index_reduce", "gather", "scatter", "scatter_add", "scatter_reduce"}
+_LOOKUPS |= {"index_reduce", "gather", "scatter", "scatter_add", "scatter_reduce", "class_log_prob"}
 # Ops that find positions in the whole batch, which are then good for indexing it.
 _SEARCHES = {"sort", "topk", "argmax", "argmin", "max", "min", "nonzero", "searchsorted", "kthvalue", "median"}
 _ARITHMETIC = {"remainder", "fmod", "floor_divide", "div", "bitwise_and", "bitwise_xor", "lt", "le", "gt", "ge"}

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from autopar.ir.layout import Size
+from autopar.torch_private import schema_of
 
 
 class Source(enum.Enum):
@@ -89,7 +90,7 @@ class Op:
             parameter.name: self.args[i]
             if i < len(self.args)
             else self.kwargs.get(parameter.name, parameter.default_value)
-            for i, parameter in enumerate(self.target._schema.arguments)
+            for i, parameter in enumerate(schema_of(self.target).arguments)
         }
 
 
@@ -168,7 +169,7 @@ def ancestors(values: Iterable[Value]) -> set[Op]:
 
 def aliased(target: Any) -> bool:
     """Whether an op's result shares its first operand's memory, by its schema."""
-    schema = getattr(target, "_schema", None)
+    schema = schema_of(target) if hasattr(target, "overloadpacket") else None
     return bool(schema and schema.returns and schema.returns[0].alias_info)
 
 

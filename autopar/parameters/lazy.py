@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopar.torch_private import DisableTorchFunctionSubclass, make_wrapper_subclass, tree_leaves
+from autopar.torch_private import DisableTorchFunctionSubclass, make_wrapper_subclass, mark_parameter, tree_leaves
 
 _UNDISPATCHED = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__deepcopy__, Tensor.data.__set__)  # type: ignore[attr-defined]
 
@@ -28,7 +28,7 @@ class LazyTensor(Tensor):
         )
         tensor.fill = fill
         if isinstance(like, torch.nn.Parameter):
-            tensor._is_param = True
+            mark_parameter(tensor, True)
         return tensor
 
     @classmethod

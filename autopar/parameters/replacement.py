@@ -9,9 +9,7 @@ from torch import Tensor, nn
 from autopar.capture.annotations import TRACING
 from autopar.errors import ExecutionError, PlanError
 from autopar.parameters.deferred import is_deferred
-from autopar.torch_private import DisableTorchFunctionSubclass, make_wrapper_subclass, tree_leaves
-
-HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+from autopar.torch_private import HOOKS, DisableTorchFunctionSubclass, make_wrapper_subclass, tree_leaves
 
 
 def _no_gradient(*_: Any) -> NoReturn:

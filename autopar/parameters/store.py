@@ -22,9 +22,18 @@ from autopar.ir.storage import Storage, locate
 from autopar.parameters.aliasing import check_parameters_unshared, sharing_memory
 from autopar.parameters.deferred import is_deferred, replay
 from autopar.parameters.lazy import LazyTensor, become
-from autopar.parameters.replacement import HOOKS, Detached, check_free, supersede
+from autopar.parameters.replacement import Detached, check_free, supersede
 from autopar.parameters.sharded import as_plain
-from autopar.torch_private import foreach_add_, tree_leaves, tree_map_only
+from autopar.torch_private import (
+    HOOKS,
+    buffers_of,
+    children_of,
+    foreach_add_,
+    hooks_of,
+    parameters_of,
+    tree_leaves,
+    tree_map_only,
+)
 
 _MODULES_OWN = frozenset(vars(nn.Module()))
 
@@ -92,11 +101,11 @@ class Weights:
         self._tables: dict[str, tuple[Any, str]] = {
             f"{prefix}.{key}" if prefix else key: (table, key)
             for prefix, inner in self.module.named_modules(remove_duplicate=False)
-            for table in (inner._parameters, inner._buffers, inner._modules)
+            for table in (parameters_of(inner), buffers_of(inner), children_of(inner))
             for key in table
         }
         self._prefixes = [f"{prefix}." if prefix else "" for prefix, _ in self.module.named_modules()]
-        self._buffer_tables = [inner._buffers for inner in self.module.modules()]
+        self._buffer_tables = [buffers_of(inner) for inner in self.module.modules()]
 
     def buffers(self) -> dict[str, Tensor]:
         """As `named_buffers`, but quick enough for every step. Between steps a buffer may be set, added or removed."""
@@ -123,7 +132,7 @@ class Weights:
                 table[key] = Detached.of(table[key], path, name)
         self._views = []
         self._holders = [
-            table for each in self.module.modules() for table in (each._parameters, each._modules) if table
+            table for each in self.module.modules() for table in (parameters_of(each), children_of(each)) if table
         ]
         self._members = self._present()
         self._parameters = [self.get(name) for name in self.own_dtypes]
@@ -294,7 +303,7 @@ class Weights:
         hooked, sums, terms = {}, [], []
         for name, gradient in gradients.items():
             parameter = self.get(name)
-            if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            if any(hooks_of(parameter)):
                 hooked[parameter] = gradient
             elif parameter.grad is None:
                 parameter.grad = gradient

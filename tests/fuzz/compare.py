@@ -5,11 +5,13 @@ import warnings
 from collections import deque
 from collections.abc import Mapping
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import autopar
+from autopar.passes.codegen import inductor
 
 TOLERANCE = 1e-8
 _ROUNDING = 1e-13
@@ -27,7 +29,11 @@ def assert_matches_eager(build, train, mesh, **options):
     """`train(model, run)` calls the methods of a `Run`. `options` go to `compile`, or to its `Strategy`."""
     fields = {name: options.pop(name) for name in list(options) if name in autopar.Strategy.model_fields}
     expected = _eager(build, train)
-    with torch.random.fork_rng(devices=[]):
+    # The runs of ops that would be fused are made and called, but not compiled: that takes seconds for each.
+    with (
+        torch.random.fork_rng(devices=[]),
+        mock.patch.multiple(inductor, inductor_compile=_uncompiled, _STATIC_SHAPES=1 << 30, _KERNELS={}),
+    ):
         model = _seeded(build)
         compiled = autopar.compile(model, mesh, loss_fn=_loss, strategy=autopar.Strategy(**fields), **options)
         run = CompiledRun(compiled)
@@ -38,6 +44,10 @@ def assert_matches_eager(build, train, mesh, **options):
                 raise UnfitProgram("its results turn on rounding") from WrongResult(f"{name}: {difference}")
             raise WrongResult(f"{name}: {difference}")
     return compiled
+
+
+def _uncompiled(module, examples):
+    return module
 
 
 def _seeded(build):

@@ -127,6 +127,8 @@ def _options(body):
         fields["recompute"] = True
     if body.chance(0.08) and not body.mixes_samples:
         fields["inputs"] = "local"
+    if body.chance(0.1):
+        fields["backend"] = "inductor"
     options = [f"autopar.FakeMesh({', '.join(f'{name}={size}' for name, size in body.mesh.items())})"]
     options += [f"{name}={value!r}" for name, value in fields.items()]
     if axes := [name for name in body.mesh if name in ("tp", "x")]:

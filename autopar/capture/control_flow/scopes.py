@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
 from autopar.rules.control_flow import EXITS
-from autopar.torch_private import next_sequence_number, tree_leaves, without_torch_function
+from autopar.torch_private import next_sequence_number, sequence_number, tree_leaves, without_torch_function
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Scopes(TorchFunctionMode):
             for view in (x for x in values if isinstance(x, torch.Tensor) and x._base is not None):
                 first, _, write = next_sequence_number(), view.grad_fn, view._base.grad_fn  # type: ignore[union-attr]
                 made = range(first, next_sequence_number())
-                self._renewed.update(dict.fromkeys(made, write._sequence_nr() if write else -1))
+                self._renewed.update(dict.fromkeys(made, sequence_number(write) if write else -1))
 
     def _switch(self, scope: Scope) -> None:
         self.label()
@@ -97,7 +97,7 @@ class Scopes(TorchFunctionMode):
             node = pending.pop()
             if node is None or node in seen or hasattr(node, "variable"):
                 continue
-            if self._renewed.get(node._sequence_nr(), node._sequence_nr()) < start:
+            if self._renewed.get(sequence_number(node), sequence_number(node)) < start:
                 continue
             seen.add(node)
             pending += [following for following, _ in node.next_functions]

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 from autopar.rules.normalisations import channel_sums, normalise
 from autopar.rules.reductions import variance_about
-from autopar.torch_private import BatchNorm
+from autopar.torch_private import BatchNorm, check_batch_norm_input
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -121,7 +121,7 @@ def batch_norm_forward(module: Any, input: Tensor) -> Tensor:
     """With `momentum=None` torch's `forward` reads the count of batches into Python. Here it stays a tensor."""
     if module.momentum is not None or not (module.training and module.track_running_stats):
         return _plain_forward(module, input)
-    module._check_input_dim(input)
+    check_batch_norm_input(module, input)
     mean, variance = torch.zeros_like(module.running_mean), torch.zeros_like(module.running_var)
     output = F.batch_norm(input, mean, variance, module.weight, module.bias, True, 1.0, module.eps)
     count = module.num_batches_tracked.add_(1)

@@ -29,7 +29,7 @@ from autopar.capture.guards.tables import (
 )
 from autopar.errors import CaptureError
 from autopar.ir.graph import where
-from autopar.torch_private import FunctionalTensor
+from autopar.torch_private import FunctionalTensor, buffers_of, unsaved_buffers_of
 
 _TRACED = (FunctionalTensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -219,9 +219,9 @@ class State:
                 is_data(value) and is_data(before) and repr(value) == repr(before)
             ):
                 continue
-            if module is not None and table.holder is module._buffers and loan:
+            if module is not None and table.holder is buffers_of(module) and loan:
                 continue
-            if table.holder is self._buffers_of(change) and key not in module._non_persistent_buffers_set:  # type: ignore[union-attr]
+            if table.holder is self._buffers_of(change) and key not in unsaved_buffers_of(module):
                 raise self._new_buffer(change)
             brings_weights = isinstance(value, nn.Module) and any(id(x) not in lent for x in value.parameters())
             if module is not None and (table.holder is module._parameters or brings_weights):
@@ -370,7 +370,7 @@ class State:
 
     def _buffers_of(self, change: Change) -> Any:
         _, module = self.owners.get(id(change.table.holder), ("", None))
-        return None if module is None else module._buffers
+        return None if module is None else buffers_of(module)
 
 
 def _withheld(value: Any, stand_in: Unavailable) -> Any:

@@ -129,7 +129,7 @@ class Summary:
 
         def adjusted(work: Work) -> Work:
             """With the weight gradients as a split backward pass has them, and with the incoming gradient."""
-            inputs = work.input_gradient - split.weight_gradient
+            inputs = max(work.input_gradient - split.weight_gradient, 0.0)
             changes = {"weight_gradient": split.weight_gradient, "deferred": split.deferred}
             return work._replace(input_gradient=inputs, working=work.working + work.message, **changes)
 

@@ -118,9 +118,8 @@ def grouped_attention(body):
     heads = body.pick(1, 2)
 
     def projected(count):
-        return (
-            f"{body.layer(f'nn.Linear({x.shape[-1]}, {2 * count})')}({x}).unflatten(-1, ({count}, 2)).transpose(1, 2)"
-        )
+        layer = body.layer(f"nn.Linear({x.shape[-1]}, {2 * count})")
+        return f"{layer}({x}).unflatten(-1, ({count}, 2)).transpose(1, 2)"
 
     spread = "[:, :, None].expand(-1, -1, 2, -1, -1)", "[:, None].expand(-1, 2, -1, -1, -1)"
     key, value = (f"{projected(heads)}{body.pick(spread[0], *spread)}.flatten(1, 2)" for _ in "kv")
@@ -131,13 +130,9 @@ def grouped_attention(body):
 @statement()
 def log_probability(body):
     x = body.value(lambda x: x.ndim > 1 and x.shape[-1] and x.ndim - 1 not in x.batch_dims)
-    scores, index = (
-        body.let(f"{x}.log_softmax(-1)"),
-        f"torch.full_like({x}[..., :{body.pick(1, 1, 2)}], {body.pick(*range(x.shape[-1]))}, dtype=torch.long)",
-    )
-    body.add("forward", f"loss = loss + {scores}.gather(-1, {index}).mean()")
-    if body.chance(0.2):
-        body.add("forward", f"loss = loss + {scores}.sin().mean()")
+    scores, label = body.let(f"{x}.log_softmax(-1)"), body.pick(*range(x.shape[-1]))
+    index = f"torch.full_like({x}[..., :{body.pick(1, 1, 2)}], {label}, dtype=torch.long)"
+    body.assign(f"{x} + {scores}.gather(-1, {index}).mean(-1, keepdim=True){body.pick('', '', f' * {scores}')}")
 
 
 @statement()
