@@ -1,4 +1,4 @@
-"""Log-probabilities of which one a token is read, as in a cross entropy or a DPO loss. The classes may then be sharded.
+"""Rewrites a log-softmax of which each token reads one class (cross entropy, DPO), so that the classes may be sharded.
 
 gather(log_softmax(x), index)                                   ->  class_log_prob(x, index)
 log_softmax_backward(scatter_add(zeros, index, gradient), ...)  ->  class_log_prob_backward(gradient, ..., index)

@@ -1,4 +1,4 @@
-"""What a rewrite changes a graph with."""
+"""The `Editor`, through which a rewrite reads and changes the joint graph."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from autopar.ir.graph import Graph, Op, Value
 
 
 class Editor:
-    """A value's `users` stay as they were until `finish`, so one pass of a rewrite must not match an op twice."""
+    """Changes ops in place. A value's `users` are stale until `finish`, so a rewrite must not match an op twice."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self._changed = graph, False

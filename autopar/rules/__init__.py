@@ -1,4 +1,4 @@
-"""One rule an op, as data; one file a family of ops. Importing this package registers them all."""
+"""Sharding rules, as data: that of `mm` is `describe(op, "m k, k n -> m n")`. Importing the package registers all."""
 
 from autopar.rules import attention as attention
 from autopar.rules import convolutions as convolutions

@@ -1,4 +1,4 @@
-"""A class's log-probability over sharded classes. Three numbers a token are all-reduced, and no logits."""
+"""The rule of `class_log_prob`. With sharded classes it all-reduces three numbers for each token, and no logits."""
 
 from typing import Any
 

@@ -52,7 +52,7 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """In plain reductions, so that the classes may be cut, and the count of labels depends on the labels alone."""
+    """`F.cross_entropy` in plain ops: the classes may be sharded, and the count of labels needs only the labels."""
     dim = min(1, input.ndim - 1)
     usual = (
         dim >= 0
@@ -117,7 +117,7 @@ def ctc_loss(
     reduction: str = "mean",
     zero_infinity: bool = False,
 ) -> Tensor:
-    """With one row of targets a sample, so that the batch may be cut."""
+    """`F.ctc_loss` with one row of targets for each sample, so that the batch may be sharded."""
     if reduction not in _REDUCTIONS:
         raise ValueError(f"{reduction} is not a valid value for reduction")
     single, device = log_probs.ndim == 2, log_probs.device
@@ -141,7 +141,7 @@ def ctc_loss(
 
 
 def gaussian_nll_loss(input: Tensor, target: Tensor, var: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """Torch's own, with its check for a negative variance moved from Python into the graph."""
+    """`F.gaussian_nll_loss`, with its check for a negative variance moved from Python into the graph."""
     if isinstance(var, Tensor):
         var = _Checked.apply(var, var >= 0, "var has negative entry/entries")
     with patched(torch, "any", lambda _: False):
