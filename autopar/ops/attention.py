@@ -15,7 +15,7 @@ _ALIGNMENT = 16  # of a bias's rows, which CUDA's memory-efficient kernel needs
 
 
 def additive_mask(mask: Tensor, dtype: torch.dtype, square: bool) -> Tensor | None:
-    """A mask as the kernels take it, or None if it is the causal one, which they make for less."""
+    """A mask as the kernels take it, or None if it is the causal one, which they apply without a tensor."""
     if mask.dtype != torch.bool:
         return mask.to(dtype)
     if square and mask.shape[-1] == mask.shape[-2] > 1:
@@ -30,11 +30,11 @@ def causal_bias(query: Tensor, key: Tensor, start: int) -> Tensor:
     return query.new_full((1, 1, query.shape[2], key.shape[2]), -math.inf).triu_(start + 1)
 
 
-def _packed(*tensors: Tensor) -> list[Tensor]:
+def _unit_stride(*tensors: Tensor) -> list[Tensor]:
     return [x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format) for x in tensors]
 
 
-def _spread(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> list[Any]:
+def _efficient_operands(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> list[Any]:
     """CUDA's memory-efficient kernel takes one key head a query head, and a full, aligned bias."""
     group = query.shape[1] // key.shape[1]
     if bias is not None:
@@ -53,14 +53,14 @@ def attend(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool, scale: float | None
 ) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp of the scores. `causal` counts only without a bias."""
-    (query, key, value), causal = _packed(query, key, value), causal and bias is None
+    (query, key, value), causal = _unit_stride(query, key, value), causal and bias is None
     if not query.is_cuda:
         kernel = aten._scaled_dot_product_flash_attention_for_cpu.default
         return kernel(query, key, value, 0.0, causal, attn_mask=bias, scale=scale)
     if _uses_flash(query, key, bias):
         return aten._scaled_dot_product_flash_attention(query, key, value, 0.0, causal, scale=scale)[:2]
-    spread = _spread(query, key, value, bias)
-    output, logsumexp, *_ = aten._scaled_dot_product_efficient_attention(*spread, True, 0.0, causal, scale=scale)
+    operands = _efficient_operands(query, key, value, bias)
+    output, logsumexp, *_ = aten._scaled_dot_product_efficient_attention(*operands, True, 0.0, causal, scale=scale)
     return output, logsumexp[..., : query.shape[2]]
 
 
@@ -89,7 +89,7 @@ def attend_backward(
     if replicated and query.is_cuda and not torch.are_deterministic_algorithms_enabled():
         with _deterministic():
             return attend_backward(gradient, query, key, value, output, logsumexp, bias, causal, scale)
-    gradient, query, key, value, output = _packed(gradient, query, key, value, output)
+    gradient, query, key, value, output = _unit_stride(gradient, query, key, value, output)
     causal = causal and bias is None
     if not query.is_cuda:
         kernel = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
@@ -113,14 +113,14 @@ def attend_backward(
         )
     logsumexp = torch.nn.functional.pad(logsumexp, (0, -query.shape[2] % 32), value=math.inf).contiguous()
     output = output.transpose(1, 2).contiguous().transpose(1, 2)  # this kernel takes that order for granted
-    spread, wanted = _spread(query, key, value, bias), [True, True, True, False]
+    operands, wanted = _efficient_operands(query, key, value, bias), [True, True, True, False]
     of_query, of_key, of_value, _ = aten._scaled_dot_product_efficient_attention_backward(
-        gradient, *spread, output, logsumexp, unused, unused, 0.0, wanted, causal, scale=scale
+        gradient, *operands, output, logsumexp, unused, unused, 0.0, wanted, causal, scale=scale
     )
     return of_query, of_key.unflatten(1, (key.shape[1], -1)).sum(2), of_value.unflatten(1, (key.shape[1], -1)).sum(2)
 
 
-def _by_position(x: Tensor) -> Tensor:
+def _heads_within_positions(x: Tensor) -> Tensor:
     return x.new_empty(x.transpose(1, 2).shape).transpose(1, 2)
 
 
@@ -129,7 +129,7 @@ def _fake(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return torch.empty_like(query), query.new_empty(query.shape[:3], dtype=precise)
 
 
-def _whole(kernel: Any) -> Any:
+def _unsharded(kernel: Any) -> Any:
     def run(*args: Any) -> Any:
         *tensors, mask, causal, scale = args
         return kernel(*tensors, mask if mask is None else additive_mask(mask, args[0].dtype, False), causal, scale)
@@ -139,11 +139,11 @@ def _whole(kernel: Any) -> Any:
 
 _TAIL = "Tensor? mask, bool causal, float? scale"
 attention = define(
-    f"attention(Tensor query, Tensor key, Tensor value, {_TAIL}) -> (Tensor, Tensor)", _whole(attend), _fake
+    f"attention(Tensor query, Tensor key, Tensor value, {_TAIL}) -> (Tensor, Tensor)", _unsharded(attend), _fake
 )
 attention_backward = define(
     "attention_backward(Tensor gradient, Tensor query, Tensor key, Tensor value, Tensor output, Tensor logsumexp, "
     f"{_TAIL}) -> (Tensor, Tensor, Tensor)",
-    _whole(attend_backward),
-    lambda gradient, query, key, value, *_: (_by_position(query), _by_position(key), _by_position(value)),
+    _unsharded(attend_backward),
+    lambda gradient, *tensors: tuple(map(_heads_within_positions, tensors[:3])),
 )

@@ -32,7 +32,7 @@ def _local(site: Site) -> Call:
 
 
 def _by_heads(site: Site) -> list[Local] | None:
-    """Each rank attends over the whole sequence for some of the heads."""
+    """Each rank attends over the full sequence for some of the heads."""
     # Queries and keys must share their heads' outermost factor, so that each group stays with its keys.
     leads = [lead for x in (*site.operands, *site.results) for lead in x.dims[_HEADS][:1] or (Factor(1),)]
     shared = all(lead.units == leads[0].units != 1 and len(lead.widths) == 1 for lead in leads)

@@ -1,4 +1,4 @@
-"""Functions that are traced in a form of our own, because torch's would hide what may be cut."""
+"""Functions that are traced in a form of our own, because torch's would hide what may be sharded."""
 
 import inspect
 from collections.abc import Callable
@@ -105,7 +105,7 @@ def _validate(valid: Tensor) -> bool:
 
 
 def _embedding_bag(*args: Any, **kwargs: Any) -> Tensor:
-    """A look-up and a sum, so that the table may be cut either way, and bags of one size by the batch."""
+    """An embedding and a sum, so that the table may be sharded either way, and bags of one size by sample."""
     bound = inspect.signature(F.embedding_bag).bind(*args, **kwargs)
     bound.apply_defaults()
     indices, table, offsets, max_norm, _, by_frequency, mode, sparse, weights, closed, padding = (
@@ -129,7 +129,7 @@ def _embedding_bag(*args: Any, **kwargs: Any) -> Tensor:
 
 
 def _lstm(*args: Any, **kwargs: Any) -> Any:
-    """Step by step, as on other devices: oneDNN's fused layer keeps a workspace that has no dimensions to cut."""
+    """Step by step, as on other devices: oneDNN's fused layer keeps a workspace that has no dimensions to shard."""
     with torch.backends.mkldnn.flags(False, deterministic=None, allow_tf32=None, fp32_precision=None):
         return torch.lstm(*args, **kwargs)
 

@@ -23,11 +23,11 @@ _TRANSCENDENTAL = frozenset(
     for name in "exp log tanh sigmoid erf silu silu_backward gelu gelu_backward softplus _softmax _log_softmax".split()  # noqa: SIM905
 )
 _CAUSAL_BLOCK = 256  # a causal kernel skips whole blocks of keys only
-_LAUNCHING_OPS = 8  # to allocate, cut into blocks, launch and wait
+_LAUNCHING_OPS = 8  # to allocate, split into blocks, launch and wait
 
 
 def flops(graph: Graph, op: Op, rule: Rule | None) -> float:
-    """The whole op's arithmetic in matrix products. Any other op is bound by the bytes that it moves."""
+    """The unsharded op's arithmetic in matmuls. Any other op is bound by the bytes that it moves."""
     total = float(graph.hint(rule.flops)) if rule else 0.0
     if op.target in _ATTENTION and op.arguments["causal"]:
         total *= 1 + min(1.0, _CAUSAL_BLOCK / max(graph.hint(op.arguments["key"].shape[2]), 1))
@@ -35,12 +35,12 @@ def flops(graph: Graph, op: Op, rule: Rule | None) -> float:
 
 
 def together(size: float, operands: float) -> int:
-    """How many micro-batches' operands wait to be multiplied into a gradient of `size` bytes at once. Thin ones do."""
+    """How many micro-batches share one matmul into a gradient of `size` bytes. Several do if `operands` is small."""
     return int(HELD_SHARE * size / operands) + 1 if 0 < operands <= THIN_SHARE * size else 1
 
 
 def accumulated(size: float, operands: float, microbatches: int) -> float:
-    """The bytes of a gradient that one micro-batch's product touches."""
+    """The bytes of a gradient that one micro-batch's matmul touches."""
     return size * (2 * -(-microbatches // together(size, operands)) - 1) / microbatches
 
 
