@@ -14,8 +14,8 @@ from autopar.ir.program import Local, Place
 # What the runtime holds, which the cost model must know too.
 GATHERS_IN_FLIGHT = 2
 SENDS_IN_FLIGHT = 2
-REDUCTIONS_IN_FLIGHT = 2  # under ZeRO, where each holds its whole gradients until it is done
-# A product's operands wait for later micro-batches' while they are this small beside the gradient, each and in all.
+REDUCTIONS_IN_FLIGHT = 2  # under ZeRO, where each holds its full gradients until it is done
+# A matmul's operands wait for later micro-batches' while they are this small beside the gradient, each and in all.
 THIN_SHARE, HELD_SHARE = 1 / 8, 1 / 4
 
 _BUCKETS, _SMALLEST, _LARGEST = 8, 1 << 20, 1 << 27
@@ -56,7 +56,7 @@ class Lowered:
     context: DistributedContext
     settings: Settings
     instructions: list[Instruction] = field(default_factory=list)
-    partial: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the axes along which each gradient is left so
+    partial: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the axes along which each gradient is partial
     buckets: dict[int, list[Bucket]] = field(default_factory=dict)  # by pipeline rank
     groups: dict[int, list[Group]] = field(default_factory=dict)  # likewise
     messages: dict[Place, list[Local]] = field(default_factory=dict)  # what each program receives
@@ -84,7 +84,7 @@ class Lowered:
         return users
 
     def nbytes(self, local: Local) -> int:
-        """The size of the largest rank's part, at the traced shapes."""
+        """The size of the largest shard, at the traced shapes."""
         size, axes = self.context.graph.nbytes(local.value), self.context.axes
         for axis, placement in zip(axes, local.layout):
             size = -(-size // axis.size) if placement >= 0 else size
@@ -96,7 +96,7 @@ class Lowered:
 
 
 def batched(sizes: dict[str, int], total: int) -> list[tuple[str, ...]]:
-    """Consecutive names in runs: long enough to hide a call's latency, and short enough to overlap with compute."""
+    """Splits the names into runs, long enough to hide a call's latency and short enough to overlap with compute."""
     limit = min(max(total // _BUCKETS, _SMALLEST), _LARGEST)
     runs: list[list[str]] = []
     filled = limit

@@ -24,7 +24,7 @@ _BATCH = Axis("batch", 1, Role.TIME)
 
 
 def layouts_of(folded: FoldedGraph, op: Op, choices: Choices) -> list[Layout]:
-    """Of the operands as the op needs them, and then of its results."""
+    """The layouts in which the op needs its operands, and then those of its results."""
     options = folded.context.factoring.choices[op.index]
     batch = next((choice for choice in options if choice.batch), options[0])
     over_batch = [max(placement, REPLICATED) for placement in batch.needs + batch.gives]
@@ -90,7 +90,7 @@ class BlockLowering:
         return flow(self.folded, self.layout, len(self.axes), value)
 
     def programs(self, leaving: Sequence[Value], kept: Sequence[Value]) -> list[Instruction]:
-        """With the values that go on to the next block, of which its backward pass reads those that are `kept`."""
+        """All its instructions. `leaving` go on to the next block, whose backward pass reads those that are `kept`."""
         sent, read = (
             [
                 self._version(value, self.folded.with_batch(value, self.flow(value)[0]), FORWARD)

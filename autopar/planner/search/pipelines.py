@@ -54,7 +54,7 @@ class Candidate:
 
     @property
     def rank(self) -> tuple[bool, float]:
-        """Of those that fit the fastest comes first, and of the others the smallest."""
+        """The sort key: the fastest of the candidates that fit comes first, and then the smallest of the others."""
         return not self.fits, self.seconds if self.fits else self.peak
 
     @property
@@ -67,7 +67,7 @@ class Candidate:
 
 
 class PipelineSearch:
-    """One layout on one venue."""
+    """Searches the pipeline configurations for one layout on one candidate mesh."""
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class PipelineSearch:
         self._even: dict[tuple[int, tuple[int, ...]], Cut] = {}
 
     def settings(self, microbatches: int) -> list[PipelineConfig]:
-        """Those that can hold, simplest first. ZeRO 1 and 2 run alike, and so does 3 if all chunks stay gathered."""
+        """The valid configurations, simplest first. ZeRO 1 and 2 run alike, as does 3 if all chunks stay gathered."""
         given, found = self.search_space.problem.strategy, []
         for schedule, chunks in self.search_space.schedules(self.ranks):
             zeros = [0, 2, 3][: 1 if not self._zero else 3 if self.ranks == 1 or chunks > RESIDENT_STAGES else 2]
@@ -157,10 +157,10 @@ class PipelineSearch:
         return found
 
     def roomy_cut(self, config: PipelineConfig, limit: float) -> Cut:
-        """Balances the time with that of the recomputation which each stage's memory would force."""
+        """The cut that balances the stages' times, with the recomputation that each one's memory would force."""
         summary, ranks = self.summary(config), self.stage_ranks(config)
-        whole = self._footprint(SegmentWeights.total(summary.weights), config)
-        resident = sum(self._step_costs(config).resident(whole)) / (summary.weights[:, 0].sum() or 1)
+        everything = self._footprint(SegmentWeights.total(summary.weights), config)
+        resident = sum(self._step_costs(config).resident(everything)) / (summary.weights[:, 0].sum() or 1)
         seconds, saving = summary.plain[:, :3].sum(1), self._savings(summary)
         extra = (summary.recomputed[:, :3].sum(1) - seconds)[saving > 0].sum() / (saving.sum() or 1)
         time, fixed, saved = spans(seconds), spans(summary.weights[:, 0]) * resident, spans(saving)
@@ -247,8 +247,8 @@ class PipelineSearch:
         return idle, tuple(f * count / short if f == short * config.chunks > 1 else f for f in flights)
 
     def _footprint(self, weights: SegmentWeights, config: PipelineConfig) -> ParameterFootprint:
-        cutting = self._zero if config.zero else []
-        parts = math.prod(axis.size for axis in cutting)
+        sharding = self._zero if config.zero else []
+        parts = math.prod(axis.size for axis in sharding)
 
         def run(total: float) -> float:
             return max(total / _runs(int(total), int(weights.tensors)), weights.largest * total / (weights.stored or 1))
@@ -256,19 +256,19 @@ class PipelineSearch:
         def calls(total: float, kind: str, others: str) -> float:
             count = _runs(int(total), int(weights.tensors)) if total else 0
             seconds, size = 0.0, total / max(count, 1)
-            for axis in cutting:
+            for axis in sharding:
                 seconds, size = seconds + self.op_costs.collective(kind, size, axis.name), size / axis.size
-            rest = (axis for axis in self._batch if others and axis not in cutting)
+            rest = (axis for axis in self._batch if others and axis not in sharding)
             return count * (seconds + sum(self.op_costs.collective(others, size, axis.name) for axis in rest))
 
-        copies, gathers, step_costs = weights.used if cutting else weights.cast, 1.0, self._step_costs(config)
+        copies, gathers, step_costs = weights.used if sharding else weights.cast, 1.0, self._step_costs(config)
         group = run(copies)
         if step_costs.layerwise:
             copies, gathers = min(copies, GATHERS_IN_FLIGHT * group), 2 * config.microbatches
         elif step_costs.regathers and (chunks := len(self.stage_ranks(config)) / self.ranks) > RESIDENT_STAGES:
             copies *= RESIDENT_STAGES / chunks
             gathers = _gathers(config.schedule, self.ranks, config.chunks, config.microbatches)
-        copies += min(group, copies / GATHERS_IN_FLIGHT) if cutting else 0
+        copies += min(group, copies / GATHERS_IN_FLIGHT) if sharding else 0
         shared = weights.shared and self.op_costs.collective("send", weights.shared / parts, PIPELINE)
         reducing = calls(weights.gradients - weights.thin, "reduce_scatter", "all_reduce")
         size = weights.thin_operands / max(weights.thin_gathers, 1)
@@ -277,7 +277,7 @@ class PipelineSearch:
             reducing += (
                 config.microbatches * weights.thin_gathers * self.op_costs.collective("all_gather", size, axis.name)
             )
-        if not cutting or len(self._batch) > 1:
+        if not sharding or len(self._batch) > 1:
             reducing += config.microbatches * weights.thin_seconds * (self.mesh_candidate.data_ranks - 1)
         return ParameterFootprint(
             stored=weights.stored / parts,
@@ -332,6 +332,6 @@ def _gathers(schedule: str | Schedule, ranks: int, chunks: int, microbatches: in
 
 
 def _played(schedule: Schedule) -> tuple[float, tuple[float, ...]]:
-    """With equal stages: a rank's idle time, and each rank's peak, in one stage's time and activations."""
+    """Simulates equal stages. Returns the idle time and each rank's peak, in units of one stage's time and memory."""
     timeline = schedules.simulate(schedule, Costs.uniform(schedule.stages))
     return timeline.seconds * timeline.bubble / 3, timeline.peak_bytes

@@ -22,7 +22,7 @@ from autopar.planner.search.tables import FanoutNode, JointChoice
 
 
 class SegmentWeights(NamedTuple):
-    """A segment's parameters on one rank, before ZeRO cuts them; in bytes, but for the counts and the seconds."""
+    """A segment's parameters on one rank, before ZeRO shards them; in bytes, but for the counts and the seconds."""
 
     stored: float
     trained: float
@@ -32,11 +32,11 @@ class SegmentWeights(NamedTuple):
     cast: float  # the part of that which is a copy even without ZeRO
     gradients: float
     shared: float  # the gradients that another stage adds to as well
-    reduce_seconds: float  # along the axes that do not cut the batch
+    reduce_seconds: float  # along the axes that do not shard the batch
     thin: float  # the gradients that are made from gathered operands; then for one micro-batch:
     thin_gathers: float  # how many operands,
     thin_operands: float  # their bytes on one rank,
-    thin_seconds: float  # and the time of the products on those alone
+    thin_seconds: float  # and the time of the matmuls on those alone
     largest: float
 
     @classmethod
@@ -101,7 +101,7 @@ def describe_segments(folded: FoldedGraph, runs: Sequence[Sequence[Op]], recompu
 
 
 class Summary:
-    """By segment, as rows of arrays: its `Work`, that if the planner has it recomputed, and its `SegmentWeights`."""
+    """Arrays with a row for each segment: its `Work`, its `Work` when recomputed, and its `SegmentWeights`."""
 
     def __init__(
         self,
@@ -120,7 +120,7 @@ class Summary:
         self.weights = np.array([weights[segment.kind] for segment in segments])
 
     def _works(self, segment: Segment) -> tuple[Work, Work]:
-        """As the user has it recomputed, and if its whole block is."""
+        """The segment's work with the recomputation that the user asked for, and with its whole block recomputed."""
         states = [self.layout[self.folded.like[op]] for op in segment.ops]
         flows = [flow(self.folded, self.layout, len(self.axes), value) for value in segment.outside]
         if (key := (segment.ops, self.axes, *states, *flows)) not in self.folded.lowered:
@@ -128,7 +128,7 @@ class Summary:
         split, *others = map(self.sizes.costs.work, self.folded.lowered[key])
 
         def adjusted(work: Work) -> Work:
-            """With the weight gradients as a split backward pass has them, and with the incoming gradient."""
+            """Takes the weight gradients' time from the split backward pass, and counts the incoming gradient."""
             inputs = max(work.input_gradient - split.weight_gradient, 0.0)
             changes = {"weight_gradient": split.weight_gradient, "deferred": split.deferred}
             return work._replace(input_gradient=inputs, working=work.working + work.message, **changes)
@@ -180,12 +180,12 @@ class Summary:
                 for operand in op.operands
                 if operand.dtype.is_floating_point
             ]
-            products = sum(self.folded.flops[op.index] for op in makers) * share / self.sizes.batch_parts
+            matmuls = sum(self.folded.flops[op.index] for op in makers) * share / self.sizes.batch_parts
             thin = [
                 gradient * bool(makers),
                 len(operands),
                 sum(operands),
-                products / problem.cluster.compute_rate(value.dtype),
+                matmuls / problem.cluster.compute_rate(value.dtype),
             ]
             counts = [stored, stored * trained, count * trained, trained, used, cast, gradient, shared, seconds]
             rows.append([*counts, *thin, stored])
