@@ -34,6 +34,7 @@ bench: $(READY)
 	$(BENCH).steps --backend inductor
 	$(BENCH).steps 192,3,1024 640,2,256 64,10,128
 	$(BENCH).schedules
+	$(BENCH).gathers
 	$(BENCH).memory
 	$(BENCH).compile_time
 	$(BENCH).interfaces
