@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import threading
 
 import numpy
 import peft
@@ -262,3 +263,21 @@ def test_what_has_no_value_is_refused():
         weight.copy_(meta)
     with pytest.raises(Error, match="cannot be pickled"):
         pickle.dumps(weight)
+
+
+def test_blocks_in_two_threads_leave_torch_as_it_was():
+    before, entered, ended, made = dict(vars(nn.init)), threading.Event(), threading.Event(), []
+
+    def build():
+        with deferred_init():
+            entered.set()
+            ended.wait(10)
+            made.append(nn.init.trunc_normal_(torch.empty(50), a=1.0, b=2.0))
+
+    with deferred_init():
+        (other := threading.Thread(target=build)).start()
+        entered.wait(0.2)
+    ended.set()
+    other.join()
+    assert vars(nn.init) == before
+    assert all(1 <= value <= 2 for value in made[0].tolist())

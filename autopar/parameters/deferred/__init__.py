@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from autopar.capture.patches import patched
 from autopar.errors import CaptureError
 from autopar.parameters.deferred.history import Player, Recording, Seed, Step, Storage, View, ancestry, isolated
 from autopar.torch_private import (
@@ -27,7 +28,6 @@ from autopar.torch_private import (
     disable_dispatch_modes,
     disabled_torch_function,
     make_wrapper_subclass,
-    replace_truncated_normal,
     tree_leaves,
     tree_map_only,
     truncated_normal,
@@ -52,7 +52,8 @@ def deferred_init() -> Iterator[None]:
     """Inside this block, new tensors take no memory: how they are made is recorded for `replay`."""
     token = _active.set(_active.get() or Recording())
     try:
-        with _RecordFactories(), replace_truncated_normal(_record_truncated_normal):
+        # `nn.init.trunc_normal_` has no override hook. However it was imported, it calls this function.
+        with _RecordFactories(), patched(torch.nn.init, truncated_normal.__name__, _record_truncated_normal):
             yield
     finally:
         _active.reset(token)
