@@ -4,7 +4,7 @@ import inspect
 from functools import cache
 from typing import Any, NoReturn
 
-from torch import Tensor, nn
+from torch import Tensor, jit, nn
 
 from autopar.capture.annotations import TRACING
 from autopar.errors import ExecutionError, PlanError
@@ -70,7 +70,14 @@ class Detached(Tensor):
         return f"<{self.message}>"
 
 
-def check_free(module: nn.Module) -> None:
+def check_replaceable(module: nn.Module) -> None:
+    for name, inner in module.named_modules():
+        if isinstance(inner, jit.ScriptModule):
+            raise PlanError(
+                f"{f'The module {name!r}' if name else 'The model'} ({inner.original_name}) is TorchScript, whose "
+                "parameters cannot be replaced by sharded ones. Use the nn.Module that it was made from, without "
+                "torch.jit.script or torch.jit.trace; load_state_dict gives that the scripted one's weights."
+            )
     if isinstance(vars(module).get("forward"), GuardedForward):
         raise PlanError("This model is compiled already, and its parameters are sharded. Build a new one.")
     for name, parameter in module.named_parameters():

@@ -22,7 +22,7 @@ from autopar.ir.storage import Storage, locate
 from autopar.parameters.aliasing import check_parameters_unshared, sharing_memory
 from autopar.parameters.deferred import is_deferred, replay
 from autopar.parameters.lazy import LazyTensor, become
-from autopar.parameters.replacement import Detached, check_free, supersede
+from autopar.parameters.replacement import Detached, check_replaceable, supersede
 from autopar.parameters.sharded import as_plain
 from autopar.torch_private import (
     HOOKS,
@@ -80,7 +80,7 @@ class Weights:
     """What real and fake meshes share: models without memory, and adding into `.grad`."""
 
     def __init__(self, module: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
-        check_free(module)
+        check_replaceable(module)
         check_parameters_unshared(module)
         self.device, self.stored_dtype = device, dtype
         self.storage: Mapping[str, Storage] = {}
