@@ -24,7 +24,7 @@ class LazyTensor(Tensor):
     @staticmethod
     def of(like: Tensor, dtype: torch.dtype, device: torch.device, fill: Callable[[], None]) -> "LazyTensor":
         tensor = make_wrapper_subclass(
-            LazyTensor, like.shape, dtype=dtype, device=device, requires_grad=like.requires_grad
+            LazyTensor, like.shape, like.stride(), dtype=dtype, device=device, requires_grad=like.requires_grad
         )
         tensor.fill = fill
         if isinstance(like, torch.nn.Parameter):

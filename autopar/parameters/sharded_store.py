@@ -49,6 +49,8 @@ class ShardedWeights(Weights):
                 local = self._first(parameter.detach()).to(dtype)
             stored = as_parameter(local, storage, self.device_mesh, parameter.requires_grad)
             stored.memory.fill = self.materialize if name in self.absent else None
+            if parameter.stride() != stored.stride():
+                stored.original_strides = parameter.stride()
             self.put(name, supersede(parameter, stored))
         for name in self.buffer_names:
             if name not in self.absent:

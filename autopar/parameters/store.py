@@ -59,6 +59,13 @@ def _views_of_parameters(module: nn.Module) -> list[tuple[dict[str, Any], str, s
     return [(*places[path], path, name) for path, name in both_ways if path in places and name in parameters]
 
 
+def _zeros_like(absent: Tensor) -> Tensor:
+    """With its strides, which a trace has relied on. `torch.zeros_like` would ask a stand-in for its values."""
+    return torch.zeros_like(
+        torch.empty_strided(absent.shape, absent.stride(), device="meta"), dtype=absent.dtype, device="cpu"
+    )
+
+
 def check_agreement(name: str, first: Tensor, second: Tensor) -> None:
     if torch.equal(first, second):
         return
@@ -276,7 +283,7 @@ class Weights:
         if name in self.own_dtypes:
             self._install_parameter(name, value)
             return
-        value = (torch.zeros(like.shape, dtype=like.dtype) if value is None else value).to(self.device)
+        value = (_zeros_like(like) if value is None else value).to(self.device)
         buffer = self.get(name)
         become(buffer, value.clone()) if isinstance(buffer, LazyTensor) else self.put(name, value)
 
@@ -328,7 +335,7 @@ class FullWeights(Weights):
                     name, supersede(parameter, LazyTensor.of(parameter, self.dtype_of(name), device, self.materialize))
                 )
             elif name in self.absent:
-                stand_in = torch.empty(parameter.shape, dtype=self.dtype_of(name), device="meta")
+                stand_in = torch.empty_like(parameter, dtype=self.dtype_of(name))
                 self.put(name, supersede(parameter, nn.Parameter(stand_in, parameter.requires_grad)))
             elif parameter.dtype != self.dtype_of(name):
                 parameter.data = parameter.data.to(self.dtype_of(name))
@@ -336,7 +343,7 @@ class FullWeights(Weights):
 
     def _install_parameter(self, name: str, value: Tensor | None) -> None:
         parameter = self.get(name)
-        value = torch.zeros(parameter.shape, dtype=parameter.dtype) if value is None else value
+        value = _zeros_like(parameter) if value is None else value
         filled = nn.Parameter(value.to(self.device, parameter.dtype), parameter.requires_grad)
         become(parameter, filled)
         for table in HOOKS:

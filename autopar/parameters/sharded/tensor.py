@@ -10,6 +10,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
+from autopar.capture.annotations import TRACING
 from autopar.errors import CheckpointError, ExecutionError
 from autopar.ir.storage import Storage
 from autopar.parameters.sharded.layout import Block, Distribution, Memory, distribution_of
@@ -82,6 +83,12 @@ class ShardedTensor(_Base):
     """
 
     memory: Memory
+    original_strides: tuple[int, ...] | None = None  # of the parameter that this one replaced, if they differ
+
+    def stride(self, dim: int | None = None) -> Any:
+        """Shards are contiguous, but a trace must see the user's strides: they decide what a view or a copy is."""
+        strides = (TRACING.get() and self.original_strides) or super().stride()
+        return strides if dim is None else strides[dim]
 
     @staticmethod
     def wrap(local: torch.Tensor, storage: Storage, device_mesh: DeviceMesh) -> "ShardedTensor":
