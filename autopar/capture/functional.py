@@ -1,8 +1,8 @@
 """Functionalization: torch's mode, with a short cut for ops that write nothing, and with tensors from outside."""
 
-import sys
 from collections.abc import Callable
 from functools import cache
+from sys import gettrace, settrace  # the originals: a trace patches sys.settrace
 from typing import Any
 
 import torch
@@ -72,7 +72,7 @@ class Functionalizer(FunctionalTensorMode):
         self.__torch_dispatch__ = self._dispatch  # type: ignore[method-assign,assignment]
 
     def _dispatch(self, op: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, watcher = kwargs or {}, sys.gettrace()
+        kwargs, watcher = kwargs or {}, gettrace()
         if id(op) not in self._kinds:
             self._kinds[id(op)] = _short_cut(op)
         kind = self._kinds[id(op)]
@@ -82,7 +82,7 @@ class Functionalizer(FunctionalTensorMode):
         if not kind and op.namespace != "aten":
             return super().__torch_dispatch__(op, classes, args, kwargs)
         # No code of the user's runs below an ATen op, and Python is much slower while it is watched.
-        sys.settrace(None)
+        settrace(None)
         try:
             result = self._short(kind, op, args, kwargs) if kind else None
             result = self._long(op, classes, args, kwargs) if result is None else result
@@ -91,7 +91,7 @@ class Functionalizer(FunctionalTensorMode):
                 self._viewed.update({id(x.elem): (x.elem, args[0].elem) for x in views if x.elem is not args[0].elem})
             return result
         finally:
-            sys.settrace(watcher)
+            settrace(watcher)
 
     def _long(self, op: Any, classes: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op is aten._linalg_check_errors.default:  # Functionalization has no place for its effect.

@@ -7,6 +7,7 @@ torch's code and ours still see the symbols.
 """
 
 import dis
+import itertools
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -20,6 +21,8 @@ from torch import Tensor, nn
 from autopar.capture import patches
 from autopar.capture.annotations import TRACING
 from autopar.capture.guards.tables import CACHED_FUNCTION, is_standard, is_users
+from autopar.capture.messages import is_used_by_model
+from autopar.errors import CaptureError
 from autopar.torch_private import CHECK_WITH, FunctionalTensor, is_parameter
 
 SYMBOLS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -45,10 +48,17 @@ def _class_of(number: Any) -> type:
     return SYMBOLS[type(number)]
 
 
-def _text(original: Callable[..., str], name: str, number: Any, *args: Any) -> str:
-    if number.node.has_hint() and _users_caller():
-        return getattr(SYMBOLS[type(number)](number), name)(*args)
-    return original(number, *args)
+def _text(place: Callable[[], str], original: Callable[..., str], name: str, value: Any, *spec: str) -> str:
+    """The `repr` or the `format` of a symbolic number or a traced tensor."""
+    if type(value) in SYMBOLS and value.node.has_hint():
+        return getattr(SYMBOLS[type(value)](value), name)(*spec) if _users_caller() else original(value, *spec)
+    if is_used_by_model(sys._getframe(1)):
+        raise CaptureError(
+            f"{place()} makes text of a value that depends on data, which a trace does not have. Compute with the "
+            "tensor itself, or return it and format it outside forward. For a message, make the text inside the "
+            "print, logging call or raise."
+        )
+    return repr(value) if spec else original(value)
 
 
 def _hash(original: Callable[[Any], int], number: Any) -> int:
@@ -86,12 +96,13 @@ def _check(original: Callable[..., None], error_type: type, cond: Any, message: 
 
 
 @contextmanager
-def plain_numbers() -> Iterator[None]:
+def plain_numbers(place: Callable[[], str]) -> Iterator[None]:
+    """`place` says where the traced code now is."""
     with ExitStack() as stack:
         for kind in SYMBOLS:
             stack.enter_context(patches.claimed_class(kind, _class_of))
-            for name in ("__repr__", "__format__"):
-                stack.enter_context(patches.patched(kind, name, partial(_text, getattr(kind, name), name)))
+        for owner, name in itertools.product([*SYMBOLS, FunctionalTensor], ["__repr__", "__format__"]):
+            stack.enter_context(patches.patched(owner, name, partial(_text, place, getattr(owner, name), name)))
         stack.enter_context(patches.patched(torch.SymInt, "__hash__", partial(_hash, torch.SymInt.__hash__)))
         stack.enter_context(patches.patched(FunctionalTensor, "tolist", _to_list))
         stack.enter_context(patches.patched(*CHECK_WITH, partial(_check, getattr(*CHECK_WITH))))

@@ -178,7 +178,7 @@ class Tracer:
             self.functional,
             self.provenance.watching(self.tracer.graph, self._note_constant),
             control_flow(self.provenance),
-            plain_numbers(),
+            plain_numbers(self._place),
             self.memory.watching(),
         ):
             self.steps(fakes)

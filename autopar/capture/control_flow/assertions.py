@@ -34,12 +34,12 @@ def _branch(frame: types.FrameType) -> tuple[bool, int] | None:
     if not ahead or not (ahead[0].opname.startswith("POP_JUMP") and ahead[0].opname.endswith(("TRUE", "FALSE"))):
         return None
     jumps_if = ahead[0].opname.endswith("TRUE")
-    raising = _raising(instructions)
+    raising = raising_offsets(instructions)
     paths = (jumps_if, ahead[1].offset), (not jumps_if, ahead[0].argval)
     return next((path for path in paths if path[1] in raising), None)
 
 
-def _raising(instructions: list[dis.Instruction]) -> set[int]:
+def raising_offsets(instructions: list[dis.Instruction]) -> set[int]:
     """The offsets from which every path goes forward to a `raise`."""
     found: set[int] = set()
     following = -1

@@ -21,9 +21,10 @@ from torch import nn
 
 from autopar.capture.annotations import TRACING
 from autopar.capture.guards.tables import MISSING, is_native, is_users, is_users_module
-from autopar.capture.patches import is_patch, paused, swapped
+from autopar.capture.patches import is_patch, patched, paused, swapped
 from autopar.capture.provenance import stack, users_line
 from autopar.capture.stand_ins import EagerType
+from autopar.errors import CaptureError
 from autopar.ir.graph import where
 from autopar.torch_private import untraced
 
@@ -246,19 +247,31 @@ class Reads:
                         self.record_python_module(module)
             return on_aside
 
+        def set_trace(function: Any) -> None:
+            if function is not on_call:
+                self.calls.setdefault("settrace", where(running[-1], users_line(stack())))
+            install(function)
+
         with untraced():  # Its first use imports modules, and each import from here on uses it.
             pass
-        previous, self._running = sys.gettrace(), running
+        previous, install, self._running = sys.gettrace(), sys.settrace, running
         with ExitStack() as self._patches:
             for kind in self._classes:
                 self._patch(kind)
             self._record_python_modules(self._patches)
-            sys.settrace(on_call)
+            self._patches.enter_context(patched(sys, "settrace", set_trace))
+            install(on_call)
             try:
                 yield
             finally:
-                self._patches = None
-                sys.settrace(previous if sys.gettrace() in (on_call, None) else sys.gettrace())  # or a debugger's
+                self._patches, last = None, sys.gettrace()
+                install(previous if last in (on_call, None) else last)  # or a debugger's
+        if last is not on_call or "settrace" in self.calls:
+            raise CaptureError(
+                f"{self.calls.get('settrace', 'The forward')} replaces Python's trace function, as a debugger or a "
+                "coverage tool does, so autopar cannot record which Python state the rest of the model reads. Start "
+                "the tool before the call, and use breakpoint() on the uncompiled model."
+            )
 
     def _assigned(self, frame: Any) -> None:
         module, name, caller = frame.f_locals["self"], frame.f_locals["name"], frame.f_back
