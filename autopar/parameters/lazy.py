@@ -51,10 +51,10 @@ class LazyTensor(Tensor):
         raise _NeedsValues
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Awaiting(size={tuple(self.shape)}, dtype={self.dtype})"
+        return f"LazyTensor(size={tuple(self.shape)}, dtype={self.dtype})"
 
 
 def become(stand_in: Tensor, value: Tensor) -> None:
-    """It stays the same object, with the user's attributes, so optimizers that hold it go on working."""
+    """Turns `stand_in` into `value` in place, with the user's attributes, so optimizers that hold it go on working."""
     vars(value).update({name: each for name, each in vars(stand_in).items() if name not in ("fill", "_is_param")})
     torch.utils.swap_tensors(stand_in, value)

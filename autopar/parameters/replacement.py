@@ -1,4 +1,4 @@
-"""What `compile` leaves behind fails loudly: replaced parameters, their views, and the original's `forward`."""
+"""Makes what `compile` leaves behind raise when used: replaced parameters, their views, and the old `forward`."""
 
 import inspect
 from functools import cache
@@ -25,7 +25,7 @@ def _stale(kind: type) -> type:
 
 
 def supersede(old: Tensor, new: Any) -> Any:
-    """Hands `old`'s hooks and attributes on to `new`. An optimizer skips a parameter without a gradient in silence."""
+    """Gives `new` the hooks and attributes of `old`, whose `.grad` then raises: an optimizer would skip a None."""
     for table in HOOKS:
         if getattr(old, table):
             setattr(new, table, getattr(old, table))

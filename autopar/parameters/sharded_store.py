@@ -1,6 +1,6 @@
 """The model's parameters on real ranks. All ranks start from rank 0's values.
 
-Until the first plan, a parameter is spread evenly over all ranks, so that no GPU ever holds the whole model. On CPUs,
+Until the first plan, a parameter is sharded evenly over all ranks, so that no GPU ever holds the full model. On CPUs,
 where the model is in memory already, one that came with values stays replicated instead.
 """
 
@@ -21,7 +21,7 @@ from autopar.ir.mesh import PIPELINE, Mesh
 from autopar.ir.storage import Storage
 from autopar.parameters.replacement import GuardedForward, supersede
 from autopar.parameters.sharded import as_parameter, local_part, relayout
-from autopar.parameters.sharded.layout import Memory
+from autopar.parameters.sharded.layout import ShardMemory
 from autopar.parameters.sharded.tensor import full_tensor_of, over
 from autopar.parameters.store import Weights, lasting
 
@@ -134,12 +134,12 @@ class ShardedWeights(Weights):
                 local = memory.local.new_empty(0)
             elif local.dtype != memory.local.dtype:
                 local = local.to(memory.local.dtype)
-            gradients[name] = over(Memory(local.contiguous(), memory.distribution))
+            gradients[name] = over(ShardMemory(local.contiguous(), memory.distribution))
         return gradients
 
 
 def _provisional(mesh: Mesh, shape: Sequence[int], loads: list[int] | None) -> Storage:
-    """Whole on every rank; or, given each pipeline rank's load so far, cut along all axes on the least loaded."""
+    """A layout until the first plan: replicated or, given `loads`, sharded on the least loaded pipeline rank."""
     dims = tuple((Factor(size),) if size != 1 else () for size in shape)
     sizes, axes = [size for size in shape if size != 1], len(axes_of(mesh)) - 1
     if loads is None or not sizes:

@@ -1,7 +1,7 @@
-"""The model's parameters and buffers: taken over at `compile`, laid out at the first plan, and lent to each run.
+"""The model's parameters and buffers: replaced at `compile`, laid out at the first plan, and lent to each call.
 
-On real ranks a parameter is a DTensor that holds this rank's shard (see `sharded_weights`). On a fake mesh it stays
-whole, and each rank is lent its part.
+On real ranks a parameter is a DTensor that holds this rank's shard (see `sharded_store`). On a fake mesh it stays
+a full tensor, and each rank is lent its shard.
 """
 
 import copy
@@ -35,6 +35,7 @@ from autopar.torch_private import (
     tree_map_only,
 )
 
+Splits = list[tuple[Split, int]]  # how a tensor is sharded along each axis, and which shard a rank has
 _MODULES_OWN = frozenset(vars(nn.Module()))
 
 
@@ -61,9 +62,8 @@ def _views_of_parameters(module: nn.Module) -> list[tuple[dict[str, Any], str, s
 
 def _zeros_like(absent: Tensor) -> Tensor:
     """With its strides, which a trace has relied on. `torch.zeros_like` would ask a stand-in for its values."""
-    return torch.zeros_like(
-        torch.empty_strided(absent.shape, absent.stride(), device="meta"), dtype=absent.dtype, device="cpu"
-    )
+    meta = torch.empty_strided(absent.shape, absent.stride(), dtype=absent.dtype, device="meta")
+    return torch.zeros_like(meta, device="cpu")
 
 
 def check_agreement(name: str, first: Tensor, second: Tensor) -> None:
@@ -78,13 +78,13 @@ def check_agreement(name: str, first: Tensor, second: Tensor) -> None:
 
 @contextmanager
 def lasting() -> Iterator[None]:
-    """For making tensors that outlive the call, which may be under `inference_mode`."""
+    """A context for making tensors that outlive the call, which may be under `inference_mode`."""
     with torch.inference_mode(False), torch.no_grad():
         yield
 
 
 class Weights:
-    """What real and fake meshes share: models without memory, and adding into `.grad`."""
+    """The base of the real and fake meshes' stores. `absent` has the tensors that have no memory yet."""
 
     def __init__(self, module: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
         check_replaceable(module)
@@ -130,7 +130,7 @@ class Weights:
         return list(self.buffers())
 
     def _seal(self) -> None:
-        """Ends the take-over: from here on, the model keeps its modules and parameters."""
+        """Notes the modules and parameters that the model must keep from here on."""
         for name in self.absent.keys() & self.buffer_names:
             if is_deferred(buffer := self.get(name)):
                 self.put(name, LazyTensor.of(buffer, buffer.dtype, self.device, self.materialize))
@@ -162,7 +162,7 @@ class Weights:
             table[name] = tree_map_only(Tensor, lambda x: values.get(str(id(x)), x), table[name])
 
     def signature(self) -> Hashable:
-        """What a trace freezes of the parameters and buffers."""
+        """The properties of the parameters and buffers that a trace depends on."""
         present = self._present()
         if len(present) != len(self._members) or not all(map(operator.is_, present, self._members)):
             before = set(map(id, self._members))
@@ -182,7 +182,7 @@ class Weights:
             self.own_dtypes = {name: self.get(name).dtype for name in self.own_dtypes}
 
     def convert(self, function: Callable[[Tensor], Tensor]) -> None:
-        """`Module.to` and its kin. The mesh decides the device."""
+        """Applies the cast of `Module.to`, `.float()` and the like. The mesh decides the device."""
         dtypes = {tensor.dtype for tensor in (*self._parameters, *self.buffers().values())}
         results = {dtype: function(torch.empty(0, dtype=dtype, device=self.device)) for dtype in dtypes}
         for result in results.values():
@@ -200,7 +200,7 @@ class Weights:
             self.module._apply(function)
 
     def of_copy(self, module: nn.Module) -> Self:
-        """For a deep copy of the module."""
+        """The store for `module`, a deep copy of this store's."""
         weights = copy.copy(self)
         weights.absent = {}
         weights._index(module)
@@ -226,6 +226,7 @@ class Weights:
         return bool(self.absent or self._fills)
 
     def defer(self, fill: Callable[[], None], names: Collection[str]) -> bool:
+        """Puts off a checkpoint's `fill` until the tensors have memory. False if they have it now."""
         if self.absent:
             self._fills.append(fill)
             self._filled.update(self.aliases.get(name, name) for name in names)
@@ -325,20 +326,21 @@ class Weights:
 
 
 class FullWeights(Weights):
+    """A fake mesh's store: the parameters stay full, plain tensors."""
+
     def __init__(self, module: nn.Module, mesh: Mesh, device: torch.device, dtype: torch.dtype | None) -> None:
         super().__init__(module, device, dtype)
-        self._cuts: dict[tuple[str, int], list[tuple[Split, int]] | None] = {}
+        self._splits: dict[tuple[str, int], Splits | None] = {}
         self._replay_attributes()
         for name, parameter in list(module.named_parameters()):
+            dtype = self.dtype_of(name)
             if is_deferred(parameter):
-                self.put(
-                    name, supersede(parameter, LazyTensor.of(parameter, self.dtype_of(name), device, self.materialize))
-                )
+                self.put(name, supersede(parameter, LazyTensor.of(parameter, dtype, device, self.materialize)))
             elif name in self.absent:
-                stand_in = torch.empty_like(parameter, dtype=self.dtype_of(name))
+                stand_in = torch.empty_like(parameter, dtype=dtype)
                 self.put(name, supersede(parameter, nn.Parameter(stand_in, parameter.requires_grad)))
-            elif parameter.dtype != self.dtype_of(name):
-                parameter.data = parameter.data.to(self.dtype_of(name))
+            elif parameter.dtype != dtype:
+                parameter.data = parameter.data.to(dtype)
         self._seal()
 
     def _install_parameter(self, name: str, value: Tensor | None) -> None:
@@ -349,39 +351,39 @@ class FullWeights(Weights):
         for table in HOOKS:
             setattr(parameter, table, getattr(parameter, table))  # ties them to the new tensor
 
-    def _cuts_of(self, name: str, rank: int) -> list[tuple[Split, int]] | None:
-        if (name, rank) not in self._cuts:
+    def _splits_of(self, name: str, rank: int) -> Splits | None:
+        if (name, rank) not in self._splits:
             storage = self.storage[name]
             at = locate(storage.mesh, rank)
             splits = [(split, at[axis]) for axis, split in storage.grid.splits(storage.dims, storage.layout, at)]
-            self._cuts[name, rank] = splits if storage.holds(rank) else None
-        return self._cuts[name, rank]
+            self._splits[name, rank] = splits if storage.holds(rank) else None
+        return self._splits[name, rank]
 
     def shards(self, rank: int) -> dict[str, Tensor]:
         shards = {}
         for name in self.storage:
-            tensor, cuts = self.get(name).detach(), self._cuts_of(name, rank)
-            for split, member in cuts or ():
+            tensor, splits = self.get(name).detach(), self._splits_of(name, rank)
+            for split, member in splits or ():
                 tensor = split.take(tensor, member)
-            shards[name] = tensor.new_empty(0) if cuts is None else tensor
+            shards[name] = tensor.new_empty(0) if splits is None else tensor
         return shards
 
     def gradients(self, names: Collection[str], by_rank: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
         gradients = {}
         for name in names:
             ranks = zip(self.storage[name].mesh.process_ids, by_rank)
-            parts = [
-                (cuts, found.pop(name)) for rank, found in ranks if (cuts := self._cuts_of(name, rank)) is not None
-            ]
+            held = ((self._splits_of(name, rank), found) for rank, found in ranks)
+            parts = [(splits, found.pop(name)) for splits, found in held if splits is not None]
             gradients[name] = _joined(name, parts).to(self.get(name).dtype)
         return gradients
 
 
-def _joined(name: str, parts: list[tuple[list[tuple[Split, int]], Tensor]]) -> Tensor:
-    cuts, first = parts[0]
-    if not cuts:
+def _joined(name: str, parts: list[tuple[Splits, Tensor]]) -> Tensor:
+    splits, first = parts[0]
+    if not splits:
         for _, other in parts[1:]:
             check_agreement(f"the gradient of {name!r}", first, other)
         return first
-    members = range(len(cuts[0][0].members))
-    return cuts[0][0].join([_joined(name, [(c[1:], x) for c, x in parts if c[0][1] == member]) for member in members])
+    split = splits[0][0]
+    by_member = ([(each[1:], x) for each, x in parts if each[0][1] == member] for member in range(len(split.members)))
+    return split.join([_joined(name, own) for own in by_member])

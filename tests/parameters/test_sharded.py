@@ -21,6 +21,7 @@ from autopar.ir.layout import REPLICATED, Factor, axes_of, shape_of
 from autopar.ir.mesh import FakeMesh
 from autopar.ir.storage import Storage
 from autopar.parameters.sharded import ShardedTensor, as_parameter, layout, local_part, relayout
+from autopar.parameters.sharded.tensor import over
 from tests.ranks import run_ranks
 
 MESHES = {
@@ -56,7 +57,9 @@ class World:
         self.storages = [storage_on(mesh, *each) for each in TENSORS]
 
     def cut(self, whole, storage):
-        return ShardedTensor.wrap(local_part(whole, storage, self.rank), storage, self.device_mesh)
+        return over(
+            layout.ShardMemory(local_part(whole, storage, self.rank), layout.distribution_of(storage, self.device_mesh))
+        )
 
     def unplanned(self, whole, storage):
         return as_parameter(whole.detach().clone(), storage_on(self.mesh, storage.dims), self.device_mesh, True)

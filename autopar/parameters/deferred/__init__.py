@@ -5,7 +5,7 @@ with deferred_init():
     model = LlamaForCausalLM(config)                    # records; allocates nothing
 model.to(torch.bfloat16)                                # recorded too
 for name, value in replay(dict(model.named_parameters())):
-    keep_my_shard(name, value)                          # one whole CPU tensor at a time
+    keep_my_shard(name, value)                          # one full CPU tensor at a time
 """
 
 import copy
@@ -21,7 +21,7 @@ from torch import Tensor
 
 from autopar.capture.patches import patched
 from autopar.errors import CaptureError
-from autopar.parameters.deferred.history import Player, Recording, Seed, Step, Storage, View, ancestry, isolated
+from autopar.parameters.deferred.history import DeferredStorage, Player, Recording, Seed, Step, View, ancestry, isolated
 from autopar.torch_private import (
     OpOverload,
     TorchDispatchMode,
@@ -67,12 +67,12 @@ def is_deferred(tensor: Tensor) -> bool:
 def replay(
     tensors: Mapping[str, Tensor], agree: Callable[[Tensor], Tensor] = lambda state: state
 ) -> Iterator[tuple[str, Tensor]]:
-    """Yields each deferred tensor's whole CPU value, in the order that draws the fewest random numbers.
+    """Yields each deferred tensor's full CPU value, in the order that draws the fewest random numbers.
 
     Before this returns, every generator state that the tensors' blocks recorded passes through `agree`, needed or not:
     ranks that ask for different tensors of one model make the same calls, so `agree` may be a collective.
     """
-    views: dict[Storage, dict[str, View]] = {}
+    views: dict[DeferredStorage, dict[str, View]] = {}
     for name, tensor in tensors.items():
         if not isinstance(tensor, DeferredTensor):
             raise CaptureError(
@@ -91,7 +91,7 @@ def replay(
     return itertools.chain.from_iterable(_values(player, storage, views[storage]) for storage in order)
 
 
-def _values(player: Player, storage: Storage, views: dict[str, View]) -> list[tuple[str, Tensor]]:
+def _values(player: Player, storage: DeferredStorage, views: dict[str, View]) -> list[tuple[str, Tensor]]:
     memory = player.compute(storage)
     with disable_dispatch_modes():
         return [(name, view.over(memory).resolve_conj()) for name, view in views.items()]
@@ -105,10 +105,10 @@ class DeferredTensor(Tensor):
     """
 
     meta: Tensor
-    recorded: Storage
+    recorded: DeferredStorage
     __torch_function__ = disabled_torch_function  # type: ignore[assignment]
 
-    def __new__(cls, meta: Tensor, recorded: Storage) -> "DeferredTensor":
+    def __new__(cls, meta: Tensor, recorded: DeferredStorage) -> "DeferredTensor":
         tensor = make_wrapper_subclass(
             cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=torch.device("cpu")
         )
@@ -192,7 +192,7 @@ def _defer(recording: Recording, tensor: Tensor) -> DeferredTensor:
         )
     snapshot = tensor.detach().to("cpu", copy=True)
     meta = torch.empty_like(snapshot, device="meta")
-    storage = Storage(meta.untyped_storage(), recording)
+    storage = DeferredStorage(meta.untyped_storage(), recording)
     storage.last = Step(snapshot.clone, ((), {}), (View.of(meta, storage),))
     return DeferredTensor(meta, storage)
 
@@ -258,14 +258,14 @@ def _record(recording: Recording, op: OpOverload, args: Any, kwargs: Any, writte
         if tensor.place() != place:  # Changed in place, as by `t_` or `resize_`.
             Tensor.data.__set__(tensor, DeferredTensor(tensor.meta, tensor.recorded))  # type: ignore[attr-defined]
     unchanged = {id(tensor.meta): tensor for tensor in written}
-    created: list[Storage] = []
+    created: list[DeferredStorage] = []
 
     def wrap(meta: Tensor) -> DeferredTensor:
         if id(meta) in unchanged:
             return unchanged[id(meta)]
         memory = meta.untyped_storage()
         if id(memory) not in storages:
-            storages[id(memory)] = Storage(memory, recording)
+            storages[id(memory)] = DeferredStorage(memory, recording)
             created.append(storages[id(memory)])
         return DeferredTensor(meta.detach(), storages[id(memory)])
 

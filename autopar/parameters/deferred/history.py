@@ -1,7 +1,7 @@
 """How each deferred storage came by its value, and the player that computes it again.
 
-A `Storage` points at the last `Step` that wrote it, and a step at the steps that it needs. Views are not steps: an
-operand is a `View` of a storage, so a write through one view is seen through all.
+A `DeferredStorage` points at the last `Step` that wrote it, and a step at the steps that it needs. Views are not
+steps: an operand is a `View` of a storage, so a write through one view is seen through all.
 
     weight = empty(9, 4)        no step
     weight.uniform_()           A   draws after the seed
@@ -31,7 +31,7 @@ _TRIM_BYTES = 2**20
 
 
 @dataclass(eq=False, repr=False)
-class Storage:
+class DeferredStorage:
     """Memory that was never allocated. Whatever no step wrote reads as zero."""
 
     meta: torch.UntypedStorage
@@ -43,7 +43,7 @@ class Storage:
 class View:
     """A tensor's place in a storage."""
 
-    storage: Storage
+    storage: DeferredStorage
     dtype: torch.dtype
     offset: int
     shape: tuple[int, ...]
@@ -51,7 +51,7 @@ class View:
     conjugate: bool
 
     @classmethod
-    def of(cls, meta: Tensor, storage: Storage) -> "View":
+    def of(cls, meta: Tensor, storage: DeferredStorage) -> "View":
         return cls(storage, meta.dtype, int(meta.storage_offset()), tuple(meta.shape), meta.stride(), meta.is_conj())
 
     def over(self, memory: torch.UntypedStorage) -> Tensor:
@@ -85,15 +85,15 @@ class Step:
     reads: tuple["Step", ...] = ()
     # The last writer of a storage that this step overwrites only in part.
     keeps: tuple["Step", ...] = ()
-    # A storage that is overwritten whole, and so need not be cleared first.
-    fills: Storage | None = None
+    # A storage that is overwritten entirely, and so need not be cleared first.
+    fills: DeferredStorage | None = None
     # If it draws random numbers: what left the generator in the state that it starts from.
     after: "Step | Seed | None" = None
     recording: "Recording | None" = None
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
     time: int = field(default_factory=lambda: next(_clock))
 
-    def storages(self) -> list[Storage]:
+    def storages(self) -> list[DeferredStorage]:
         return [leaf.storage for leaf in (*tree_leaves(self.arguments), *self.results) if isinstance(leaf, View)]
 
 
@@ -164,7 +164,7 @@ class Player:
     def __init__(self, states: dict[Step | Seed, Tensor] | None = None) -> None:
         self._states = states or {}
 
-    def compute(self, storage: Storage) -> torch.UntypedStorage:
+    def compute(self, storage: DeferredStorage) -> torch.UntypedStorage:
         with isolated():
             memory = self._play(ancestry([storage.last]), storage)
             return memory[storage] if storage in memory else _allocate(storage, clear=True)
@@ -182,8 +182,8 @@ class Player:
             self._play([*ancestry(step.reads), step], None)
         return self._states[position]
 
-    def _play(self, steps: list[Step], wanted: Storage | None) -> dict[Storage, torch.UntypedStorage]:
-        memory: dict[Storage, torch.UntypedStorage] = {}
+    def _play(self, steps: list[Step], wanted: DeferredStorage | None) -> dict[DeferredStorage, torch.UntypedStorage]:
+        memory: dict[DeferredStorage, torch.UntypedStorage] = {}
         last_use = {storage: step for step in steps for storage in step.storages()}
         for step in steps:
             if step.after:
@@ -199,11 +199,11 @@ class Player:
         return memory
 
 
-def _allocate(storage: Storage, clear: bool) -> torch.UntypedStorage:
+def _allocate(storage: DeferredStorage, clear: bool) -> torch.UntypedStorage:
     return (torch.zeros if clear else torch.empty)(storage.meta.nbytes(), dtype=torch.uint8).untyped_storage()
 
 
-def _run(step: Step, memory: dict[Storage, torch.UntypedStorage], discarded: bool) -> None:
+def _run(step: Step, memory: dict[DeferredStorage, torch.UntypedStorage], discarded: bool) -> None:
     def tensor(view: View) -> Tensor:
         if view.storage not in memory:
             memory[view.storage] = _allocate(view.storage, clear=not discarded and view.storage is not step.fills)

@@ -1,9 +1,9 @@
 """Stored parameters, their gradients and their optimizer state on real ranks.
 
-weight = as_parameter(whole, replicated, device_mesh, requires_grad=True)
+weight = as_parameter(full, replicated, device_mesh, requires_grad=True)
 optimizer = torch.optim.AdamW([weight])
-relay(weight, local_part(whole, storage, rank), storage, device_mesh)       # the first plan cuts it
-weight.grad = ShardedTensor.wrap(local_gradient, storage, device_mesh)
+relayout(weight, local_part(full, storage, rank), storage, device_mesh)     # the first plan shards it
+weight.grad = torch.ones_like(weight)                                       # sharded alike
 optimizer.step()
 """
 
@@ -13,31 +13,24 @@ from torch.distributed.device_mesh import DeviceMesh
 from autopar.errors import PlanError
 from autopar.ir.storage import Storage
 from autopar.parameters.sharded.assignment import as_plain
-from autopar.parameters.sharded.layout import (
-    Distribution,
-    Memory,
-    blocks_of,
-    distribution_of,
-    provisional_distribution,
-    take,
-)
+from autopar.parameters.sharded.layout import Distribution, ShardMemory, blocks_of, distribution_of, take
 from autopar.parameters.sharded.ops import choose_handler
 from autopar.parameters.sharded.tensor import HANDLERS, ShardedTensor, laid_out, over
 
-__all__ = ["ShardedTensor", "as_parameter", "as_plain", "local_part", "relay"]
+__all__ = ["ShardedTensor", "as_parameter", "as_plain", "local_part", "relayout"]
 
 HANDLERS.choose = choose_handler
 
 
-def local_part(whole: torch.Tensor, storage: Storage, rank: int) -> torch.Tensor:
+def local_part(full: torch.Tensor, storage: Storage, rank: int) -> torch.Tensor:
     """That rank's shard, as a fresh contiguous tensor."""
-    return take(whole.detach(), blocks_of(storage, rank), storage.local_shape(rank))
+    return take(full.detach(), blocks_of(storage, rank), storage.local_shape(rank))
 
 
 def as_parameter(local: torch.Tensor, storage: Storage, device_mesh: DeviceMesh, requires_grad: bool) -> ShardedTensor:
     """An `nn.Parameter` over `local`. If that is on the meta device, the parameter still names the mesh's device."""
-    distribution = provisional_distribution(storage, device_mesh)
-    memory = Memory(_checked(local, distribution), distribution, of_parameter=True)
+    distribution = distribution_of(storage, device_mesh, provisional=True)
+    memory = ShardMemory(_checked(local, distribution), distribution, of_parameter=True)
     return torch.nn.Parameter(over(memory), requires_grad)  # type: ignore[return-value]
 
 
@@ -55,13 +48,11 @@ def relayout(
             f"one of shape {tuple(distribution.shape)}."
         )
     memory.local = _checked(local, distribution)
-    memory.distribution = (
-        provisional_distribution(storage, device_mesh) if local.is_meta or provisional else distribution
-    )
+    memory.distribution = distribution_of(storage, device_mesh, provisional or local.is_meta)
     if not local.is_meta and local.device != parameter.device:
         parameter.data = over(memory)
     if gradient is not None:
-        parameter.grad = over(Memory(laid_out(gradient, distribution).local.to(parameter.device), distribution))
+        parameter.grad = over(ShardMemory(laid_out(gradient, distribution).local.to(parameter.device), distribution))
 
 
 def _checked(local: torch.Tensor, distribution: Distribution) -> torch.Tensor:

@@ -15,15 +15,14 @@ from autopar.ir.layout import REPLICATED
 from autopar.ir.mesh import PIPELINE
 from autopar.ir.storage import Storage
 from autopar.parameters.sharded.layout import distribution_of
-from autopar.parameters.sharded.tensor import ShardedTensor, ShardedView, full_tensor_of
+from autopar.parameters.sharded.tensor import SHARDED, ShardedView, full_tensor_of
 
-_SHARDED = (ShardedTensor, ShardedView)
 _COMPATIBLE = torch.ops.aten._has_compatible_shallow_copy_type.default
 
 
 def as_plain(tensor: Tensor) -> Tensor:
     """A plain tensor with the full values. `tensor` is replicated from here on, so that the two stay aliases."""
-    if not isinstance(tensor, _SHARDED):
+    if not isinstance(tensor, SHARDED):
         return tensor
     memory, old = tensor.memory, tensor.memory.distribution.storage
     if memory.of_parameter:
@@ -39,7 +38,7 @@ def as_plain(tensor: Tensor) -> Tensor:
 
 
 def _before_assignment(target: Tensor, source: Tensor) -> bool:
-    if isinstance(source, _SHARDED) and not isinstance(target, _SHARDED):
+    if isinstance(source, SHARDED) and not isinstance(target, SHARDED):
         Tensor.data.__set__(source, as_plain(source))  # type: ignore[attr-defined]
     return bool(_COMPATIBLE.decompose(target, source))
 

@@ -1,8 +1,8 @@
-"""What a `Storage` means on this rank: which blocks of the whole tensor it holds, and how to get the rest.
+"""What a `Storage` means on this rank: which blocks of the full tensor it holds, and how to get the rest.
 
-A fused QKV weight of 4 heads, cut by head over two ranks, is three blocks on each:
+A fused QKV weight of 4 heads, sharded by head over two ranks, is three blocks on each:
 
-    rank 1:  whole[2:4] -> local[0:2],  whole[6:8] -> local[2:4],  whole[10:12] -> local[4:6]
+    rank 1:  full[2:4] -> local[0:2],  full[6:8] -> local[2:4],  full[10:12] -> local[4:6]
 """
 
 import itertools
@@ -26,18 +26,18 @@ from autopar.ir.storage import Storage
 
 
 class Block(NamedTuple):
-    """One box of elements: where it lies in the whole tensor, and where in the local one."""
+    """One box of elements: where it lies in the full tensor, and where in the local one."""
 
-    whole: tuple[slice, ...]
+    full: tuple[slice, ...]
     local: tuple[slice, ...]
 
     @property
     def offsets(self) -> torch.Size:
-        return torch.Size(run.start for run in self.whole)
+        return torch.Size(run.start for run in self.full)
 
     @property
     def sizes(self) -> torch.Size:
-        return torch.Size(run.stop - run.start for run in self.whole)
+        return torch.Size(run.stop - run.start for run in self.full)
 
 
 def blocks_of(storage: Storage, rank: int) -> tuple[Block, ...]:
@@ -50,25 +50,22 @@ def blocks_of(storage: Storage, rank: int) -> tuple[Block, ...]:
     return tuple(Block(tuple(w for w, _ in box), tuple(x for _, x in box)) for box in itertools.product(*per_dim))
 
 
-def take(whole: torch.Tensor, blocks: tuple[Block, ...], local_shape: tuple[int, ...]) -> torch.Tensor:
-    local = whole.new_empty(local_shape)
+def take(full: torch.Tensor, blocks: tuple[Block, ...], local_shape: tuple[int, ...]) -> torch.Tensor:
+    local = full.new_empty(local_shape)
     for block in blocks:
-        local[block.local] = whole[block.whole]
+        local[block.local] = full[block.full]
     return local
 
 
+@dataclass(init=False, repr=False, unsafe_hash=True)
 class _Irregular(Placement):
     """A placement that DTensor has no name for. It claims to be neither `Shard` nor `Replicate`."""
+
+    description: str
 
     def __init__(self, description: str) -> None:
         super().__init__()
         self.description = description
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Irregular) and self.description == other.description
-
-    def __hash__(self) -> int:
-        return hash(self.description)
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return _Irregular, (self.description,)
@@ -133,25 +130,25 @@ class Distribution:
             return Shard(dim)
         return _Irregular(f"FactorShard(dim={dim}, units={factor.units}, widths={factor.widths})")
 
-    def take(self, whole: torch.Tensor) -> torch.Tensor:
-        """This rank's part, as a fresh contiguous tensor."""
-        return take(whole, self.blocks, self.local_shape)
+    def take(self, full: torch.Tensor) -> torch.Tensor:
+        """This rank's shard, as a fresh contiguous tensor."""
+        return take(full, self.blocks, self.local_shape)
 
     def gather(self, local: torch.Tensor, destination: int | None = None) -> torch.Tensor:
-        """The whole tensor, on every rank or only on `destination`. It is `local` itself where nothing is cut."""
+        """The full tensor, on every rank or only on `destination`. It is `local` itself if that is replicated."""
         if self.everywhere:
             return local
-        whole = torch.zeros(self.shape, dtype=local.dtype, device=self.device)
+        full = torch.zeros(self.shape, dtype=local.dtype, device=self.device)
         for block in self.blocks if self.owns else ():
-            whole[block.whole] = local[block.local]
+            full[block.full] = local[block.local]
         # Each element has one owner, so a sum of the bits is exact for every dtype, and needs no second buffer.
-        bits = whole.view(-1).view(torch.uint8 if whole.nbytes % 4 or not whole.nbytes else torch.int32)
+        bits = full.view(-1).view(torch.uint8 if full.nbytes % 4 or not full.nbytes else torch.int32)
         with (ranks := peers()).waiting():
             if destination is None:
                 dist.all_reduce(bits, group=ranks.group_for(bits))
             else:
                 dist.reduce(bits, destination, group=ranks.group_for(bits))
-        return whole.to(local.device)
+        return full.to(local.device)
 
     def from_all_ranks(self, values: torch.Tensor) -> torch.Tensor:
         """Every rank's `values`, stacked. Reducing these locally keeps NaNs, which a back end's maximum may drop."""
@@ -163,27 +160,15 @@ class Distribution:
 
 
 _shared = cache(Distribution)
-_by_identity: dict[int, tuple[Storage, DeviceMesh, Distribution]] = {}
-_IDENTITIES_KEPT = 1 << 16
 
 
-def distribution_of(storage: Storage, device_mesh: DeviceMesh) -> Distribution:
-    """Looked up by identity first, because hashing a storage takes time in proportion to the ranks."""
-    entry = _by_identity.get(id(storage))
-    if entry is None or entry[1] is not device_mesh:
-        if len(_by_identity) >= _IDENTITIES_KEPT:
-            _by_identity.clear()
-        entry = _by_identity[id(storage)] = storage, device_mesh, _shared(storage, device_mesh, dist.get_rank(), False)
-    return entry[2]
-
-
-def provisional_distribution(storage: Storage, device_mesh: DeviceMesh) -> Distribution:
-    return _shared(storage, device_mesh, dist.get_rank(), True)
+def distribution_of(storage: Storage, device_mesh: DeviceMesh, provisional: bool = False) -> Distribution:
+    return _shared(storage, device_mesh, dist.get_rank(), provisional)
 
 
 @dataclass(eq=False, slots=True)
-class Memory:
-    """A tensor's local part. Aliases (`.data`, `state_dict()`, views) share it, so they follow a new layout."""
+class ShardMemory:
+    """A tensor's local shard. Aliases (`.data`, `state_dict()`, views) share it, so they follow a new layout."""
 
     local: torch.Tensor
     distribution: Distribution

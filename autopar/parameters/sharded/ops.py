@@ -3,7 +3,7 @@
 elementwise, foreach, fused optimizers    run on the local tensors
 reductions to one number                  reduce locally, then across the mesh (`reductions`)
 views                                     are remembered, and replayed at each use
-anything else                             gathers, runs on whole tensors, and writes back what it changed
+anything else                             gathers, runs on full tensors, and writes back what it changed
 """
 
 from collections.abc import Callable, Sequence
@@ -13,12 +13,14 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from autopar.distributed.axis_groups import as_bytes
 from autopar.distributed.peers import peers
 from autopar.errors import ExecutionError
-from autopar.parameters.sharded.layout import Distribution, Memory
+from autopar.parameters.sharded.layout import Distribution, ShardMemory
 from autopar.parameters.sharded.reductions import REDUCTIONS
 from autopar.parameters.sharded.tensor import (
     DISTRIBUTED,
+    SHARDED,
     Handler,
     Replay,
     ShardedTensor,
@@ -30,7 +32,7 @@ from autopar.parameters.sharded.tensor import (
 from autopar.torch_private import OpOverload, schema_of
 
 aten = torch.ops.aten
-Arguments = Sequence[Any]
+Positional = Sequence[Any]
 Keywords = dict[str, Any]
 
 _UNTAGGED_ELEMENTWISE = {"copy", "fill", "zero", "clone", "_to_copy", "masked_fill", "floor_divide", "rsub", "lerp"}
@@ -94,7 +96,7 @@ def _written(op: OpOverload) -> tuple[tuple[int, str], ...]:
     return tuple((index, each.name) for index, each in arguments if each.alias_info and each.alias_info.is_write)
 
 
-def _targets(op: OpOverload, args: Arguments, kwargs: Keywords) -> list[Any]:
+def _targets(op: OpOverload, args: Positional, kwargs: Keywords) -> list[Any]:
     return [args[index] if index < len(args) else kwargs.get(name) for index, name in _written(op)]
 
 
@@ -113,8 +115,8 @@ def _settle(tensors: Sequence[ShardedTensor]) -> None:
             memory.local = memory.local.contiguous()
 
 
-def _align(operands: Arguments, targets: Arguments) -> tuple[Distribution | None, list[Any]] | None:
-    """The layout that an elementwise op's operands share, and their local parts; None if they must be gathered."""
+def _align(operands: Positional, targets: Positional) -> tuple[Distribution | None, list[Any]] | None:
+    """The layout that an elementwise op's operands share, and their local shards; None if they must be gathered."""
     sharded = [operand for operand in operands if type(operand) is ShardedTensor]
     if any(operand.memory.distribution.provisional for operand in sharded):
         _settle(sharded)
@@ -138,13 +140,13 @@ def _align(operands: Arguments, targets: Arguments) -> tuple[Distribution | None
     return distribution, parts
 
 
-def _elementwise(op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+def _elementwise(op: OpOverload, args: Positional, kwargs: Keywords) -> Any:
     first = args[0]
     if not kwargs or kwargs.keys() <= {"alpha", "value"}:
         parts = _same_layout(args)
         if parts is not None:
             result = op(*parts, **kwargs)
-            return first if _written(op) else over(Memory(result, first.memory.distribution))
+            return first if _written(op) else over(ShardMemory(result, first.memory.distribution))
     if "device" in kwargs and kwargs["device"].type == "meta":
         return op(torch.empty(first.shape, dtype=first.dtype, device="meta"), *args[1:], **kwargs)
     targets = _targets(op, args, kwargs)
@@ -153,10 +155,10 @@ def _elementwise(op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
     if distribution is None:
         return _gathering(op, args, kwargs)
     result = op(*parts[: len(args)], **dict(zip(keywords, parts[len(args) :])))
-    return targets[0] if targets else over(Memory(result, distribution))
+    return targets[0] if targets else over(ShardMemory(result, distribution))
 
 
-def _same_layout(args: Arguments) -> list[Any] | None:
+def _same_layout(args: Positional) -> list[Any] | None:
     """The common case of `_align`, kept short because an optimizer's loop meets it ten times a parameter."""
     if type(args[0]) is not ShardedTensor or (distribution := args[0].memory.distribution).provisional:
         return None
@@ -177,8 +179,8 @@ def _columns(op: OpOverload) -> tuple[int, ...]:
     return tuple(index for index, each in arguments if str(each.type) == "List[Tensor]" and each.name != "state_steps")
 
 
-def _local_columns(op: OpOverload, args: Arguments) -> tuple[Sequence[Distribution | None], list[Any]] | None:
-    """The layout of each row of operands, and the arguments with local parts; None if they must be gathered."""
+def _local_columns(op: OpOverload, args: Positional) -> tuple[Sequence[Distribution | None], list[Any]] | None:
+    """The layout of each row of operands, and the arguments with local shards; None if they must be gathered."""
     if any(isinstance(each, DISTRIBUTED) for each in args):
         return None
     columns, local = [index for index in _columns(op) if args[index]], list(args)
@@ -203,41 +205,43 @@ def _local_columns(op: OpOverload, args: Arguments) -> tuple[Sequence[Distributi
     return [distribution for distribution, _ in rows], local
 
 
-def _foreach(op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+def _foreach(op: OpOverload, args: Positional, kwargs: Keywords) -> Any:
     aligned = _local_columns(op, args)
     if aligned is None:
         return _gathering(op, args, kwargs)
     results = op(*aligned[1], **kwargs)
     if results is None:
-        torch.autograd.graph.increment_version(args[0])  # a foreach kernel does that itself, but saw only local parts
+        torch.autograd.graph.increment_version(args[0])  # a foreach kernel does that itself, but saw only local shards
         return None
-    return [result if layout is None else over(Memory(result, layout)) for result, layout in zip(results, aligned[0])]
+    return [
+        result if layout is None else over(ShardMemory(result, layout)) for result, layout in zip(results, aligned[0])
+    ]
 
 
-def _check_overflow(op: OpOverload, args: Arguments, kwargs: Keywords) -> None:
+def _check_overflow(op: OpOverload, args: Positional, kwargs: Keywords) -> None:
     _foreach(op, args, kwargs)
     found = args[1]
-    distribution = next(each.memory.distribution for each in args[0] if isinstance(each, (ShardedTensor, ShardedView)))
+    distribution = next(each.memory.distribution for each in args[0] if isinstance(each, SHARDED))
     found.copy_(distribution.from_all_ranks(found).amax(0))
 
 
-def _reducing(reduce: Handler, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+def _reducing(reduce: Handler, op: OpOverload, args: Positional, kwargs: Keywords) -> Any:
     result = reduce(op, args, kwargs)
     return _gathering(op, args, kwargs) if result is NotImplemented else result
 
 
-def _like(op: OpOverload, args: Arguments, kwargs: Keywords) -> torch.Tensor:
+def _like(op: OpOverload, args: Positional, kwargs: Keywords) -> torch.Tensor:
     tensor, device = args[0], kwargs.get("device") or args[0].device
     if type(tensor) is not ShardedTensor or device.type == "meta":
         return op(tensor.new_empty(tensor.shape, device="meta"), *args[1:], **{**kwargs, "device": device})
     local, distribution = tensor.local, tensor.memory.distribution
     kwargs = {**kwargs, "memory_format": torch.contiguous_format, "device": device}
     if local.is_meta:  # an optimizer's first state must keep its value, but take no memory until the first plan
-        return over(Memory(op(local.new_empty(()), *args[1:], **kwargs).expand(local.shape), distribution))
-    return over(Memory(op(local, *args[1:], **kwargs), distribution))
+        return over(ShardMemory(op(local.new_empty(()), *args[1:], **kwargs).expand(local.shape), distribution))
+    return over(ShardMemory(op(local, *args[1:], **kwargs), distribution))
 
 
-def _new(op: OpOverload, args: Arguments, kwargs: Keywords) -> torch.Tensor:
+def _new(op: OpOverload, args: Positional, kwargs: Keywords) -> torch.Tensor:
     tensor, size, *rest = args
     strided, device = op is aten.new_empty_strided.default, kwargs.get("device") or tensor.device
     template = torch.empty(0, dtype=tensor.dtype, device=device)
@@ -246,21 +250,21 @@ def _new(op: OpOverload, args: Arguments, kwargs: Keywords) -> torch.Tensor:
         return op(template, size, *rest, **kwargs)
     distribution = tensor.memory.distribution
     op, rest = (aten.new_empty.default, []) if strided else (op, rest)
-    return over(Memory(op(template, distribution.local_shape, *rest, **kwargs), distribution))
+    return over(ShardMemory(op(template, distribution.local_shape, *rest, **kwargs), distribution))
 
 
-def _alias(op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+def _alias(op: OpOverload, args: Positional, kwargs: Keywords) -> Any:
     if type(args[0]) is ShardedTensor and not torch.is_inference_mode_enabled():
         return over(args[0].memory)
     return _view(op, args, kwargs)
 
 
-def _view(op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+def _view(op: OpOverload, args: Positional, kwargs: Keywords) -> Any:
     base, *rest = args
     memory, earlier = base.memory, base.replay if type(base) is ShardedView else None
 
-    def replay(whole: torch.Tensor) -> Any:
-        return op(earlier(whole) if earlier else whole, *rest, **kwargs)
+    def replay(full: torch.Tensor) -> Any:
+        return op(earlier(full) if earlier else full, *rest, **kwargs)
 
     def wrap(like: torch.Tensor, replay: Replay) -> torch.Tensor:
         unchanged = like.shape == root.shape and like.stride() == root.stride() and like.dtype == root.dtype
@@ -273,21 +277,21 @@ def _view(op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         results = replay(root)
         if isinstance(results, torch.Tensor):
             return wrap(results, replay)
-        return [wrap(like, partial(lambda i, whole: replay(whole)[i], index)) for index, like in enumerate(results)]
+        return [wrap(like, partial(lambda i, full: replay(full)[i], index)) for index, like in enumerate(results)]
 
 
-def _gathering(op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
-    wholes: dict[Memory, torch.Tensor] = {}
+def _gathering(op: OpOverload, args: Positional, kwargs: Keywords) -> Any:
+    fulls: dict[ShardMemory, torch.Tensor] = {}
     originals: dict[int, torch.Tensor] = {}
 
     def gathered(value: Any) -> Any:
-        if not isinstance(value, (ShardedTensor, ShardedView)):
+        if not isinstance(value, SHARDED):
             return value.full_tensor() if isinstance(value, DTensor) else value
-        if value.memory not in wholes:
-            wholes[value.memory] = full_tensor_of(value.memory)
-        whole = value.replay(wholes[value.memory]) if isinstance(value, ShardedView) else wholes[value.memory]
-        originals[id(whole)] = value
-        return whole
+        if value.memory not in fulls:
+            fulls[value.memory] = full_tensor_of(value.memory)
+        full = value.replay(fulls[value.memory]) if isinstance(value, ShardedView) else fulls[value.memory]
+        originals[id(full)] = value
+        return full
 
     targets = [each for target in _targets(op, args, kwargs) for each in _listed(target)]
     if any(type(target) is DTensor for target in targets):
@@ -295,19 +299,19 @@ def _gathering(op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
     operands = [_mapped(gathered, value) for value in args]
     keywords = {name: _mapped(gathered, value) for name, value in kwargs.items()}
     result = op(*operands, **keywords)
-    changed = {target.memory for target in targets if isinstance(target, (ShardedTensor, ShardedView))}
-    written = [(memory, whole) for memory, whole in wholes.items() if memory in changed]
+    changed = {target.memory for target in targets if isinstance(target, SHARDED)}
+    written = [(memory, full) for memory, full in fulls.items() if memory in changed]
     if torch.Tag.nondeterministic_seeded in op.tags:  # ranks may be seeded apart, and replicas must stay equal
-        device = next(iter(wholes)).distribution.device
-        for drawn in [whole for _, whole in written] or _listed(result):
+        device = next(iter(fulls)).distribution.device
+        for drawn in [full for _, full in written] or _listed(result):
             first = drawn.to(device).contiguous()
-            peers().broadcast(first)
+            peers().broadcast(as_bytes(first))
             drawn.copy_(first)
-    for memory, whole in written:
-        if whole.shape != memory.distribution.shape:
+    for memory, full in written:
+        if full.shape != memory.distribution.shape:
             _refuse_reshaping(op, args, kwargs)
-        if whole is not memory.local:
-            memory.local.copy_(memory.distribution.take(whole))
+        if full is not memory.local:
+            memory.local.copy_(memory.distribution.take(full))
     if not targets or result is None:
         return result
     restored = [originals.get(id(each), each) for each in _listed(result)]
@@ -322,15 +326,15 @@ def _listed(value: Any) -> list[torch.Tensor]:
     return [each for each in (value if isinstance(value, (list, tuple)) else [value]) if isinstance(each, torch.Tensor)]
 
 
-def _refuse_reshaping(op: OpOverload, args: Arguments, kwargs: Keywords) -> None:
+def _refuse_reshaping(op: OpOverload, args: Positional, kwargs: Keywords) -> None:
     raise ExecutionError(
         f"{op} would change a sharded tensor's shape or strides in place, and its layout over the ranks is fixed. "
         "Use the form that returns a new tensor, or work on `.full_tensor()`."
     )
 
 
-def _refuse_collective(op: OpOverload, args: Arguments, kwargs: Keywords) -> None:
+def _refuse_collective(op: OpOverload, args: Positional, kwargs: Keywords) -> None:
     raise ExecutionError(
-        f"{op} was called on a sharded tensor, which already stands for the same whole value on every rank: gradients "
+        f"{op} was called on a sharded tensor, which already stands for the same full value on every rank: gradients "
         "are summed and weights kept equal for you. Remove the call, or pass `.to_local()`."
     )

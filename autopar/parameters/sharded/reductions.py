@@ -32,24 +32,24 @@ def _norms(tensors: Sequence[Any], order: float, dtype: torch.dtype | None) -> A
     if any(type(tensor) not in (ShardedTensor, torch.Tensor) or not tensor.numel() for tensor in tensors):
         return NotImplemented
     parts = [values_of(tensor.memory) if type(tensor) is ShardedTensor else tensor for tensor in tensors]
-    cut = {
+    sharded = {
         index: tensor.memory.distribution
         for index, tensor in enumerate(tensors)
         if type(tensor) is ShardedTensor and not tensor.memory.distribution.everywhere
     }
     neutral: dict[tuple[torch.dtype, torch.device], torch.Tensor] = {}
-    for index, distribution in cut.items():
+    for index, distribution in sharded.items():
         if not (distribution.owns and distribution.blocks):
             kind = parts[index].dtype, parts[index].device
             if kind not in neutral:
                 neutral[kind] = parts[index].new_full((1,), 0 if order >= 0 else math.inf)
             parts[index] = neutral[kind]
     norms = list(foreach_norm(parts, order, dtype))
-    if cut:
-        first = next(iter(cut))
-        shares = torch.stack([norms[index].to(norms[first].device) for index in cut])
-        totals = torch.linalg.vector_norm(cut[first].from_all_ranks(shares).double(), order or 1, dim=0)
-        for index, total in zip(cut, totals.to(shares.dtype).unbind()):
+    if sharded:
+        first = next(iter(sharded))
+        shares = torch.stack([norms[index].to(norms[first].device) for index in sharded])
+        totals = torch.linalg.vector_norm(sharded[first].from_all_ranks(shares).double(), order or 1, dim=0)
+        for index, total in zip(sharded, totals.to(shares.dtype).unbind()):
             norms[index] = total.to(norms[index])
     return norms
 

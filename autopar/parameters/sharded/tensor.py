@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 from autopar.capture.annotations import TRACING
 from autopar.errors import CheckpointError, ExecutionError
 from autopar.ir.storage import Storage
-from autopar.parameters.sharded.layout import Block, Distribution, Memory, distribution_of
+from autopar.parameters.sharded.layout import Distribution, ShardMemory
 from autopar.torch_private import OpOverload, allow_foreach, dtensor_spec, make_wrapper_subclass
 
 Handler = Callable[[OpOverload, Sequence[Any], dict[str, Any]], Any]
@@ -43,7 +43,7 @@ class _Handlers(dict[OpOverload, Handler]):
 HANDLERS = _Handlers()
 
 
-def values_of(memory: Memory) -> torch.Tensor:
+def values_of(memory: ShardMemory) -> torch.Tensor:
     """The local tensor, for an op that reads or writes its values."""
     if memory.local.is_meta and memory.fill:
         memory.fill()
@@ -55,11 +55,11 @@ def values_of(memory: Memory) -> torch.Tensor:
     return memory.local
 
 
-def full_tensor_of(memory: Memory) -> torch.Tensor:
+def full_tensor_of(memory: ShardMemory) -> torch.Tensor:
     return memory.distribution.gather(values_of(memory))
 
 
-def over(memory: Memory) -> "ShardedTensor":
+def over(memory: ShardMemory) -> "ShardedTensor":
     """A tensor over `memory`. One without values yet names the device that it will have, which then never changes."""
     local, distribution = memory.local, memory.distribution
     device = distribution.device if local.is_meta else local.device
@@ -68,21 +68,39 @@ def over(memory: Memory) -> "ShardedTensor":
     return tensor
 
 
-def laid_out(tensor: torch.Tensor, distribution: Distribution) -> Memory:
+def laid_out(tensor: torch.Tensor, distribution: Distribution) -> ShardMemory:
     """The values of any tensor in a given layout: its own memory if that has the layout, else a copy."""
     if isinstance(tensor, ShardedTensor) and tensor.memory.distribution.storage == distribution.storage:
         return tensor.memory
-    whole = tensor.full_tensor() if isinstance(tensor, DISTRIBUTED) else tensor
-    return Memory(distribution.take(whole.detach()), distribution)
+    full = tensor.full_tensor() if isinstance(tensor, DISTRIBUTED) else tensor
+    return ShardMemory(distribution.take(full.detach()), distribution)
 
 
-class ShardedTensor(_Base):
-    """A tensor of which this rank holds the part that a `Storage` gives it. Every op sees the whole tensor's values.
+class _Sharded:
+    """What a sharded tensor and its views have in common."""
+
+    memory: ShardMemory
+    full_tensor: Callable[..., torch.Tensor]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return HANDLERS[func](func, args, kwargs or {})
+
+    def tolist(self) -> Any:
+        return self.full_tensor().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.full_tensor().numpy(force=force)
+        array.flags.writeable = False  # It is a copy, so a write to it must fail rather than be lost.
+        return array
+
+
+class ShardedTensor(_Sharded, _Base):  # type: ignore[misc]
+    """A tensor of which this rank holds the shard that a `Storage` gives it. Every op sees the full tensor's values.
 
     An op that needs other ranks' values communicates, so all ranks must call it. Printing never does.
     """
 
-    memory: Memory
     original_strides: tuple[int, ...] | None = None  # of the parameter that this one replaced, if they differ
 
     def stride(self, dim: int | None = None) -> Any:
@@ -90,19 +108,9 @@ class ShardedTensor(_Base):
         strides = (TRACING.get() and self.original_strides) or super().stride()
         return strides if dim is None else strides[dim]
 
-    @staticmethod
-    def wrap(local: torch.Tensor, storage: Storage, device_mesh: DeviceMesh) -> "ShardedTensor":
-        """A tensor that shares memory with `local`, unless that is not contiguous: fused optimizers need it to be."""
-        local = local.detach() if local.requires_grad else local
-        return over(Memory(local.contiguous(), distribution_of(storage, device_mesh)))
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return HANDLERS[func](func, args, kwargs or {})
-
     @property
     def local(self) -> torch.Tensor:
-        """This rank's part, without autograd. Assigning to `.data` replaces it."""
+        """This rank's shard, without autograd. Assigning to `.data` replaces it."""
         return self.memory.local
 
     @property
@@ -123,7 +131,7 @@ class ShardedTensor(_Base):
 
     @_local_tensor.setter
     def _local_tensor(self, local: torch.Tensor) -> None:
-        self.memory = Memory(local, self.memory.distribution)
+        self.memory = ShardMemory(local, self.memory.distribution)
 
     @property
     def _spec(self) -> Any:
@@ -146,11 +154,8 @@ class ShardedTensor(_Base):
             )
         memory = laid_out(value, self.memory.distribution)
         theirs = getattr(value, "memory", self.memory)
-        if (
-            theirs is not self.memory
-            and theirs.of_parameter
-            and (memory is not theirs or theirs.distribution.provisional)
-        ):
+        anothers = theirs is not self.memory and theirs.of_parameter
+        if anothers and (memory is not theirs or theirs.distribution.provisional):
             raise ExecutionError(
                 f"`.data` of shape {tuple(self.shape)} was assigned another parameter's, but the two may be sharded "
                 "differently, and cannot share memory. Assign a `.clone()`, or tie them before `autopar.compile`."
@@ -163,7 +168,7 @@ class ShardedTensor(_Base):
         self.memory = memory
 
     def _sharded_grad(self) -> Any:
-        """Always in this tensor's layout, though the user or autograd may have left a whole one, or another's."""
+        """Always in this tensor's layout, though the user or autograd may have left a full one, or another's."""
         gradient = _get_grad(self)
         if gradient is None:
             return None
@@ -181,13 +186,12 @@ class ShardedTensor(_Base):
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> torch.Tensor:
         _check_gradient_placements(grad_placements, self.placements)
         local = values_of(self.memory)
-        return (
-            _ToLocal.apply(self, self.memory.distribution) if self.requires_grad and torch.is_grad_enabled() else local
-        )
+        differentiable = self.requires_grad and torch.is_grad_enabled()
+        return _ToLocal.apply(self, self.memory.distribution) if differentiable else local
 
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> torch.Tensor:
         _check_gradient_placements(grad_placements, [Replicate()] * self.device_mesh.ndim)
-        return _ToWhole.apply(self)
+        return _ToFull.apply(self)
 
     def redistribute(self, device_mesh: DeviceMesh | None = None, placements: Any = None, **options: Any) -> DTensor:
         """A stock DTensor with these placements."""
@@ -197,12 +201,6 @@ class ShardedTensor(_Base):
         replicated = DTensor.from_local(self.full_tensor(), device_mesh, [Replicate()] * device_mesh.ndim)
         return replicated.redistribute(device_mesh, placements, **options)
 
-    def tolist(self) -> Any:
-        return self.full_tensor().tolist()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return _read_only(self.full_tensor().numpy(force=force))
-
     def __repr__(self) -> str:  # type: ignore[override]
         return (
             f"ShardedTensor(shape={tuple(self.shape)}, mesh=({self.storage_layout.mesh}), "
@@ -211,7 +209,7 @@ class ShardedTensor(_Base):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedTensor":
         if id(self.memory) not in memo:
-            memo[id(self.memory)] = Memory(values_of(self.memory).clone(), self.memory.distribution)
+            memo[id(self.memory)] = ShardMemory(values_of(self.memory).clone(), self.memory.distribution)
         memo[id(self.memory)].of_parameter |= isinstance(self, torch.nn.Parameter)
         result = memo[id(self)] = over(memo[id(self.memory)]).requires_grad_(self.requires_grad)
         vars(result).update(copy.deepcopy({key: value for key, value in vars(self).items() if key != "memory"}, memo))
@@ -222,8 +220,8 @@ class ShardedTensor(_Base):
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not self.memory.distribution.everywhere:
             raise CheckpointError(
-                f"A tensor of shape {tuple(self.shape)} is cut over the ranks, so pickling it (as `torch.save` does) "
-                "would keep one rank's part. Use `autopar.save`, or save `autopar.full_state_dict(model)` on rank 0."
+                f"A tensor of shape {tuple(self.shape)} is sharded over the ranks, so pickling it (as torch.save does) "
+                "would keep one rank's shard. Use `autopar.save`, or save `autopar.full_state_dict(model)` on rank 0."
             )
         return values_of(self.memory).detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
@@ -242,50 +240,32 @@ class ShardedTensor(_Base):
         chunks = self.__create_chunk_list__()
         if not self.numel():  # it has no blocks, but its name and shape must be recorded
             chunks = [ChunkStorageMetadata(torch.Size([0] * self.ndim), self.shape)]
-        return [
-            WriteItem(
-                MetadataIndex(fqn, chunk.offsets),
-                WriteItemType.SHARD,
-                tensor_data=TensorWriteData(chunk, properties, self.shape),
-            )
-            for chunk in chunks
-        ]
+        boxes = (TensorWriteData(chunk, properties, self.shape) for chunk in chunks)
+        return [WriteItem(MetadataIndex(fqn, box.chunk.offsets), WriteItemType.SHARD, tensor_data=box) for box in boxes]
 
     def __get_tensor_shard__(self, index: MetadataIndex) -> torch.Tensor:
         if not self.numel():
             return self.local.new_empty(self.shape)
-        block: Block = self.memory.distribution.block_at[index.offset]
-        return values_of(self.memory)[block.local]
+        return values_of(self.memory)[self.memory.distribution.block_at[index.offset].local]
 
 
 allow_foreach(ShardedTensor)
 
 
-class ShardedView(torch.Tensor):
+class ShardedView(_Sharded, torch.Tensor):  # type: ignore[misc]
     """A view of a `ShardedTensor`. Each use gathers the base and replays the view; a write goes back to the shards."""
 
-    memory: Memory
     replay: Replay
 
     @staticmethod
-    def of(memory: Memory, replay: Replay, like: torch.Tensor, device: torch.device) -> "ShardedView":
+    def of(memory: ShardMemory, replay: Replay, like: torch.Tensor, device: torch.device) -> "ShardedView":
         geometry = like.shape, like.stride(), like.storage_offset()
         view = make_wrapper_subclass(ShardedView, *geometry, dtype=like.dtype, device=device)
         view.memory, view.replay = memory, replay
         return view
 
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return HANDLERS[func](func, args, kwargs or {})
-
     def full_tensor(self) -> torch.Tensor:
         return self.clone()
-
-    def tolist(self) -> Any:
-        return self.clone().tolist()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return _read_only(self.clone().numpy(force=force))
 
     def __repr__(self) -> str:  # type: ignore[override]
         if self.memory.distribution.everywhere:
@@ -299,13 +279,8 @@ class ShardedView(torch.Tensor):
         raise CheckpointError("A view of a sharded tensor cannot be pickled. Call `.full_tensor()` on all ranks first.")
 
 
-DISTRIBUTED = (ShardedTensor, ShardedView, DTensor)
-
-
-def _read_only(array: Any) -> Any:
-    """The array is a copy, so a write to it must fail rather than be lost."""
-    array.flags.writeable = False
-    return array
+SHARDED = (ShardedTensor, ShardedView)
+DISTRIBUTED = (*SHARDED, DTensor)
 
 
 def _check_gradient_placements(given: Sequence[Placement] | None, expected: Sequence[Placement]) -> None:
@@ -333,18 +308,18 @@ class _FromLocal(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: torch.Tensor, distribution: Distribution) -> ShardedTensor:
         ctx.distribution = distribution
-        return over(Memory(local.clone(memory_format=torch.contiguous_format), distribution))
+        return over(ShardMemory(local.clone(memory_format=torch.contiguous_format), distribution))
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
         return _ToLocal.apply(gradient, ctx.distribution), None
 
 
-class _ToWhole(torch.autograd.Function):
+class _ToFull(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: ShardedTensor) -> torch.Tensor:
-        whole = full_tensor_of(tensor.memory)
-        return whole.clone() if whole is tensor.local else whole
+        full = full_tensor_of(tensor.memory)
+        return full.clone() if full is tensor.local else full
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
