@@ -31,12 +31,12 @@ from autopar.checkpoint.extra import (
     split_sharded,
     state_of,
 )
-from autopar.checkpoint.folder import Folder, Key, write_folder
+from autopar.checkpoint.folder import EntryKey, Folder, write_folder
 from autopar.checkpoint.optimizer import OptimizerState, match_optimizer, optimizer_entries
 from autopar.checkpoint.pretrained import Safetensors
 from autopar.checkpoint.ranks import Ranks
 from autopar.checkpoint.source import open_checkpoint
-from autopar.checkpoint.weights import Weights, listing, match_weights, tied_groups
+from autopar.checkpoint.weights import SavedWeights, listing, match_weights, tied_groups
 from autopar.errors import CheckpointError
 from autopar.parameters.sharded import ShardedTensor
 from autopar.parameters.sharded.tensor import values_of
@@ -55,8 +55,8 @@ class Loaded(dict[str, Any]):
 class _Run:
     """The caller's objects by where they are kept. Modules and optimizers go tensor by tensor, also from `extra`."""
 
-    modules: dict[Key, nn.Module]
-    optimizers: dict[Key, Optimizer]
+    modules: dict[EntryKey, nn.Module]
+    optimizers: dict[EntryKey, Optimizer]
     values: dict[str, Any]
 
     @staticmethod
@@ -114,14 +114,14 @@ def _check_values(state: Mapping[str, Any]) -> None:
 
 
 def _division(model: nn.Module, ranks: Ranks) -> tuple[int, int]:
-    """A rank's own state means the same again only among as many ranks, with the data dealt out as before."""
+    """The numbers of ranks and of data ranks. A rank's own state is restored only if both are as when saved."""
     return ranks.size, getattr(model, "data_size", 1)
 
 
 def save(
     path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None, extra: Mapping[str, Any] | None = None
 ) -> None:
-    """Writes a `torch.distributed.checkpoint` folder, which replaces an earlier one only once it is whole.
+    """Writes a `torch.distributed.checkpoint` folder, which replaces an earlier one only once it is complete.
 
     All ranks call it. `extra` names schedulers, loaders and counters: objects with `state_dict`, or plain values.
     """
@@ -148,8 +148,8 @@ def save(
     write_folder(Path(path), entries, tied, ranks)
 
 
-def _collect(run: _Run) -> tuple[dict[Key, Any], list[list[str]], dict[str, Any]]:
-    entries: dict[Key, Any] = {}
+def _collect(run: _Run) -> tuple[dict[EntryKey, Any], list[list[str]], dict[str, Any]]:
+    entries: dict[EntryKey, Any] = {}
     tied = []
     for key, module in run.modules.items():
         state = module.state_dict(keep_vars=True)
@@ -168,10 +168,10 @@ def _collect(run: _Run) -> tuple[dict[Key, Any], list[list[str]], dict[str, Any]
 
 
 @dataclass
-class _Found:
+class _Matched:
     """What a checkpoint has for a run, checked but not yet copied."""
 
-    weights: list[Weights] = field(default_factory=list)
+    weights: list[SavedWeights] = field(default_factory=list)
     optimizers: list[OptimizerState] = field(default_factory=list)
     values: dict[str, Any] = field(default_factory=dict)
     random: dict[str, Any] | None = None
@@ -210,25 +210,25 @@ def load(
     return loaded
 
 
-def _fill(weights: Weights, states: list[OptimizerState]) -> None:
+def _fill(weights: SavedWeights, states: list[OptimizerState]) -> None:
     weights.fill()
     for state in states:
         state.fill()
 
 
-def _find(source: Folder | Safetensors, run: _Run, strict: bool, ranks: Ranks) -> _Found:
+def _find(source: Folder | Safetensors, run: _Run, strict: bool, ranks: Ranks) -> _Matched:
     if isinstance(source, Folder):
         found = _find_in_folder(source, run, strict, ranks)
     else:
-        found = _Found([match_weights(run.modules["model",], source.tensors, strict, published=True)])
+        found = _Matched([match_weights(run.modules["model",], source.tensors, strict, published=True)])
         found.absent = [key[-1] for key in (*run.modules, *run.optimizers)][1:] + list(run.values)
     if strict and found.absent:
         raise CheckpointError(f"it has no state for {listing(found.absent)}. Leave that out, or pass strict=False.")
     return found
 
 
-def _find_in_folder(folder: Folder, run: _Run, strict: bool, ranks: Ranks) -> _Found:
-    found, names = _Found(), run.parameter_names()
+def _find_in_folder(folder: Folder, run: _Run, strict: bool, ranks: Ranks) -> _Matched:
+    found, names = _Matched(), run.parameter_names()
     for key, module in run.modules.items():
         entries = folder.under(*key)
         if key == ("model",):  # stock `dcp.save` may have been given the bare `state_dict`
@@ -261,7 +261,7 @@ def _find_in_folder(folder: Folder, run: _Run, strict: bool, ranks: Ranks) -> _F
 
 
 def full_state_dict(model: nn.Module, dtype: torch.dtype | None = None) -> dict[str, Any]:
-    """Whole CPU copies on rank 0, with ties kept, and an empty dictionary on other ranks. All ranks call it.
+    """Full CPU copies on rank 0, with ties kept, and an empty dictionary on other ranks. All ranks call it.
 
     `dtype` applies to floating-point tensors.
     """
@@ -269,20 +269,20 @@ def full_state_dict(model: nn.Module, dtype: torch.dtype | None = None) -> dict[
     _materialize(model)
     state = model.state_dict(keep_vars=True)
     ranks.together(partial(_check_values, state))
-    wholes: dict[str, Any] = {}
+    fulls: dict[str, Any] = {}
     for group in tied_groups(state):
         value = state[group[0]]
         if isinstance(value, torch.Tensor):
-            value = _whole(value, dtype if dtype and value.is_floating_point() else value.dtype, ranks)
-        wholes |= dict.fromkeys(group, value)
-    return {} if ranks.rank else {name: wholes[name] for name in state}
+            value = _gathered(value, dtype if dtype and value.is_floating_point() else value.dtype, ranks)
+        fulls |= dict.fromkeys(group, value)
+    return {} if ranks.rank else {name: fulls[name] for name in state}
 
 
-def _whole(tensor: torch.Tensor, dtype: torch.dtype, ranks: Ranks) -> torch.Tensor | None:
-    whole = source = tensor.detach()
+def _gathered(tensor: torch.Tensor, dtype: torch.dtype, ranks: Ranks) -> torch.Tensor | None:
+    full = source = tensor.detach()
     if isinstance(tensor, ShardedTensor):
         source = values_of(tensor.memory)
-        whole = tensor.memory.distribution.gather(source.to(dtype), destination=0)
+        full = tensor.memory.distribution.gather(source.to(dtype), destination=0)
     if ranks.rank:
         return None
-    return whole.to("cpu", dtype, copy=whole is source, memory_format=torch.contiguous_format).contiguous()
+    return full.to("cpu", dtype, copy=full is source, memory_format=torch.contiguous_format).contiguous()

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from autopar.checkpoint.stored import Stored
+from autopar.checkpoint.stored import StoredTensor
 from autopar.errors import CheckpointError
 from autopar.parameters.sharded import ShardedTensor
 from autopar.torch_private import tree_flatten, tree_leaves
 
 
 def random_state() -> dict[str, Any]:
-    """In tensors and built-in types alone, so that `torch.load(weights_only=True)` opens a converted checkpoint."""
+    """The generators' states, in the types that `torch.load(weights_only=True)` opens from a converted checkpoint."""
     kind, key, *rest = np.random.get_state()
     state = {"torch": torch.get_rng_state(), "python": random.getstate(), "numpy": (kind, key.tolist(), *rest)}  # type: ignore[attr-defined]
     return state | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {})
@@ -44,7 +44,7 @@ def split_sharded(state: Any) -> tuple[Any, dict[str, ShardedTensor]]:
     return structure.unflatten(rest) if sharded else state, sharded  # type: ignore[return-value]
 
 
-def join_sharded(state: Any, sharded: Mapping[str, Stored], current: Any) -> Any:
+def join_sharded(state: Any, sharded: Mapping[str, StoredTensor], current: Any) -> Any:
     """Undoes `split_sharded`. A tensor is sharded like the one in its place in `current`, or else read in full."""
     leaves, structure = tree_flatten(state)
     likes = tree_leaves(current)
@@ -54,7 +54,7 @@ def join_sharded(state: Any, sharded: Mapping[str, Stored], current: Any) -> Any
 
 
 def fingerprint(name: str, state: Any) -> bytes:
-    """Equal on ranks whose states are equal."""
+    """A hash of `state`, to tell whether it is the same on all ranks."""
     buffer = io.BytesIO()
     try:
         torch.save(state, buffer)
@@ -72,7 +72,7 @@ def fingerprint(name: str, state: Any) -> bytes:
 
 
 def restore(extra: MutableMapping[str, Any], name: str, state: Any) -> None:
-    """In place where the value allows it, so that the caller's other references to it see the change."""
+    """Gives `extra[name]` its saved state: in place if it can, so that other references to it see the change."""
     value = extra[name]
     try:
         if isinstance(value, torch.Generator):

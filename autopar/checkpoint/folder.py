@@ -33,7 +33,7 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, Tenso
 
 from autopar.checkpoint.locks import mark_in_use, remove_unless_in_use, sole_writer
 from autopar.checkpoint.ranks import Ranks
-from autopar.checkpoint.stored import Stored, box_at, stamp_of
+from autopar.checkpoint.stored import StoredTensor, box_at, stamp_of
 from autopar.distributed.peers import peers
 from autopar.errors import CheckpointError
 
@@ -42,7 +42,7 @@ METADATA = ".metadata"
 _OURS = re.compile(r"autopar-[0-9a-f]{8,32}(\.json|\.draft|-__\d+_\d+\.distcp)")
 _DAMAGED = "Use an earlier checkpoint, or copy this one again."
 
-Key = tuple[str, ...]  # an entry's place in the nested dictionary that stock tools give back
+EntryKey = tuple[str, ...]  # an entry's place in the nested dictionary that stock tools give back
 
 
 class _Versioned(BaseModel):
@@ -71,7 +71,7 @@ def _manifest_name(metadata: bytes) -> str:
     return f"autopar-{zlib.crc32(metadata):08x}.json"
 
 
-def write_folder(path: Path, entries: Mapping[Key, Any], tied: list[list[str]], ranks: Ranks) -> None:
+def write_folder(path: Path, entries: Mapping[EntryKey, Any], tied: list[list[str]], ranks: Ranks) -> None:
     """Each rank passes the entries that it writes; where several pass one, one of them writes it."""
     with sole_writer(path, ranks):
         draft = path / ranks.first(partial(_start_draft, path))
@@ -108,21 +108,18 @@ def _write_data(draft: Path, entries: dict[str, Any], ranks: Ranks) -> None:
     try:
         with warnings.catch_warnings(), peers().waiting() if group else nullcontext():
             warnings.filterwarnings("ignore", ".*in a single process")
-            dcp.save(
-                entries,
-                storage_writer=dcp.FileSystemWriter(draft),
-                planner=planner,
-                process_group=group,
-                no_dist=not group,
-            )
+            writer = dcp.FileSystemWriter(draft)
+            dcp.save(entries, storage_writer=writer, planner=planner, process_group=group, no_dist=not group)
     except dcp.CheckpointException as error:  # every rank gets this one
         rank, (cause, _) = min(error.failures.items())
         if not isinstance(cause, Exception):
             raise cause from None
-        raise CheckpointError(f"{ranks.failure} on rank {rank}: {cause}. Any earlier checkpoint is whole.") from error
+        raise CheckpointError(f"{ranks.failure} on rank {rank}: {cause}. Any earlier checkpoint is intact.") from error
 
 
-def _commit(path: Path, draft: Path, files: dict[str, Digest], keys: dict[str, Key], tied: list[list[str]]) -> None:
+def _commit(
+    path: Path, draft: Path, files: dict[str, Digest], keys: dict[str, EntryKey], tied: list[list[str]]
+) -> None:
     names = {name: f"{draft.stem}-{name}" for name in files}
     metadata = dcp.FileSystemReader(draft).read_metadata()
     places = {
@@ -180,7 +177,7 @@ class Folder:
         if self.manifest is None and any(_OURS.fullmatch(place.relative_path) for place in self.places.values()):
             raise CheckpointError(f"{_manifest_name(content)!r} is missing. {_DAMAGED}")
         nested = self.metadata.planner_data or {}
-        self.keys: dict[Key, str] = {
+        self.keys: dict[EntryKey, str] = {
             tuple(nested.get(name, [name])): name for name in self.metadata.state_dict_metadata
         }
 
@@ -232,14 +229,14 @@ class Folder:
             if self.manifest and digest_of(self.path / name) != self.manifest.files.get(name):
                 raise CheckpointError(f"{name!r} is damaged: its checksum differs from the saved one. {_DAMAGED}")
 
-    def under(self, *prefix: str) -> dict[Key, Any]:
-        """The entries below a key, by the rest of theirs: tensors as `Stored`, to be read later; others at once."""
+    def under(self, *prefix: str) -> dict[EntryKey, Any]:
+        """The entries below a key, by the rest of their keys. Tensors are read later, and other values at once."""
         found = ((key[len(prefix) :], name) for key, name in self.keys.items() if key[: len(prefix)] == prefix)
         return {key: self._entry(name) for key, name in found}
 
     def value(self, *key: str) -> Any:
         entry = self._entry(self.keys[key])
-        return entry.read() if isinstance(entry, Stored) else entry
+        return entry.read() if isinstance(entry, StoredTensor) else entry
 
     def _entry(self, name: str) -> Any:
         record = self.metadata.state_dict_metadata[name]
@@ -249,7 +246,7 @@ class Folder:
             (box_at(chunk.offsets, chunk.sizes), partial(self._read, MetadataIndex(name, chunk.offsets), True))
             for chunk in record.chunks
         ]
-        return Stored(record.size, record.properties.dtype, pieces)
+        return StoredTensor(record.size, record.properties.dtype, pieces)
 
     def _read(self, index: MetadataIndex, weights_only: bool) -> Any:
         place = self.places[index]

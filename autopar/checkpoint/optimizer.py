@@ -1,6 +1,6 @@
 """An optimizer's state, keyed by parameter name so that it loads on any mesh, and before the first step.
 
-("state", "head.weight", "exp_avg")     a tensor, cut as its parameter is
+("state", "head.weight", "exp_avg")     a tensor, sharded as its parameter is
 ("param_groups",)                       the groups, with names for parameters
 ("kind",)                               "AdamW"
 """
@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from autopar.checkpoint.folder import Key
-from autopar.checkpoint.stored import Stored
+from autopar.checkpoint.folder import EntryKey
+from autopar.checkpoint.stored import StoredTensor
 from autopar.checkpoint.weights import listing
 from autopar.errors import CheckpointError
 from autopar.parameters.sharded import ShardedTensor
@@ -34,10 +34,10 @@ def _parameters(optimizer: Optimizer, names: Mapping[int, str]) -> list[dict[str
     return groups
 
 
-def optimizer_entries(optimizer: Optimizer, names: Mapping[int, str]) -> dict[Key, Any]:
+def optimizer_entries(optimizer: Optimizer, names: Mapping[int, str]) -> dict[EntryKey, Any]:
     """`names` gives each of the model's parameters, by `id`, its name."""
     groups = _parameters(optimizer, names)
-    entries: dict[Key, Any] = {
+    entries: dict[EntryKey, Any] = {
         ("kind",): type(optimizer).__name__,
         ("param_groups",): [{**group, "params": list(named)} for group, named in zip(optimizer.param_groups, groups)],
     }
@@ -68,7 +68,7 @@ class OptimizerState:
             key
             for parameter, state in zip(parameters, self.states)
             for key, value in state.items()
-            if isinstance(value, Stored) and parameter.ndim and not value.shape
+            if isinstance(value, StoredTensor) and parameter.ndim and not value.shape
         }
         states = {
             index: {key: _value(value, None if key in counters else parameter) for key, value in state.items()}
@@ -79,12 +79,12 @@ class OptimizerState:
 
 
 def _value(value: Any, parameter: torch.Tensor | None) -> Any:
-    if not isinstance(value, Stored):
+    if not isinstance(value, StoredTensor):
         return value
     return value.read_like(parameter if isinstance(parameter, ShardedTensor) else None)
 
 
-def match_optimizer(optimizer: Optimizer, names: Mapping[int, str], entries: Mapping[Key, Any]) -> OptimizerState:
+def match_optimizer(optimizer: Optimizer, names: Mapping[int, str], entries: Mapping[EntryKey, Any]) -> OptimizerState:
     advice = "Build the optimizer as it was when saved, or leave it out to start its state afresh."
     kind, saved, groups = entries["kind",], entries["param_groups",], _parameters(optimizer, names)
     if kind != type(optimizer).__name__:

@@ -20,7 +20,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
-from autopar.checkpoint.stored import Stored, stamp_of
+from autopar.checkpoint.stored import StoredTensor, stamp_of
 from autopar.errors import CheckpointError
 
 _INDEX = "model.safetensors.index.json"
@@ -55,7 +55,7 @@ class Safetensors:
         self.stamp = tuple((file.resolve(), stamp_of(file.stat())) for file in files)
 
 
-def _read_headers(files: Collection[Path]) -> dict[str, Stored]:
+def _read_headers(files: Collection[Path]) -> dict[str, StoredTensor]:
     tensors = {}
     for path in files:
         try:
@@ -73,7 +73,7 @@ def _read_headers(files: Collection[Path]) -> dict[str, Stored]:
             if dtype not in _DTYPES:
                 raise CheckpointError(f"{name!r} is quantised ({dtype}). Load the model's unquantised weights.")
             like = torch.empty(shape, dtype=_DTYPES[dtype], device="meta")
-            tensors[name] = Stored.in_one_piece(like, partial(_mapped, path, stamp, name))
+            tensors[name] = StoredTensor.in_one_piece(like, partial(_mapped, path, stamp, name))
     return tensors
 
 
@@ -158,12 +158,18 @@ def _converted(stored: Mapping[str, Any], model: Any, known: Collection[str], pu
         converter = next(each for each in converters if sources[0][1] in each.source_patterns)
         convert = partial(_convert, converter, model, target, [(*source, stored[source[0]]) for source in sources])
         for name, like in convert(lambda each: torch.empty(each.shape, dtype=each.dtype, device="meta")).items():
-            result[name] = Stored.in_one_piece(like, partial(lambda run, name: run(Stored.read)[name], convert, name))
+            result[name] = StoredTensor.in_one_piece(
+                like, partial(lambda run, name: run(StoredTensor.read)[name], convert, name)
+            )
     return result
 
 
 def _convert(
-    converter: Any, model: Any, target: str, sources: list[tuple[str, str, Stored]], read: Callable[..., torch.Tensor]
+    converter: Any,
+    model: Any,
+    target: str,
+    sources: list[tuple[str, str, StoredTensor]],
+    read: Callable[..., torch.Tensor],
 ) -> dict[str, torch.Tensor]:
     converter = copy.deepcopy(converter)
     for key, pattern, stored in sources:

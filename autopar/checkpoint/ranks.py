@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Ranks:
-    """`failure` opens each error's message."""
+    """This process's place among them. `failure` opens each error's message."""
 
     rank: int
     size: int

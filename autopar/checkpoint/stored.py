@@ -20,29 +20,29 @@ def box_at(offsets: Sequence[int], sizes: Sequence[int]) -> Box:
 
 
 def stamp_of(file: os.stat_result) -> tuple[int, ...]:
-    """Equal for one file seen from two hosts; different for a copy of it, and after it is rewritten."""
+    """A file's identity: the same from two hosts, but different for a copy, and after it is rewritten."""
     return file.st_ino, file.st_size, file.st_mtime_ns
 
 
 @dataclass(frozen=True)
-class Stored:
-    """Each piece is a box of the whole tensor, and a function that opens that box's values."""
+class StoredTensor:
+    """A saved tensor. Each piece is a box of the full tensor, and a function that opens that box's values."""
 
     shape: torch.Size
     dtype: torch.dtype
     pieces: Sequence[tuple[Box, Callable[[], torch.Tensor]]]
 
     @staticmethod
-    def in_one_piece(like: torch.Tensor, read: Callable[[], torch.Tensor]) -> "Stored":
-        return Stored(like.shape, like.dtype, [(box_at([0] * like.ndim, like.shape), read)])
+    def in_one_piece(like: torch.Tensor, read: Callable[[], torch.Tensor]) -> "StoredTensor":
+        return StoredTensor(like.shape, like.dtype, [(box_at([0] * like.ndim, like.shape), read)])
 
     def copy_to(self, tensor: torch.Tensor) -> None:
-        """Fills this rank's part of `tensor`, holding one piece at a time, and only those that it needs."""
+        """Fills this rank's shard of `tensor`, holding one piece at a time, and only those that it needs."""
         if isinstance(tensor, ShardedTensor):
             self._copy(values_of(tensor.memory), tensor.memory.distribution.blocks)
         else:
-            whole = box_at([0] * len(self.shape), self.shape)
-            self._copy(tensor.detach(), [Block(whole, whole)])
+            full = box_at([0] * len(self.shape), self.shape)
+            self._copy(tensor.detach(), [Block(full, full)])
 
     def read(self) -> torch.Tensor:
         tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
@@ -58,7 +58,7 @@ class Stored:
         self.copy_to(tensor)
         return tensor
 
-    def equals(self, other: "Stored") -> bool:
+    def equals(self, other: "StoredTensor") -> bool:
         if self.shape != other.shape or not self.shape:
             return self.shape == other.shape and torch.equal(self.read(), other.read())
         return all(map(torch.equal, self._slabs(), other._slabs()))
@@ -75,10 +75,10 @@ class Stored:
         for box, read in self.pieces:
             values = None
             for block in blocks:
-                shared = [slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(box, block.whole)]
+                shared = [slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(box, block.full)]
                 if all(run.start < run.stop for run in shared):
                     values = read() if values is None else values
-                    local[block.local][_within(shared, block.whole)].copy_(values[_within(shared, box)])
+                    local[block.local][_within(shared, block.full)].copy_(values[_within(shared, box)])
 
 
 def _within(inner: Sequence[slice], outer: Box) -> Box:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from autopar.checkpoint.pretrained import under_model_names
-from autopar.checkpoint.stored import Stored
+from autopar.checkpoint.stored import StoredTensor
 from autopar.errors import CheckpointError, nearest
 
 _NAMES_SHOWN = 5
@@ -28,7 +28,7 @@ def tied_groups(state: Mapping[str, Any]) -> list[list[str]]:
 
 
 @dataclass(frozen=True)
-class Weights:
+class SavedWeights:
     """What a checkpoint has for one module. `sources` has one name of each tied group, and `names` all of them."""
 
     module: nn.Module
@@ -46,7 +46,7 @@ class Weights:
             if id(state[name]) in held:
                 source.copy_to(state[name])
             else:
-                derived[name] = source.read() if isinstance(source, Stored) else source
+                derived[name] = source.read() if isinstance(source, StoredTensor) else source
         if derived:
             self.module.load_state_dict(derived, strict=False)
 
@@ -57,7 +57,7 @@ def match_weights(
     strict: bool,
     tied: Iterable[Sequence[str]] = (),
     published: bool = False,
-) -> Weights:
+) -> SavedWeights:
     """`tied` names the tensors that were one when they were saved. `published` is for Hugging Face's files."""
     state, compiled = module.state_dict(keep_vars=True), hasattr(module, "defer")
     stored = dict(stored)
@@ -83,12 +83,12 @@ def match_weights(
     unexpected = sorted(name for name in stored if name not in state)
     if (strict and (missing or unexpected)) or (state and not sources):
         raise CheckpointError(_mismatch(missing, unexpected, bool(sources)))
-    return Weights(module, sources, names, missing, unexpected)
+    return SavedWeights(module, sources, names, missing, unexpected)
 
 
 def _check_tensor(name: str, source: Any, tensor: torch.Tensor, compiled: bool) -> None:
-    if not isinstance(source, Stored) or source.shape != tensor.shape:
-        found = f"has shape {tuple(source.shape)}" if isinstance(source, Stored) else "is no tensor"
+    if not isinstance(source, StoredTensor) or source.shape != tensor.shape:
+        found = f"has shape {tuple(source.shape)}" if isinstance(source, StoredTensor) else "is no tensor"
         raise CheckpointError(
             f"{name!r} {found} there, but has shape {tuple(tensor.shape)} in the model. "
             "Build the model with the configuration that was saved."
