@@ -4,7 +4,7 @@ Each rank posts a `CallHeader` of checksums as it starts. The `CheckedCommunicat
 message until the headers are compared, since ranks that disagree would send each other tensors of the wrong size.
 
 Reading a checksum from a GPU would wait for the device. So the values of inputs that are there are compared one call
-late: their `LateValues` go with the next note, whatever that is for, a checkpoint included.
+late: their `LateValues` go with the next header, whatever that is for, a checkpoint included.
 """
 
 import zlib
@@ -25,13 +25,13 @@ Leaders = Sequence[int] | None  # for each rank, the rank that it must agree wit
 class CallHeader(NamedTuple):
     call: int  # what is asked for, with which arguments
     programs: int = 0  # what this rank has compiled for such calls
-    shared: int = 0  # the values that all ranks must have alike
-    own: int = 0  # those that the ranks of one data rank must
-    seed: int = 0  # rank 0's counts
+    shared: int = 0  # the values that must be equal on all ranks
+    own: int = 0  # the values that must be equal within one data rank
+    seed: int = 0  # all ranks use rank 0's
 
 
 class CallDetail(NamedTuple):
-    """What a note stands for, in words; sent only once the notes differ."""
+    """One thing that a header's checksums cover, in words. These are sent only if the headers differ."""
 
     subject: str
     value: str
@@ -40,7 +40,7 @@ class CallDetail(NamedTuple):
 
 
 SAME_CALLS = "All ranks must make the same calls in the same order, with the same flags and settings."
-# The words of a message: the count of failures, the two late checksums, the note, and then sizes.
+# The words of a message: the count of failures, the two late checksums, the header, and then sizes.
 _FAILURES, _LATE_SHARED, _LATE_OWN, _CALL, _PROGRAMS, _SHARED, _OWN, _SEED, _SIZES = range(9)
 
 
@@ -71,7 +71,7 @@ class LateValues:
 
 
 class Exchange:
-    """One round of notes. `leaders` gives each rank the first one of its data rank; `sizes` are passed on unchecked."""
+    """One round of headers. `leaders` has the first rank of each rank's data rank; `sizes` go unchecked."""
 
     def __init__(
         self,
@@ -85,15 +85,13 @@ class Exchange:
         late, peers.late = peers.late, None
         self._late: list[CallDetail] = late.details() if late else []
         self._late_leaders = late and late.leaders
-        sums = [
-            [detail.value for detail in self._late if (detail.leaders is None) is shared] for shared in (True, False)
-        ]
+        sums = [[each.value for each in self._late if (each.leaders is None) is shared] for shared in (True, False)]
         self._pending: Any = peers.post([peers.failures, *map(digest, sums), *header, *sizes[: WORDS - _SIZES]])
         self._error: ExecutionError | None = None
         self._everyones: list[list[int]] = []
 
     def check(self) -> None:
-        """Waits for the others' notes. If they differ, all ranks raise."""
+        """Waits for the others' headers. If they differ, all ranks raise."""
         if self._pending:
             pending, self._pending = self._pending, None
             try:
@@ -118,7 +116,7 @@ class Exchange:
         return int(self._rows[0, _SEED])
 
     def sizes(self) -> list[list[int]]:
-        """Every rank's. Ranks that agree on the call have equally many."""
+        """Every rank's sizes. Ranks that agree on the call have equally many."""
         self.check()
         if not self._everyones:
             starts = range(WORDS - _SIZES, len(self._sizes), WORDS)

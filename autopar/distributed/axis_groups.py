@@ -1,7 +1,7 @@
 """The collectives of the real ranks along one mesh dimension.
 
 `AxisGroup` makes one single-tensor call of `torch.distributed` for each, as NCCL wants. Gloo's take several rounds
-through a worker thread, and its reduce-scatter is a whole all-reduce; so on CPUs, but for large all-reduces and
+through a worker thread, and its reduce-scatter is a full all-reduce; so on CPUs, but for large all-reduces and
 broadcasts, `DirectAxisGroup` sends each row straight to its peer.
 """
 
@@ -17,16 +17,8 @@ from autopar.distributed.communicator import REDUCERS, Pending, then
 
 _OPERATIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 _ONE_ROUND = 1 << 18  # bytes up to which sending everything to everyone beats Gloo's ring
-_REDUCIBLE = {
-    torch.float64,
-    torch.float32,
-    torch.float16,
-    torch.bfloat16,
-    torch.int64,
-    torch.int32,
-    torch.int8,
-    torch.uint8,
-}
+_REDUCIBLE = {torch.float64, torch.float32, torch.float16, torch.bfloat16}
+_REDUCIBLE |= {torch.int64, torch.int32, torch.int8, torch.uint8}
 # torch 2.13 renamed these.
 all_gather_single: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter_single: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -38,7 +30,7 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 
 def _reducible(tensor: Tensor) -> Tensor:
-    """Flat, and in a dtype that NCCL and Gloo can reduce: a view where there is one, and else a wider copy."""
+    """`tensor`, flat and in a dtype that NCCL and Gloo can reduce: a view if there is one, and else a wider copy."""
     flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).view(-1)
     return flat if flat.dtype in _REDUCIBLE else flat.to(torch.float32 if flat.is_floating_point() else torch.int64)
 
@@ -52,7 +44,7 @@ def _narrowing(work: Any, wide: Tensor, tensor: Tensor) -> Pending[Tensor]:
 
 
 class AxisGroup:
-    """`numbers[member]` is that member's rank in the group, which counts in ascending order as a mesh need not."""
+    """`numbers[member]` is that member's rank in the process group, which sorts its ranks, whereas a mesh need not."""
 
     def __init__(self, group: Any, numbers: list[int], member: int, device: torch.device) -> None:
         self.group, self.numbers, self.member = group, numbers, member

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-_READ_WHOLE, _SAMPLE, _BLOCK = 1 << 12, 1 << 12, 256  # elements
+_READ_IN_FULL, _SAMPLE, _BLOCK = 1 << 12, 1 << 12, 256  # elements
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ODD = 0x1E3779B97F4A7C15  # spreads a position over all 64 bits
 
@@ -19,7 +19,7 @@ def _summary(tensor: Tensor) -> list[Tensor]:
     tensor = tensor.detach().resolve_conj().resolve_neg()
     tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     bits = tensor.view(_INTEGERS[tensor.element_size()]).squeeze()
-    if bits.numel() <= _READ_WHOLE:
+    if bits.numel() <= _READ_IN_FULL:
         return [bits]
     rest = []
     if bits.ndim == 1:
@@ -31,7 +31,7 @@ def _summary(tensor: Tensor) -> list[Tensor]:
 
 
 def checksum(tensors: Iterable[Tensor]) -> int:
-    """On the host. For tensors on a GPU, this waits for the device."""
+    """A checksum on the host. For tensors on a GPU, this waits for the device."""
     total = 0
     for part in (part for tensor in tensors if not tensor.is_meta for part in _summary(tensor)):
         total = zlib.crc32(part.cpu().numpy().tobytes(), total)
@@ -39,7 +39,7 @@ def checksum(tensors: Iterable[Tensor]) -> int:
 
 
 def device_checksum(tensor: Tensor) -> Tensor:
-    """A scalar on the tensor's device, so that nothing waits for it."""
+    """A checksum as a scalar on the tensor's device, so that nothing waits for it."""
     words = torch.cat([part.reshape(-1).long() for part in _summary(tensor)])
     weights = torch.arange(1, 2 * len(words) + 1, 2, device=words.device).mul_(_ODD)
     return words.mul_(weights.bitwise_xor_(weights >> 29).bitwise_or_(1)).sum()

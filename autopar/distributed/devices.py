@@ -24,7 +24,7 @@ class Host(NamedTuple):
 
 
 def local_device(wanted: str | None = None, model: torch.device | None = None) -> torch.device:
-    """All ranks call it. `wanted` is a `DeviceMesh`'s device type, and `model` is where the model is now."""
+    """This rank's device. All ranks call it. `wanted` is a `DeviceMesh`'s type, and `model` where the model is now."""
     backends = dist.get_backend_config()
     has_nccl, kind = "cuda:nccl" in backends, model.type if model else "cpu"
     wanted = wanted or (kind if kind != "cpu" else "cuda" if has_nccl else "cpu")

@@ -14,7 +14,7 @@ from autopar.errors import PlanError
 
 
 def _number(*names: str) -> int | None:
-    """From the first of these variables that is set. SLURM writes a count for each host, as in "8(x2),4"."""
+    """The number in the first of these variables that is set. SLURM writes one for each host: "8(x2),4"."""
     found = (re.match(r"\s*(\d+)", os.environ.get(name, "")) for name in names)
     return next((int(match[1]) for match in found if match), None)
 
@@ -30,18 +30,17 @@ def ranks_on_this_host() -> int | None:
 
 
 def _slurm_rendezvous() -> dict[str, Any]:
-    """On the step's first host, and at a port that depends on the step, unless the user has said where."""
+    """Where the ranks meet: on the step's first host, at a port that depends on the step, unless the user has said."""
     hosts = re.sub(r"\[(\d+)[^]]*]", r"\1", os.environ.get("SLURM_STEP_NODELIST", "localhost"))  # gpu[03-07,09],cpu1
     host = os.environ.get("MASTER_ADDR", hosts.partition(",")[0])
-    port = (
-        _number("MASTER_PORT") or 20000 + ((_number("SLURM_JOB_ID") or 0) * 7 + (_number("SLURM_STEP_ID") or 0)) % 10000
-    )
+    step = (_number("SLURM_JOB_ID") or 0) * 7 + (_number("SLURM_STEP_ID") or 0)
+    port = _number("MASTER_PORT") or 20000 + step % 10000
     rank, size = _number("SLURM_PROCID"), _number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
     return {"init_method": f"tcp://{host}:{port}", "rank": rank, "world_size": size}
 
 
 def start_process_group(mesh: str, size: int, timeout: float) -> None:
-    """Under NCCL if there is a GPU, and else under Gloo."""
+    """Starts the default group: under NCCL if there is a GPU, and else under Gloo."""
     if "RANK" in os.environ:
         rendezvous: dict[str, Any] = {}
     elif size == 1:

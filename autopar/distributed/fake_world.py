@@ -69,9 +69,9 @@ class _Turns:
 
     def _deadlock(self) -> ExecutionError:
         waits = []
-        for rank, (dim, line) in sorted(self.waiting.items())[:8]:
-            meeting = self.meetings[dim, line]
-            absent = [each for each in line if each not in meeting.posted]
+        for rank, (dim, group) in sorted(self.waiting.items())[:8]:
+            meeting = self.meetings[dim, group]
+            absent = [each for each in group if each not in meeting.posted]
             if self.waiting.keys().isdisjoint(absent):
                 return ExecutionError(f"Ranks {absent} never joined {meeting.description} along {dim}.")
             waits.append(f"rank {rank} waits for {meeting.description} along {dim}, with ranks {absent}")
@@ -136,46 +136,45 @@ class FakeWorld:
         if self._process != os.getpid():  # threads do not survive a fork
             self._workers[:], self._process = [], os.getpid()
         while len(self._workers) < self.mesh.size() - 1:
-            threading.Thread(
-                target=_serve, args=(jobs := SimpleQueue[Any](),), name="autopar-rank", daemon=True
-            ).start()
+            jobs = SimpleQueue[Any]()
+            threading.Thread(target=_serve, args=(jobs,), name="autopar-rank", daemon=True).start()
             self._workers.append(jobs)
         return self._workers
 
 
 class FakeCommunicator:
     def __init__(self, mesh: Mesh, rank: int) -> None:
-        self.rank, self._lines = rank, {dim: mesh.line(rank, dim) for dim in mesh.dim_names}
+        self.rank, self._groups = rank, {dim: mesh.line(rank, dim) for dim in mesh.dim_names}
 
-    def _meet(self, dim: str, line: tuple[int, ...], kind: Any, tensors: tuple[Tensor, ...], combine: Any) -> Any:
+    def _meet(self, dim: str, group: tuple[int, ...], kind: Any, tensors: tuple[Tensor, ...], combine: Any) -> Any:
         """The last member to come calls `combine`, with all members' first tensors, all their second, and so on."""
         turns, description = _current.turns, (kind, tuple(tensors[-1].shape), tensors[-1].dtype)
         if turns.failures:
             raise _Stopped
         if not all(tensor.is_contiguous() for tensor in tensors):
             raise ExecutionError(f"Rank {self.rank} calls {description} along {dim} on a tensor with gaps.")
-        meeting = turns.meetings.setdefault((dim, line), _Meeting(description))
+        meeting = turns.meetings.setdefault((dim, group), _Meeting(description))
         if meeting.description != description:
             raise ExecutionError(
                 f"Mismatched collective along {dim}: rank {self.rank} calls {description}, where rank "
                 f"{next(iter(meeting.posted))} called {meeting.description}."
             )
         meeting.posted[self.rank] = tensors
-        if len(meeting.posted) < len(line):
-            turns.waiting[self.rank] = dim, line
+        if len(meeting.posted) < len(group):
+            turns.waiting[self.rank] = dim, group
             turns.hand_over()
             turns.await_turn(self.rank)
         else:
-            del turns.meetings[dim, line]
-            combine(*zip(*(meeting.posted.pop(rank) for rank in line)))
-            turns.ready += [rank for rank in line if turns.waiting.pop(rank, None)]
+            del turns.meetings[dim, group]
+            combine(*zip(*(meeting.posted.pop(rank) for rank in group)))
+            turns.ready += [rank for rank in group if turns.waiting.pop(rank, None)]
         return lambda: tensors[-1]
 
     def all_reduce(self, tensor: Tensor, dim: str, reduction: str) -> Pending[Tensor]:
         def combine(tensors: Sequence[Tensor]) -> None:
             _spread(functools.reduce(lambda a, b: REDUCERS[reduction](a, b, out=a), tensors), tensors)
 
-        return self._meet(dim, self._lines[dim], ("all_reduce", reduction), (tensor,), combine)
+        return self._meet(dim, self._groups[dim], ("all_reduce", reduction), (tensor,), combine)
 
     def all_gather(self, row: Tensor, rows: Tensor, dim: str) -> Pending[object]:
         def combine(sent: Sequence[Tensor], tables: Sequence[Tensor]) -> None:
@@ -183,14 +182,14 @@ class FakeCommunicator:
                 place.copy_(each)
             _spread(tables[0], tables)
 
-        return self._meet(dim, self._lines[dim], "all_gather", (row, rows), combine)
+        return self._meet(dim, self._groups[dim], "all_gather", (row, rows), combine)
 
     def reduce_scatter(self, rows: Tensor, row: Tensor, dim: str) -> Pending[object]:
         def combine(tables: Sequence[Tensor], sums: Sequence[Tensor]) -> None:
             for place, total in zip(sums, functools.reduce(Tensor.add_, tables[2:], tables[0] + tables[1])):
                 place.copy_(total)
 
-        return self._meet(dim, self._lines[dim], "reduce_scatter", (rows, row), combine)
+        return self._meet(dim, self._groups[dim], "reduce_scatter", (rows, row), combine)
 
     def all_to_all(self, sent: Tensor, rows: Tensor, dim: str) -> Pending[object]:
         def combine(offered: Sequence[Tensor], tables: Sequence[Tensor]) -> None:
@@ -198,16 +197,18 @@ class FakeCommunicator:
                 for place, each in zip(table, offered):
                     place.copy_(each[receiver])
 
-        return self._meet(dim, self._lines[dim], "all_to_all", (sent, rows), combine)
+        return self._meet(dim, self._groups[dim], "all_to_all", (sent, rows), combine)
 
     def broadcast(self, tensor: Tensor, dim: str, root: int) -> Pending[Tensor]:
-        return self._meet(dim, self._lines[dim], ("broadcast", root), (tensor,), lambda each: _spread(each[root], each))
+        return self._meet(
+            dim, self._groups[dim], ("broadcast", root), (tensor,), lambda each: _spread(each[root], each)
+        )
 
     def send(self, tensor: Tensor, peer: int) -> Pending[object]:
-        return self._message(tensor, self.rank, self._lines[PIPELINE][peer])
+        return self._message(tensor, self.rank, self._groups[PIPELINE][peer])
 
     def receive(self, tensor: Tensor, peer: int) -> Pending[Tensor]:
-        return self._message(tensor, self._lines[PIPELINE][peer], self.rank)
+        return self._message(tensor, self._groups[PIPELINE][peer], self.rank)
 
     def _message(self, tensor: Tensor, *ends: int) -> Pending[Tensor]:
         dim = f"{PIPELINE} (point to point)"

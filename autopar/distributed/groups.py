@@ -27,12 +27,12 @@ INTERFACE_ADVICE = (
 _addresses: dict[Any, str] = {}  # by default group
 
 
-def new_group(lines: Sequence[Sequence[int]] | None, backend: str | None, timeout: float) -> Any:
-    """The group of the line that holds this rank, or of all ranks. Every rank must call it."""
+def new_group(members: Sequence[Sequence[int]] | None, backend: str | None, timeout: float) -> Any:
+    """The process group of whichever of `members` holds this rank, or of all ranks. Every rank must call it."""
     _register()
     options: dict[str, Any] = {"timeout": timedelta(seconds=timeout), "backend": backend}
     with unbound(), patient_threads():
-        return dist.new_subgroups_by_enumeration(lines, **options)[0] if lines else dist.new_group(**options)
+        return dist.new_subgroups_by_enumeration(members, **options)[0] if members else dist.new_group(**options)
 
 
 @contextmanager
@@ -67,7 +67,7 @@ def _gloo(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
 
 
 def _own_address(store: Any, rank: int, size: int) -> str:
-    """Empty if the ranks met through a file, which says nothing of the network."""
+    """The address for Gloo to listen on; empty if the ranks met through a file, which says nothing of the network."""
     server = store
     while isinstance(server, dist.PrefixStore):
         server = server.underlying_store

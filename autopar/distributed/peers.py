@@ -58,7 +58,7 @@ class Peers:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Around communication."""
+        """Turns the back end's errors within into autopar's."""
         try:
             yield
         except RuntimeError as error:
@@ -139,7 +139,7 @@ _latest: list[Peers] = []
 
 
 def peers(timeout: float | None = None) -> Peers:
-    """This process's. Its timeout is the one last asked for; all ranks must ask for another together."""
+    """This process's `Peers`. Its timeout is the one last asked for; all ranks must ask for another together."""
     if not _latest or _latest[0].world is not dist.group.WORLD or timeout not in (None, _latest[0].timeout):
         _latest[:] = [Peers(timeout or DEFAULT_TIMEOUT)]
     return _latest[0]

@@ -24,7 +24,7 @@ _UNUSED_TAG = 1
 
 @cache
 def device_mesh_of(mesh: Mesh, device_type: str, world: Any) -> DeviceMesh:
-    """One a mesh and default group, since each makes process groups."""
+    """The mesh as torch's. It is cached for each default group `world`, since making one makes process groups."""
     with unbound():
         return DeviceMesh(device_type, torch.tensor(mesh.process_ids).view(mesh.shape), mesh_dim_names=mesh.dim_names)
 
@@ -33,8 +33,10 @@ def own_group(mesh: Mesh, dims: Sequence[str], timeout: float, backend: str | No
     """A new process group of the ranks that differ from this one along `dims` alone. Every rank must call it."""
     ids = torch.tensor(mesh.process_ids).view(mesh.shape)
     positions = [mesh.dim_names.index(dim) for dim in dims]
-    lines = ids.movedim(positions, list(range(-len(dims), 0))).reshape(mesh.select(**dict.fromkeys(dims, 0)).size(), -1)
-    return new_group(lines.tolist(), backend, timeout)
+    members = ids.movedim(positions, list(range(-len(dims), 0))).reshape(
+        mesh.select(**dict.fromkeys(dims, 0)).size(), -1
+    )
+    return new_group(members.tolist(), backend, timeout)
 
 
 @cache
@@ -60,7 +62,7 @@ class ProcessCommunicator:
     def __init__(self, mesh: Mesh, device: torch.device, timeout: float) -> None:
         self.rank, self._index = dist.get_rank(), mesh.coordinates(dist.get_rank())
         self._mesh, self._device, self._timeout = mesh, device, timeout
-        self._lines: dict[str, AxisGroup] = {}
+        self._groups: dict[str, AxisGroup] = {}
         self._channels: dict[bool, AxisGroup] = {}  # a group for each direction, so that neither holds up the other
         self._pairs: set[tuple[int, int]] = set()
         self._connected: list[tuple[AxisGroup, int]] = []  # each with a member at the other end
@@ -68,19 +70,19 @@ class ProcessCommunicator:
     def connect(self, dims: Iterable[str], pairs: Iterable[tuple[int, int]]) -> None:
         """Makes the communicators that are missing. That blocks until both ends have come, so all go in one order."""
         token = torch.zeros(1, device=self._device)
-        for dim in (dim for dim in dims if dim not in self._lines):
-            line = self._lines[dim] = self._line(dim)
-            line.all_reduce(token, "sum")()
-            self._connected.append((line, 0 if line.member else 1))
+        for dim in (dim for dim in dims if dim not in self._groups):
+            group = self._groups[dim] = self._new_group(dim)
+            group.all_reduce(token, "sum")()
+            self._connected.append((group, 0 if group.member else 1))
         for sender, receiver in (pair for pair in pairs if pair not in self._pairs):
             self._pairs.add((sender, receiver))
             if (upward := sender < receiver) not in self._channels:
-                self._channels[upward] = self._line(PIPELINE)
+                self._channels[upward] = self._new_group(PIPELINE)
             if (here := self._index[PIPELINE]) in (sender, receiver):
                 (self.send(token, receiver) if here == sender else self.receive(token, sender))()
                 self._connected.append((self._channels[upward], sender + receiver - here))
 
-    def _line(self, dim: str) -> AxisGroup:
+    def _new_group(self, dim: str) -> AxisGroup:
         ranks, kind = self._mesh.line(self.rank, dim), self._device.type
         numbers = {rank: number for number, rank in enumerate(sorted(ranks))}
         group = own_group(self._mesh, [dim], self._timeout, NCCL if kind == "cuda" else GLOO)
@@ -88,24 +90,24 @@ class ProcessCommunicator:
 
     def hang_up(self) -> None:
         """After a failure, wakes the CPU ranks that wait for this one. Gloo closes a group when a wait times out."""
-        for line, member in self._connected if self._device.type == "cpu" else ():
+        for each, member in self._connected if self._device.type == "cpu" else ():
             with suppress(RuntimeError):
-                line.group.recv([torch.empty(1)], line.numbers[member], _UNUSED_TAG).wait(timedelta(milliseconds=1))
+                each.group.recv([torch.empty(1)], each.numbers[member], _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
     def all_reduce(self, tensor: Tensor, dim: str, reduction: str) -> Pending[Tensor]:
-        return self._lines[dim].all_reduce(tensor, reduction) if tensor.numel() else lambda: tensor
+        return self._groups[dim].all_reduce(tensor, reduction) if tensor.numel() else lambda: tensor
 
     def all_gather(self, row: Tensor, rows: Tensor, dim: str) -> Pending[object]:
-        return self._lines[dim].all_gather(row, rows) if rows.numel() else lambda: None
+        return self._groups[dim].all_gather(row, rows) if rows.numel() else lambda: None
 
     def reduce_scatter(self, rows: Tensor, row: Tensor, dim: str) -> Pending[object]:
-        return self._lines[dim].reduce_scatter(rows, row) if rows.numel() else lambda: None
+        return self._groups[dim].reduce_scatter(rows, row) if rows.numel() else lambda: None
 
     def all_to_all(self, sent: Tensor, rows: Tensor, dim: str) -> Pending[object]:
-        return self._lines[dim].all_to_all(sent, rows) if rows.numel() else lambda: None
+        return self._groups[dim].all_to_all(sent, rows) if rows.numel() else lambda: None
 
     def broadcast(self, tensor: Tensor, dim: str, root: int) -> Pending[Tensor]:
-        return self._lines[dim].broadcast(tensor, root) if tensor.numel() else lambda: tensor
+        return self._groups[dim].broadcast(tensor, root) if tensor.numel() else lambda: tensor
 
     def send(self, tensor: Tensor, peer: int) -> Pending[object]:
         return self._message("send", tensor, peer, peer > self._index[PIPELINE])

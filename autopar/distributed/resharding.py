@@ -32,7 +32,7 @@ def views_of(flat: Tensor, offsets: Sequence[int], shapes: Sequence[Sequence[int
 
 
 class Packing:
-    """Where one member's shards, and everyone's, lie in the rows. `shapes` are those of any shards, or of the whole."""
+    """Where one member's shards, and everyone's, lie in the rows. `shapes` are any shards', or the full ones."""
 
     def __init__(self, splits: Sequence[Split], shapes: Sequence[Sequence[int]], member: int, width: int = 0) -> None:
         self.splits, self.member, self.members = splits, member, len(splits[0].members)
@@ -43,18 +43,11 @@ class Packing:
             (math.prod(shape[: split.dim]) * split.outer, split.inner * math.prod(shape[split.dim + 1 :]))
             for split, shape in zip(splits, shapes)
         ]
-        largest = [
-            math.prod(shape[: s.dim]) * s.longest * math.prod(shape[s.dim + 1 :]) for s, shape in zip(splits, shapes)
-        ]
+        largest = [math.prod((*shape[: s.dim], s.longest, *shape[s.dim + 1 :])) for s, shape in zip(splits, shapes)]
         *self.offsets, needed = offsets_of(largest)
         self.width, (band, *others) = max(width, needed), splits[0].bands
-        in_a_row = (
-            not others
-            and band.runs == ((0, band.length),)
-            and band.strides == (band.length,)
-            and self._sides[0][0] == 1
-        )
-        self.direct = len(splits) == 1 and in_a_row and self.width == needed
+        end_to_end = not others and band.runs == ((0, band.length),) and band.strides == (band.length,)
+        self.direct = len(splits) == 1 and end_to_end and self._sides[0][0] == 1 and self.width == needed
 
     def pairs(self, rows: Tensor, fulls: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         """Views of the same elements, in the rows and in the full tensors, which are contiguous."""
@@ -110,7 +103,7 @@ def scatter(
 def exchange(
     communicator: Communicator, dim: str, member: int, before: Split, after: Split, tensor: Tensor
 ) -> Pending[Tensor]:
-    """From shards of one tensor dimension to shards of another."""
+    """An all-to-all: `tensor` is sharded as `before` says, and the result as `after` does."""
     # All members need rows of one width: that of the largest piece that any two exchange.
     largest = list(tensor.shape)
     largest[before.dim], largest[after.dim] = before.longest, after.longest

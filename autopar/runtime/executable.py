@@ -51,7 +51,7 @@ class Executable:
 
     @cached_property
     def digest(self) -> int:
-        """The same in every process that has made this program."""
+        """A checksum that is the same in every process that has made this program."""
         state, ops = self.context.state, self.graph.ops
         spelled = [(op.name, _spelled((op.args, op.kwargs)), [x.dtype for x in op.results]) for op in ops]
         decided = state.placements, state.stages, state.microbatches, list(self.graph.gradients), str(self.schedule)
@@ -59,10 +59,10 @@ class Executable:
 
     @cached_property
     def sharded_inputs(self) -> dict[str, int]:
-        """The inputs of which each data rank brings its own rows, with the dimension."""
-        rows = {name: max(self.context.input_layout(value)) for name, value in self.graph.inputs.items()}
+        """The inputs of which each data rank brings its own samples, with the dimension."""
+        indices = {name: max(self.context.input_layout(value)) for name, value in self.graph.inputs.items()}
         factors = self.context.factoring.factors
-        return {name: factors(self.graph.inputs[name])[index][0] for name, index in rows.items() if index >= 0}
+        return {name: factors(self.graph.inputs[name])[index][0] for name, index in indices.items() if index >= 0}
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -79,10 +79,10 @@ class Executable:
     def connections(self) -> tuple[list[str], list[tuple[int, int]]]:
         """The mesh dimensions that collectives run along, and the (sender, receiver) pairs of pipeline ranks."""
         dims = {each.mesh_dim for each in transfers(self.lowered) if each.kind is not CollectiveKind.SEND}
-        line, pairs = [mesh.process_ids[0] for mesh in self.context.meshes], {loan[1:] for loan in self.loans}
-        for here, rank in enumerate(line):
+        firsts, pairs = [mesh.process_ids[0] for mesh in self.context.meshes], {loan[1:] for loan in self.loans}
+        for here, rank in enumerate(firsts):
             before, after = self.context.peers(rank)
-            pairs.update((here, line.index(peer)) for peer in (*after, *(before if self.schedule.trains else ())))
+            pairs.update((here, firsts.index(peer)) for peer in (*after, *(before if self.schedule.trains else ())))
         for _, makers, holders in self.shared_gradients.values():
             pairs.update((maker, holder) for maker in makers for holder in holders if maker != holder)
         return sorted(dims), sorted(pairs)
@@ -91,9 +91,8 @@ class Executable:
     def loans(self) -> list[tuple[str, int, int]]:
         """The parameters that a pipeline rank reads but does not store, each with a holder and that rank."""
         storage = self.context.state.storage
-        reads = (
-            (name, rank) for rank, groups in self.lowered.groups.items() for group in groups for name in group.names
-        )
+        groups = self.lowered.groups
+        reads = ((name, rank) for rank in groups for group in groups[rank] for name in group.names)
         return [(name, storage[name].holders[0], rank) for name, rank in reads if rank not in storage[name].holders]
 
     @cached_property
@@ -131,7 +130,7 @@ class Executable:
 
 
 def _spelled(argument: Any) -> Any:
-    """Without what differs between processes: addresses, and a device's number."""
+    """An op's argument without what differs between processes: addresses, and a device's number."""
     if isinstance(argument, dict):
         argument = list(argument.items())
     if isinstance(argument, (tuple, list)):
@@ -142,6 +141,8 @@ def _spelled(argument: Any) -> Any:
 
 
 class RankProgram:
+    """One rank's share of an executable."""
+
     def __init__(self, executable: Executable, rank: int) -> None:
         self.executable, self.rank = executable, rank
         context, lowered = executable.context, executable.lowered
@@ -151,7 +152,7 @@ class RankProgram:
         self.places = [
             Place(section, stage) for section in Section for stage in (self.stages if section in LOOP else [here])
         ]
-        self._sized: dict[Any, Sized] = {}
+        self._sized: dict[Any, SizedPrograms] = {}
         self._where = context.state.storage, self.at, [axis.name for axis in context.axes]
         self._groups, self._buckets = lowered.groups.get(here, []), lowered.buckets.get(here, [])
 
@@ -171,16 +172,16 @@ class RankProgram:
             p: program.specialise(grid, self.at, count if p.section in LOOP else 1) for p, program in programs.items()
         }
 
-    def sized(self, grid: Grid) -> "Sized":
+    def sized(self, grid: Grid) -> "SizedPrograms":
         key = (tuple(grid.symbols.values()), grid.rows)
         if key not in self._sized:
             if len(self._sized) == _REMEMBERED_SHAPES:
                 del self._sized[next(iter(self._sized))]
-            self._sized[key] = Sized(self, grid)
+            self._sized[key] = SizedPrograms(self, grid)
         return self._sized[key]
 
 
-class Sized:
+class SizedPrograms:
     """A rank's programs at one set of input sizes: per place and micro-batch, what to call and what will arrive."""
 
     def __init__(self, program: RankProgram, grid: Grid) -> None:

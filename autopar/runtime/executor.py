@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopar.capture.request import Key
 from autopar.distributed.communicator import Communicator, Pending
 from autopar.errors import Error, ExecutionError
 from autopar.ir.geometry import Grid
@@ -18,8 +19,8 @@ from autopar.ir.program import Place, Section
 from autopar.passes.lowered import SENDS_IN_FLIGHT
 from autopar.runtime.executable import RankProgram
 from autopar.runtime.gathering import Parameters
-from autopar.runtime.gradients import Gradients, Kept
-from autopar.runtime.rank_context import Key, RankContext
+from autopar.runtime.gradients import GradientAccumulator, Kept
+from autopar.runtime.rank_context import RankContext
 from autopar.schedules import Action, Kind
 from autopar.torch_private import profiling
 
@@ -47,7 +48,7 @@ class StepExecutor:
         self.stage_ranks = self.executable.context.state.stage_ranks
         self.row = self.executable.schedule.rows[program.position]
         self.parameters = Parameters(program.gatherer, stored, communicator)
-        self.gradients = Gradients(program.buckets, communicator, kept)
+        self.gradients = GradientAccumulator(program.buckets, communicator, kept)
         self.stored, self.pipelined = stored, self.executable.context.mesh.size(PIPELINE) > 1
         self.rank = RankContext(
             communicator, program.coordinates, self.pipelined, self.device, sources, self.parameters, self.gradients
@@ -59,7 +60,7 @@ class StepExecutor:
         self._doing: object = "its start"
 
     def whole(self) -> tuple[dict[Key, Tensor], dict[str, Tensor]]:
-        """The outputs, and the gradients of the parameters that this rank holds."""
+        """Runs the step. Gives the outputs, and the gradients of the parameters that this rank holds."""
         with self._running():
             self._start()
             self._play(self.row)
@@ -153,9 +154,8 @@ class StepExecutor:
 
     def _receive(self, place: Place, microbatch: int) -> None:
         peer = self.stage_ranks[place.stage - _ONWARD[place.section]]
-        buffers = [
-            torch.empty(s, dtype=dtype, device=self.device) for s, dtype in self.sized.arrivals[place][microbatch]
-        ]
+        arrivals = self.sized.arrivals[place][microbatch]
+        buffers = [torch.empty(shape, dtype=dtype, device=self.device) for shape, dtype in arrivals]
         self._inboxes[place, microbatch] = [
             self.communicator.receive(buffer, peer) if buffer.numel() else functools.partial(_same, buffer)
             for buffer in buffers
@@ -175,7 +175,7 @@ class StepExecutor:
         return self.rank.outputs, self._share_gradients(gradients) if self.pipelined else gradients
 
     def _lend_parameters(self) -> None:
-        """A later trace may use a parameter on a rank that the first plan did not store it on."""
+        """Sends a parameter to the ranks where a later trace uses it, though the first plan did not store it there."""
         here, waits = self.program.position, []
         for name, holder, borrower in self.executable.loans:
             if here == holder:

@@ -29,7 +29,7 @@ def packings(stored: Sequence[Storage], axes: Sequence[int], at: Coordinates) ->
 
 
 class Gatherer:
-    """The fixed part: which groups there are, and how each is packed."""
+    """What all steps share: which groups of parameters are gathered, and how each is packed."""
 
     def __init__(self, groups: Sequence[Group], storage: Mapping[str, Storage], at: Coordinates, names: Sequence[str]):
         self.groups, self.axis_names = groups, names

@@ -26,7 +26,7 @@ Kept = dict[Hashable, tuple[Tensor, int]]  # a rank's buckets from its last step
 
 
 class Buckets:
-    """The fixed part: each bucket's shapes, and how it is packed."""
+    """What all steps share: each bucket's shapes, and how it is packed."""
 
     def __init__(
         self,
@@ -50,8 +50,8 @@ def _unscattered(storage: Storage, axes: Sequence[int], at: Coordinates) -> tupl
     return storage.grid.local_shape(storage.dims, layout, at)
 
 
-class Gradients:
-    """One step's accumulation."""
+class GradientAccumulator:
+    """Sums one step's gradients into the buckets."""
 
     def __init__(self, fixed: Buckets, communicator: Communicator, kept: Kept) -> None:
         self.fixed, self.communicator, self._kept = fixed, communicator, kept
@@ -72,18 +72,16 @@ class Gradients:
     def add_rows(self, name: str, rows: Tensor, indices: Tensor, padding: int) -> None:
         """An embedding's gradient, added row by row with no dense term between."""
         slot, first = self._slot(name)
-        indices, rows = indices.reshape(-1), rows.reshape(indices.numel(), slot.shape[1])
+        indices, rows = indices.reshape(-1).long(), rows.reshape(indices.numel(), slot.shape[1])
         if padding >= 0:
             rows = rows.masked_fill((indices == padding).unsqueeze(1), 0)
         slot = slot.zero_() if first else slot
         # On each device, the kernel that adds in a fixed order: replicas must not differ.
-        slot.index_put_((indices.long(),), rows, accumulate=True) if slot.is_cuda else slot.index_add_(
-            0, indices.long(), rows
-        )
+        slot.index_put_((indices,), rows, accumulate=True) if slot.is_cuda else slot.index_add_(0, indices, rows)
         self._arrived(name)
 
     def add_matmul(self, name: str, left: Tensor, right: Tensor, transposed: bool) -> None:
-        """Thin products wait for one another, since one over several micro-batches writes the gradient once."""
+        """Adds `left @ right`. Thin matmuls wait, since one over several micro-batches writes the gradient once."""
         if transposed:
             left, right = right.t(), left.t()
         bucket, held = self.fixed.buckets[self.fixed.bucket_of[name]], self._held.setdefault(name, [])
@@ -114,7 +112,7 @@ class Gradients:
         if name not in self._slots:
             index = self.fixed.bucket_of[name]
             bucket, offsets = self.fixed.buckets[index], self.fixed.offsets[index]
-            # Under ZeRO a rank keeps no whole gradient between steps.
+            # Under ZeRO a rank keeps no full gradient between steps.
             flat = self._flat(index, offsets[-1], keep=not bucket.scattered)
             self._memory[index] = flat, views_of(flat, offsets, self.fixed.shapes[index])
             self._slots.update(zip(bucket.names, self._memory[index][1]))

@@ -1,4 +1,4 @@
-"""The `rank` that a program is given: its reads, its writes and its collectives."""
+"""`RankContext` is the argument `rank` of a generated program, through which that reads, writes and communicates."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopar.capture.request import Key
 from autopar.distributed.communicator import REDUCERS, Communicator, Pending
 from autopar.distributed.resharding import Packing, exchange, gather, scatter
 from autopar.ir.geometry import Split
 from autopar.ir.mesh import PIPELINE
 from autopar.runtime.gathering import Parameters
-from autopar.runtime.gradients import Gradients
-
-Key = tuple[str, str]
+from autopar.runtime.gradients import GradientAccumulator
 
 
 class RankContext:
@@ -25,7 +24,7 @@ class RankContext:
         device: torch.device,
         sources: dict[Key, Tensor],
         parameters: Parameters,
-        gradients: Gradients,
+        gradients: GradientAccumulator,
     ) -> None:
         self.communicator, self.coordinates, self.pipelined, self.device = communicator, coordinates, pipelined, device
         self.sources, self.outputs = sources, dict[Key, Tensor]()
@@ -83,8 +82,8 @@ class RankContext:
         """Runs a branch or a loop."""
         return program(self, *operands)
 
-    def slice(self, whole: Tensor, split: Split, member: int) -> Tensor:
-        return split.take(whole, member).contiguous()
+    def slice(self, full: Tensor, split: Split, member: int) -> Tensor:
+        return split.take(full, member).contiguous()
 
     def count_once(self, tensor: Tensor, member: int) -> Tensor:
         """A replicated value as a partial sum."""
