@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import autopar
 
-NAME, STEPS, ROWS, LENGTH = "distilbert/distilgpt2", 20, 4, 32
+NAME, STEPS, BATCH, LENGTH = "distilbert/distilgpt2", 20, 4, 32
 
 mesh = autopar.ProcessMesh(**{sys.argv[1] if len(sys.argv) > 1 else "dp": 2})
 first = torch.distributed.get_rank() == 0
@@ -25,9 +25,9 @@ optimizers = [torch.optim.AdamW(each.parameters(), lr=5e-5, fused=True) for each
 
 # The text is Python's own language reference, which comes with the interpreter.
 tokenizer = AutoTokenizer.from_pretrained(NAME)
-tokens = tokenizer(topics["specialnames"], truncation=True, max_length=STEPS * ROWS * LENGTH, return_tensors="pt")
+tokens = tokenizer(topics["specialnames"], truncation=True, max_length=STEPS * BATCH * LENGTH, return_tensors="pt")
 
-for step, ids in enumerate(tokens.input_ids.view(STEPS, ROWS, LENGTH), 1):
+for step, ids in enumerate(tokens.input_ids.view(STEPS, BATCH, LENGTH), 1):
     loss = model.step(input_ids=ids, labels=ids)
     if plain:
         expected = plain(input_ids=ids, labels=ids).loss

@@ -1,4 +1,4 @@
-"""Fine-tunes a pretrained language model that no rank ever holds whole, and exports it for `from_pretrained`.
+"""Fine-tunes a pretrained language model that no rank ever holds in full, and exports it for `from_pretrained`.
 
     torchrun --nproc-per-node 2 examples/finetune.py --mesh dp=2 --zero 3
     torchrun --nproc-per-node 2 examples/finetune.py --mesh pp=2         # goes on from the last checkpoint
@@ -29,7 +29,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--lora", action="store_true")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--batch", type=int, default=8)
-    parser.add_argument("--length", type=int, default=128, help="the most tokens in a row")
+    parser.add_argument("--length", type=int, default=128, help="the most tokens in a sample")
     parser.add_argument("--learning-rate", type=float, default=1e-4)
     parser.add_argument("--every", type=int, default=5, help="steps between evaluations and checkpoints")
     parser.add_argument("--output", type=Path, default=Path("finetuned"))
@@ -57,14 +57,14 @@ def build(folder: str, options: argparse.Namespace) -> Any:
 
 
 def batches(tokenizer: Any, options: argparse.Namespace) -> list[dict[str, torch.Tensor]]:
-    """Each is padded to its own longest row."""
+    """Each is padded to its own longest sample."""
     text = options.text.read_text() if options.text else "\n\n".join(topics.values())
     samples = [" ".join(paragraph.split()) for paragraph in text.split("\n\n") if len(paragraph.split()) > 1]
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     found = []
     for start in range(0, len(samples), options.batch)[: options.steps + 1]:
-        rows = samples[start : start + options.batch]
-        batch = tokenizer(rows, padding=True, truncation=True, max_length=options.length, return_tensors="pt")
+        texts = samples[start : start + options.batch]
+        batch = tokenizer(texts, padding=True, truncation=True, max_length=options.length, return_tensors="pt")
         ids, mask = batch["input_ids"], batch["attention_mask"]
         found.append({"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)})
     if len(found) < 2:

@@ -52,7 +52,7 @@ class Transformer(nn.Module):
 
 
 def counting(batch: int, sequence: int, vocabulary: int = 256, seed: int = 0) -> dict[str, Tensor]:
-    """Rows that count up from a random start, each token labelled with the next."""
+    """Samples that count up from a random start, each token labelled with the next."""
     starts = torch.randint(vocabulary, (batch, 1), generator=torch.Generator().manual_seed(seed))
     tokens = (starts + torch.arange(sequence)) % vocabulary
     return {"tokens": tokens, "labels": (tokens + 1) % vocabulary}

@@ -1,4 +1,7 @@
-"""The command line: `autopar plan|dump|verify|run MODEL --mesh dp=2,tp=2`, and `autopar calibrate`."""
+"""The command line: `autopar plan|dump|verify|run MODEL --mesh dp=2,tp=2`, and `autopar calibrate`.
+
+main(["plan", "hf:openai-community/gpt2", "--mesh", "8", "--cluster", "h100"])
+"""
 
 import importlib
 import sys

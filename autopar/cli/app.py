@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import pkgutil
 from collections.abc import Generator
 from importlib import metadata
 from typing import Annotated, Any
@@ -15,22 +16,15 @@ from autopar.cli.progress import Event, follow
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 _CONTEXT = {"help_option_names": ["--help", "-h"]}
 command = functools.partial(app.command, context_settings=_CONTEXT)
-
-
-class Format(enum.StrEnum):
-    TEXT = "text"
-    JSON = "json"
-    DOT = "dot"
-    HTML = "html"
-    TRACE = "trace"
+Format = enum.StrEnum("Format", "TEXT JSON DOT HTML TRACE")
 
 
 def _option(metavar: str | None, help: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, metavar=metavar, help=help, **settings)
 
 
-Seed = Annotated[int, _option("N", "For the initial weights and random masks.", min=0, max=2**63 - 1)]
-Timeout = Annotated[int, _option("SECONDS", "How long a rank waits for the others.", min=1, max=10**6)]
+SeedFlag = Annotated[int, _option("N", "For the initial weights and random masks.", min=0, max=2**63 - 1)]
+TimeoutFlag = Annotated[int, _option("SECONDS", "How long a rank waits for the others.", min=1, max=10**6)]
 
 
 def _version(asked: bool) -> None:
@@ -98,7 +92,7 @@ def verify(
     tolerance: Annotated[
         float | None, _option("X", "Of an error over its value's size. Default: by the dtype.", min=0)
     ] = None,
-    seed: Seed = 0,
+    seed: SeedFlag = 0,
 ) -> None:
     """Compares one step on a fake mesh with one device: the loss, every gradient and every buffer."""
     from autopar.cli.verifying import check
@@ -115,14 +109,14 @@ def run(
     fake: Annotated[bool, _option(None, "Runs all ranks in this process.", "--fake")] = False,
     load: Annotated[str | None, _option("FOLDER", "Weights: a checkpoint, or Hugging Face safetensors.")] = None,
     save: Annotated[str | None, _option("FOLDER", "Writes a checkpoint at the end.")] = None,
-    seed: Seed = 0,
-    timeout: Timeout = 600,
+    seed: SeedFlag = 0,
+    timeout: TimeoutFlag = 600,
 ) -> None:
     """Trains on the example batch. It starts the ranks on this host, unless torchrun has."""
     from autopar.cli.launch import on_ranks
 
     check_folder(save, "--save")
-    work = functools.partial(_train, options, fake, steps, lr, seed, timeout, load, save)
+    work = functools.partial(_lazily, "autopar.cli.training:train", options, fake, steps, lr, seed, timeout, load, save)
     # Optimizers import dynamo, which takes seconds on each rank unless it is done beforehand.
     preload = ["autopar.cli.training", "torch._dynamo"]
     preload += ["transformers.modeling_utils"] if options.model.startswith("hf:") else []
@@ -133,25 +127,16 @@ def run(
 def calibrate(
     output: Annotated[str, _option("FILE", "The cluster file to write.", "--output", "-o")] = "cluster.json",
     ranks: Annotated[int, _option("N", "Ranks to start, unless torchrun has.", min=2)] = 2,
-    timeout: Timeout = 600,
+    timeout: TimeoutFlag = 600,
 ) -> None:
     """Measures compute and communication here, and writes a file for --cluster."""
     from autopar.cli.launch import on_ranks
 
     check_file(output, "--output")
-    follow(on_ranks(functools.partial(_measure, output, timeout), ranks, timeout, ["autopar.cli.calibrating"]))
+    work = functools.partial(_lazily, "autopar.cli.calibrating:measure", output, timeout)
+    follow(on_ranks(work, ranks, timeout, ["autopar.cli.calibrating"]))
 
 
-# The launcher pickles these by name, and so need not import torch itself.
-
-
-def _train(*args: Any) -> Generator[Event, None, None]:
-    from autopar.cli.training import train
-
-    yield from train(*args)
-
-
-def _measure(*args: Any) -> Generator[Event, None, None]:
-    from autopar.cli.calibrating import measure
-
-    yield from measure(*args)
+def _lazily(function: str, *args: Any) -> Generator[Event, None, None]:
+    """Imports `function` only as it runs, so that the process that starts the ranks need not import torch."""
+    yield from pkgutil.resolve_name(function)(*args)

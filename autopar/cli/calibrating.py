@@ -17,7 +17,7 @@ def measure(output: str, timeout: float) -> Iterator[Event]:
     cluster = calibrate()
     if dist.get_rank() == 0:
         cluster.save(output)
-    figures = {f"{dtype} products": f"{rate / 1e9:,.1f} GFLOP/s" for dtype, rate in cluster.flops.items()}
+    figures = {f"{dtype} matmuls": f"{rate / 1e9:,.1f} GFLOP/s" for dtype, rate in cluster.flops.items()}
     figures["memory"] = f"{format_bytes(cluster.memory_bytes)} at {format_bytes(cluster.memory_bandwidth)}/s"
     figures["time an op"] = format_seconds(cluster.op_overhead_seconds)
     links = {"within a host": cluster.within_host}

@@ -37,7 +37,7 @@ class DumpView:
     timings: bool
 
 
-class _Watcher:
+class _PassRecorder:
     """Times each pass, and lists the instructions after one of them, before the next can change them."""
 
     def __init__(self, after: str | None) -> None:
@@ -51,14 +51,14 @@ class _Watcher:
         self._marks.append((name, ended, time.perf_counter()))
 
     def seconds(self, total: float) -> dict[str, float]:
-        """By pass, given the time from the start of the first to now."""
+        """The seconds of each pass, given the time from the start of the first to now."""
         starts = [self._marks[-1][2] - total, *(resumed for _, _, resumed in self._marks)]
         return {f"pass {name}": ended - start for (name, ended, _), start in zip(self._marks, starts)}
 
 
 def show_dump(options: Options, view: DumpView, output: str | None) -> None:
     view = _checked(view, output)
-    mesh, watcher, start = make_mesh(options, FakeMesh), _Watcher(view.after), time.perf_counter()
+    mesh, recorder, start = make_mesh(options, FakeMesh), _PassRecorder(view.after), time.perf_counter()
     if view.rank is not None:
         mesh.coordinates(view.rank)
     with progress() as show:
@@ -66,12 +66,12 @@ def show_dump(options: Options, view: DumpView, output: str | None) -> None:
         job = load_job(options, mesh, meta=True)
         model, seconds = job.compile(), {"build": time.perf_counter() - start}
         show(Status("Tracing and planning"))
-        model.compiler.after_pass = watcher
+        model.compiler.after_pass = recorder
         model.prepare(*job.example.args, **job.example.kwargs)
         seconds |= model.compiler.seconds
-        seconds |= watcher.seconds(seconds.pop("passes"))
+        seconds |= recorder.seconds(seconds.pop("passes"))
         show(Status("Writing"))
-        text = _render(options.model, model, view, watcher.rows, seconds)
+        text = _render(options.model, model, view, recorder.rows, seconds)
     if output is None:
         print(text)
     else:

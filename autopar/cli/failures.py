@@ -21,4 +21,4 @@ def describe(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [each for each in frames if not each.filename.startswith(_LIBRARIES) and "-packages" not in each.filename]
     place = f"\n  at {own[-1].filename}:{own[-1].lineno}: {own[-1].line}" if own else ""
-    return f"{type(error).__name__}: {error}{place}\nSet AUTOPAR_TRACEBACK=1 for the whole traceback."
+    return f"{type(error).__name__}: {error}{place}\nSet AUTOPAR_TRACEBACK=1 for the full traceback."

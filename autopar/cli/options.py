@@ -22,7 +22,7 @@ def _flag(panel: str, metavar: str, help: str, *names: str) -> Any:
 _model, _mesh, _strategy = (functools.partial(_flag, panel) for panel in ("Model", "Mesh and pins", "Strategy"))
 Text = str | None
 Texts = list[str] | None
-Number = int | None
+Integer = int | None
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class Options:
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="file.py:function, or hf:NAME for a Hub name or a config's folder.")
     ]
-    batch: Annotated[Text, _model("N", "Rows in the whole batch.", "--batch", "--batch-size", "-b")] = None
-    sequence: Annotated[Text, _model("N", "Tokens in a row: 512, 8k.", "--sequence", "--seq", "--seq-len")] = None
+    batch: Annotated[Text, _model("N", "The global batch size, in samples.", "--batch", "--batch-size", "-b")] = None
+    sequence: Annotated[Text, _model("N", "Tokens in a sample: 512, 8k.", "--sequence", "--seq", "--seq-len")] = None
     dtype: Annotated[Text, _model("TYPE", "Converts the model and its inputs: bfloat16, float64.", "--dtype")] = None
     overrides: Annotated[
         Texts, _model("NAME=VALUE", "A field of the config, or an argument of the function.", "--set")
@@ -46,24 +46,24 @@ class Options:
     stages: Annotated[Texts, _mesh("GLOB=N", "Pins modules to a stage: 'blocks.2=1'.", "--stage")] = None
     batch_dims: Annotated[Texts, _mesh("NAME=N", "An argument's batch dimension, or none.", "--batch-dim")] = None
 
-    microbatches: Annotated[Number, _strategy("N", "Micro-batches in a step.")] = None
+    microbatches: Annotated[Integer, _strategy("N", "Micro-batches in a step.")] = None
     schedule: Annotated[Text, _strategy("NAME", "fthenb, 1f1b, vpp, zb-h1, zb-vpp or zb-v.")] = None
-    chunks: Annotated[Number, _strategy("N", "Stages on each pipeline rank.")] = None
-    zero: Annotated[Number, _strategy("0-3", "The ZeRO level.")] = None
+    chunks: Annotated[Integer, _strategy("N", "Stages on each pipeline rank.")] = None
+    zero: Annotated[Integer, _strategy("0-3", "The ZeRO level.")] = None
     recompute: Annotated[Text, _strategy("GLOBS", "true, false, or module globs between commas.")] = None
     split_points: Annotated[
         Texts, _strategy("GLOB", "Modules before which a stage may begin.", "--split-points", "--split-point")
     ] = None
     search: Annotated[Text, _strategy("NAME", "exact (default), mcmc, or none for the pins alone.")] = None
-    search_seed: Annotated[Number, _strategy("N", "The seed of the mcmc search.")] = None
-    search_budget: Annotated[Number, _strategy("N", "Steps in each chain of the mcmc search.")] = None
+    search_seed: Annotated[Integer, _strategy("N", "The seed of the mcmc search.")] = None
+    search_budget: Annotated[Integer, _strategy("N", "Steps in each chain of the mcmc search.")] = None
     param_dtype: Annotated[Text, _strategy("TYPE", "Of the parameters while computing.")] = None
     master_dtype: Annotated[Text, _strategy("TYPE", "Of the stored parameters.")] = None
     reduce_dtype: Annotated[Text, _strategy("TYPE", "Of the gradients while they are summed.")] = None
     optimizer: Annotated[Text, _strategy("NAME", "adamw (default), sgd, or bytes of state an element.")] = None
     memory_limit: Annotated[Text, _strategy("SIZE", "Of one device: 80GiB. Default: the cluster's.")] = None
     backend: Annotated[Text, _strategy("NAME", "eager (default) or inductor.")] = None
-    inputs: Annotated[Text, _strategy("NAME", "global (default), or local: each data rank has its own rows.")] = None
+    inputs: Annotated[Text, _strategy("NAME", "global (default), or local: each data rank has its own samples.")] = None
 
     def __post_init__(self) -> None:
         if self.mesh is not None:

@@ -46,7 +46,7 @@ def parse_mesh(text: str) -> dict[str, int] | int:
 
 
 def mesh_notes(text: str) -> list[str]:
-    """Any name makes a mesh dimension, so a slip of the finger would pass unnoticed."""
+    """A note for each unusual name in --mesh. Any name makes a mesh dimension, so a typo would pass unnoticed."""
     sizes = parse_mesh(text)
     return [
         f"note: {name!r} is a free mesh dimension, which the planner may use to shard anything. "

@@ -43,7 +43,7 @@ def _make(options: Options) -> Plan:
 
 
 def _reasons(plan: Plan, glob: str) -> list[str]:
-    """Of the tensors that repeat over layers in one layout, the first speaks for the rest."""
+    """Explains the layouts of the tensors that match `glob`, once for all that repeat over layers in one layout."""
     alike: dict[object, list[str]] = {}
     for name in matching(glob, plan.tensors, "parameter, buffer or argument"):
         tensor = plan.tensors[name]

@@ -34,9 +34,9 @@ def train(
     optimizers = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
     if strategy.optimizer not in optimizers:
         raise Error(f"--optimizer {strategy.optimizer} only sets a budget. To run, give {' or '.join(optimizers)}.")
-    rows = next((len(x) for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.ndim), 0)
+    samples = next((len(x) for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.ndim), 0)
     if strategy.inputs == "local":
-        args, kwargs = _own_rows(model, (args, kwargs), rows, job.example.options["batch_dims"])
+        args, kwargs = _own_samples(model, (args, kwargs), samples, job.example.options["batch_dims"])
 
     yield Status("Compiling")
     start = time.perf_counter()
@@ -65,17 +65,17 @@ def train(
 
     seconds = statistics.median(times[1:] or times)  # The first step also emits the programs.
     yield Line(f"\nloss         {losses[0]:.6f} -> {losses[-1]:.6f}")
-    yield Line(f"step time    {format_seconds(seconds)} (median), {rows / seconds:,.1f} rows a second")
+    yield Line(f"step time    {format_seconds(seconds)} (median), {samples / seconds:,.1f} samples a second")
     yield Line(f"compile time {format_seconds(compiled)}")
     yield Line(f"peak memory  {_peak_memory(fake, loss.device)}")
 
 
-def _own_rows(model: CompiledModel, batch: Any, rows: int, batch_dims: dict[str, int | None]) -> Any:
+def _own_samples(model: CompiledModel, batch: Any, samples: int, batch_dims: dict[str, int | None]) -> Any:
     if any(dim != 0 for dim in batch_dims.values()):
-        raise Error("With --inputs local, `run` deals the example out along dimension 0 alone. Use --inputs global.")
+        raise Error("With --inputs local, `run` splits the batch along dimension 0 alone. Use --inputs global.")
 
     def share(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.tensor_split(model.data_size)[model.data_rank] if tensor.shape[:1] == (rows,) else tensor
+        return tensor.tensor_split(model.data_size)[model.data_rank] if tensor.shape[:1] == (samples,) else tensor
 
     return tree_map_only(torch.Tensor, share, batch)
 

@@ -51,7 +51,7 @@ def load_model(
 
     With `meta`, nothing is allocated. `overrides` are the function's keyword arguments, or fields of the config
     (dotted, for a config within it). A Hugging Face model has random weights, in float32 unless `dtype` is given.
-    A size left out is the function's own default, or else 8 rows of 128.
+    A size left out is the function's own default, or else 8 samples of 128 tokens.
     """
     given = {key: size for key, size in (("batch", batch), ("sequence", sequence)) if size is not None}
     if reference.startswith("hf:"):

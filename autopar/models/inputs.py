@@ -47,8 +47,8 @@ def task_of(class_name: str) -> str | None:
 def example_inputs(model: nn.Module, batch: int, sequence: int) -> dict[str, Any]:
     """Keyword arguments, with labels, for which `model` returns a loss. They are the same on every call and rank.
 
-    The first row is `sequence` tokens or audio frames long, and later rows are padded more and more. Images, and audio
-    that a model takes at one length only, have the config's size. A model on the meta device gets meta tensors.
+    The first sample is `sequence` tokens or audio frames long, and later ones are padded more and more. Images, and
+    audio that a model takes at one length only, have the config's size. A model on the meta device gets meta tensors.
     """
     # A wrapper, such as PEFT's, passes its arguments on to the model inside it.
     found = ((part, task_of(base.__name__)) for part in model.modules() for base in type(part).__mro__)
@@ -59,7 +59,7 @@ def example_inputs(model: nn.Module, batch: int, sequence: int) -> dict[str, Any
             f"{', '.join(TASKS)}. Write a function that returns the model and its arguments, and give file.py:function."
         )
     if batch < 1 or sequence < 2:
-        raise Error(f"A batch of {batch} rows of length {sequence} has no loss. Give at least 1 row of length 2.")
+        raise Error(f"A batch of {batch} samples of length {sequence} has no loss. Give at least 1 sample of length 2.")
     weight = next(inner.parameters())
     meta = any(parameter.device.type == "meta" for parameter in inner.parameters())
     # Made on the meta device outright, a batch of any size takes no memory.
@@ -74,8 +74,8 @@ def example_inputs(model: nn.Module, batch: int, sequence: int) -> dict[str, Any
 
 
 class _Batch:
-    def __init__(self, model: Any, rows: int, length: int) -> None:
-        self.model, self.config, self.rows, self.length = model, model.config, rows, length
+    def __init__(self, model: Any, size: int, length: int) -> None:
+        self.model, self.config, self.size, self.length = model, model.config, size, length
         self.generator = torch.Generator().manual_seed(0)
 
     def for_task(self, task: str) -> dict[str, Any]:
@@ -93,18 +93,18 @@ class _Batch:
         return inputs | self.labels(task, inputs) | {"use_cache": False}
 
     def integers(self, bound: int, *shape: int) -> Tensor:
-        return torch.randint(bound, (self.rows, *shape), generator=self.generator)
+        return torch.randint(bound, (self.size, *shape), generator=self.generator)
 
     def normal(self, *shape: int) -> Tensor:
-        return torch.randn(self.rows, *shape, generator=self.generator)
+        return torch.randn(self.size, *shape, generator=self.generator)
 
     def mask(self, length: int) -> Tensor:
-        """Rows from full down to just over half."""
-        lengths = length - (torch.arange(self.rows) * ((length - 1) // 2) + self.rows - 1) // self.rows
+        """An attention mask, with lengths from full down to just over half."""
+        lengths = length - (torch.arange(self.size) * ((length - 1) // 2) + self.size - 1) // self.size
         return torch.arange(length) < lengths[:, None]
 
     def tokens(self, config: Any, length: int) -> Tensor:
-        """Any but the special ones, which models count or look for."""
+        """Random tokens, but not the special ones, which models count or look for."""
         special = {token for name in vars(config) if "_token_i" in name for token in _listed(getattr(config, name))}
         tokens = self.integers(config.vocab_size - len(special), length)
         for token in sorted(special):

@@ -13,20 +13,5 @@ from autopar.schedules.lowering import forward_only, lower
 from autopar.schedules.simulator import Span, Timeline, simulate
 from autopar.schedules.table import Action, Kind, Schedule
 
-__all__ = [
-    "NAMES",
-    "Action",
-    "Costs",
-    "Kind",
-    "Schedule",
-    "Span",
-    "Timeline",
-    "build",
-    "check",
-    "chunk_counts",
-    "default_chunks",
-    "forward_only",
-    "lower",
-    "simulate",
-    "stage_ranks",
-]
+__all__ = ["NAMES", "Action", "Costs", "Kind", "Schedule", "Span", "Timeline"]
+__all__ += ["build", "check", "chunk_counts", "default_chunks", "forward_only", "lower", "simulate", "stage_ranks"]

@@ -62,8 +62,8 @@ def _zero_bubble(ranks: int, chunks: int, microbatches: int, costs: Costs) -> Sc
     """Even rounds where memory allows. Otherwise rounds of `ranks` and a short last one, which hold 1F1B's peak."""
     limits = memory_limits(_round_robin(ranks, chunks), microbatches, costs)
     schedule = _interleave(ranks, chunks, _even_rounds(ranks, microbatches), lambda rank: ranks - 1 - rank)
-    ragged = chunks > 1 and microbatches % ranks
-    if ragged and any(peak_bytes(row, costs) > limit for row, limit in zip(schedule.rows, limits)):
+    uneven = chunks > 1 and microbatches % ranks
+    if uneven and any(peak_bytes(row, costs) > limit for row, limit in zip(schedule.rows, limits)):
         rounds = [range(microbatches)[start : start + ranks] for start in range(0, microbatches, ranks)]
         schedule = _interleave(ranks, chunks, rounds, lambda rank: ranks - 1 - rank)
     return split_backward(schedule, costs)

@@ -62,7 +62,7 @@ def _check_complete(schedule: Schedule, positions: dict[Action, int]) -> None:
     trains = schedule.trains
     for stage in range(schedule.stages):
         for microbatch in range(schedule.microbatches):
-            forward, whole = Action(stage, F, microbatch), Action(stage, B, microbatch)
+            forward, full = Action(stage, F, microbatch), Action(stage, B, microbatch)
             if forward not in positions:
                 reason = f"it is missing. Every stage must run each of the {schedule.microbatches} micro-batches."
                 raise _error(schedule, forward, reason)
@@ -70,10 +70,10 @@ def _check_complete(schedule: Schedule, positions: dict[Action, int]) -> None:
                 continue
             inputs, weights = Action(stage, I, microbatch), Action(stage, W, microbatch)
             if inputs not in positions and weights not in positions:
-                _require_order(schedule, positions, forward, whole)
-            elif whole in positions:
-                reason = f"the row also has part of this backward. Write either {whole}, or {inputs} and {weights}."
-                raise _error(schedule, whole, reason)
+                _require_order(schedule, positions, forward, full)
+            elif full in positions:
+                reason = f"the row also has part of this backward. Write either {full}, or {inputs} and {weights}."
+                raise _error(schedule, full, reason)
             else:
                 _require_order(schedule, positions, inputs, weights)
                 _require_order(schedule, positions, forward, inputs)

@@ -13,7 +13,7 @@ from autopar.schedules.costs import Costs
 from autopar.schedules.dependencies import dependency_order
 from autopar.schedules.messages import other_end, receive_for, send_for
 from autopar.schedules.simulator import simulate
-from autopar.schedules.table import COMPUTE, RECEIVES, Action, F, Kind, Row, Schedule
+from autopar.schedules.table import COMPUTE, RECEIVES, Action, ActionRow, F, Kind, Schedule
 
 RESIDENT_STAGES = 2  # gathered at once under ZeRO-3: the one that runs, and the next
 
@@ -75,7 +75,7 @@ def _add_messages(schedule: Schedule, costs: Costs) -> Schedule:
     return Schedule._generated(rows)
 
 
-def _add_gathers(row: Row, resident: int) -> list[Action]:
+def _add_gathers(row: ActionRow, resident: int) -> list[Action]:
     """While one stage runs, the next is gathered. When room is short, the stage needed latest gives way."""
     runs = _runs(row)
     uses: dict[int, deque[int]] = defaultdict(deque)
@@ -102,8 +102,8 @@ def _add_gathers(row: Row, resident: int) -> list[Action]:
     return lowered
 
 
-def _runs(row: Row) -> list[tuple[int, list[Action]]]:
-    """The row cut wherever another stage starts to compute."""
+def _runs(row: ActionRow) -> list[tuple[int, list[Action]]]:
+    """The row, divided wherever another stage starts to compute."""
     current = next((action.stage for action in row if action.kind in COMPUTE), row[0].stage)
     owners = [current := action.stage if action.kind in COMPUTE else current for action in row]
     return [(stage, [action for _, action in run]) for stage, run in groupby(zip(owners, row), lambda pair: pair[0])]

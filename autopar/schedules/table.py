@@ -63,7 +63,7 @@ class Action(NamedTuple):
         return cls(int(match[1]), Kind(match[2]), None if match[3] is None else int(match[3]))
 
 
-Row = tuple[Action, ...]
+ActionRow = tuple[Action, ...]
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -73,7 +73,7 @@ class Schedule:
     A row is given as text, or as a sequence of actions or their texts. `check` proves that the table can run.
     """
 
-    rows: tuple[Row, ...]
+    rows: tuple[ActionRow, ...]
 
     def __init__(self, rows: Iterable[str | Iterable[str | Action]]) -> None:
         if isinstance(rows, str) or not isinstance(rows, Iterable):
@@ -166,7 +166,7 @@ class Schedule:
         return not self.kinds.isdisjoint(GATHERS)
 
 
-def _read_row(rank: int, row: str | Iterable[str | Action]) -> Row:
+def _read_row(rank: int, row: str | Iterable[str | Action]) -> ActionRow:
     if isinstance(row, Action) or not isinstance(row, Iterable):
         raise ScheduleError(f"Rank {rank}: {row} is not a row. Give each rank a list of actions, or a line of text.")
     entries = row.replace(",", " ").split() if isinstance(row, str) else row

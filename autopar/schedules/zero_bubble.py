@@ -65,7 +65,7 @@ def _place(
             row.append(oldest)
             clock += weight_seconds[oldest[0]]
             free -= weight_changes[oldest[0]]
-        # Where even one deferred W would not fit, the backward stays whole.
+        # Where even one deferred W would not fit, the backward is not split.
         if kind is B and growth <= free:
             kind, action = I, Action(stage, I, microbatch)
             queue.append(Action(stage, W, microbatch))

@@ -80,7 +80,7 @@ def verify(
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise PlanError(f"tolerance={tolerance!r} cannot tell right from wrong. Give a finite number, 0 or more.")
     check_parameters_unshared(model)  # the copies that are compared would hide it
-    step = _Step(model, (args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {}), target, options)
+    step = _Case(model, (args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {}), target, options)
     for name, tensor in [*model.named_parameters(), *model.named_buffers(), *step.inputs().items()]:
         if tensor.is_meta:
             raise PlanError(f"verify() needs real values, but {name!r} has none. Build a small model in the usual way.")
@@ -96,7 +96,7 @@ def _fake(mesh: Mesh | int) -> FakeMesh:
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Case:
     model: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -106,11 +106,11 @@ class _Step:
     def inputs(self) -> dict[str, Tensor]:
         return flatten({"args": self.args, **self.kwargs, "target": self.target})[0]
 
-    def copied(self) -> "_Step":
+    def copied(self) -> "_Case":
         # deepcopy refuses tensors that autograd made, such as the weight that weight_norm leaves on a module.
         held = [*self.inputs().values(), *(x for module in self.model.modules() for x in vars(module).values())]
         made = {id(x): x.detach().clone().requires_grad_() for x in held if isinstance(x, Tensor) and x.grad_fn}
-        step = _Step(*copy.deepcopy((self.model, self.args, self.kwargs, self.target), made), self.options)
+        step = _Case(*copy.deepcopy((self.model, self.args, self.kwargs, self.target), made), self.options)
         step.model.zero_grad()
         for tensor in step.inputs().values():
             tensor.grad = None
@@ -161,7 +161,7 @@ class _Step:
         return plan, graphs[-1], run
 
 
-def _verify(step: _Step, mesh: FakeMesh, given: float | None, against_eager: bool = False) -> Verification | Any:
+def _verify(step: _Case, mesh: FakeMesh, given: float | None, against_eager: bool = False) -> Verification | Any:
     if step.options.get("plan") and not isinstance(step.options["plan"], Plan):
         step.options["plan"] = Plan.load(step.options["plan"])
     plan, graph, run = step.compiled(mesh)
@@ -233,19 +233,19 @@ def _error(found: Tensor | None, expected: Tensor | None, floor: float) -> float
     return float((found - expected)[differs].abs().double().nan_to_num(torch.inf).max()) / scale
 
 
-def _first_wrong_value(step: _Step, mesh: FakeMesh, tolerance: float) -> str:
-    """Compares each rank's part of each intermediate value with that part of the value on one device."""
-    whole, parts = Probes(), Probes()
-    _, graph, run = step.compiled(None, whole)
+def _first_wrong_value(step: _Case, mesh: FakeMesh, tolerance: float) -> str:
+    """Compares each rank's shard of each intermediate value with that part of the value on one device."""
+    full, parts = Probes(), Probes()
+    _, graph, run = step.compiled(None, full)
     run()
     with contextlib.suppress(ExecutionError):  # What was recorded before a failure may hold its cause.
         step.compiled(mesh, parts)[2]()
     for op in graph.ops:
-        operands = [whole.value(value) for value in op.operands if value.dtype and value.dtype.is_floating_point]
+        operands = [full.value(value) for value in op.operands if value.dtype and value.dtype.is_floating_point]
         # A sum that cancels is only as exact as its terms.
         floor = min((_magnitude(x) for x in operands if x is not None), default=0.0) * _noise(tolerance)
         for value in op.results:
-            if (expected := whole.value(value)) is None:
+            if (expected := full.value(value)) is None:
                 continue
             for found, take in parts.pieces(value):
                 right = take(expected)

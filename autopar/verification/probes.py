@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopar.distributed.fake_world import REDUCERS
+from autopar.distributed.communicator import REDUCERS
 from autopar.ir.geometry import Coordinates, Grid
 from autopar.ir.graph import Value
 from autopar.ir.instructions import Compute
@@ -21,12 +21,12 @@ def _position(grid: Grid, dims: Dims, layout: Layout, at: Coordinates) -> Any:
     return grid, dims, layout, at
 
 
-def _take(grid: Grid, dims: Dims, layout: Layout, at: Coordinates, whole: Tensor) -> Tensor:
+def _take(grid: Grid, dims: Dims, layout: Layout, at: Coordinates, full: Tensor) -> Tensor:
     if max(layout) >= 0:
         for dim, runs in enumerate(grid.ranges(dims, layout, at)):
-            pieces = [whole.narrow(dim, start, stop - start) for start, stop in runs]
-            whole = torch.cat(pieces, dim) if pieces else whole.narrow(dim, 0, 0)
-    return whole
+            pieces = [full.narrow(dim, start, stop - start) for start, stop in runs]
+            full = torch.cat(pieces, dim) if pieces else full.narrow(dim, 0, 0)
+    return full
 
 
 class Probes:
@@ -54,11 +54,11 @@ class Probes:
         lowered.instructions = instructions
 
     def value(self, value: Value) -> Tensor | None:
-        """The whole value, from a run on one device."""
+        """The full value, from a run on one device."""
         return next(iter(self._seen[value.index].values()), None)
 
     def pieces(self, value: Value) -> Iterator[tuple[Tensor, Callable[[Tensor], Tensor]]]:
-        """Each rank's part, with partial results reduced, and a function that takes that part from the whole value."""
+        """Each rank's shard, with partial results reduced, and a function that takes that shard from the full value."""
         groups = defaultdict(list)
         for (dims, layout, at), tensor in self._seen[value.index].items():
             shared = tuple(0 if placement <= PARTIAL else index for placement, index in zip(layout, at))
