@@ -53,8 +53,14 @@ class AxisGroup:
         self._members = None if self._numbers is None else self._numbers.argsort()
 
     def all_reduce(self, tensor: Tensor, reduction: str) -> Pending[Tensor]:
-        wide = _reducible(tensor)
-        return _narrowing(dist.all_reduce(wide, _OPERATIONS[reduction], self.group, async_op=True), wide, tensor)
+        wide, operation = _reducible(tensor), _OPERATIONS[reduction]
+        if reduction == "sum" or not wide.is_floating_point():
+            return _narrowing(dist.all_reduce(wide, operation, self.group, async_op=True), wide, tensor)
+        # A back end's maximum or minimum may drop a NaN, which torch's keeps. So a flag that wins travels with it.
+        both = torch.stack([wide, wide.isnan() * (1 if reduction == "max" else -1)])
+        work: Any = dist.all_reduce(both, operation, self.group, async_op=True)
+        arrived = then(work.wait, both[0])
+        return lambda: tensor.copy_(arrived().masked_fill_(both[1] != 0, torch.nan).view(tensor.shape))
 
     def broadcast(self, tensor: Tensor, root: int) -> Pending[Tensor]:
         work: Any = dist.broadcast(as_bytes(tensor), group=self.group, async_op=True, group_src=self.numbers[root])

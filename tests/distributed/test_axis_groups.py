@@ -1,4 +1,4 @@
-"""Both kinds of line, on real ranks in an order that is not the group's, against the sums and joins written out."""
+"""Both kinds of axis group, on real ranks in an order that is not the group's, against the sums and joins written out."""
 
 import itertools
 
@@ -28,20 +28,27 @@ def same(found, expected):
 def collectives():
     member = ORDER.index(dist.get_rank())
     for kind, dtype, width in itertools.product((DirectAxisGroup, AxisGroup), DTYPES, (5, 40_000)):
-        line = kind(dist.group.WORLD, ORDER, member, torch.device("cpu"))
+        group = kind(dist.group.WORLD, ORDER, member, torch.device("cpu"))
         everyones = torch.stack([table(other, dtype, width) for other in range(3)])
         mine, rows = everyones[member], torch.empty(3, width, dtype=dtype)
         wide = everyones.to(torch.complex128 if dtype.is_complex else torch.float64)
         rows[member] = mine[0]
-        line.all_gather(rows[member], rows)()
+        group.all_gather(rows[member], rows)()
         assert same(rows, everyones[:, 0])
-        line.all_to_all(mine, rows)()
+        group.all_to_all(mine, rows)()
         assert same(rows, everyones[:, member])
-        line.reduce_scatter(mine, rows[0])()
+        group.reduce_scatter(mine, rows[0])()
         assert same(rows[0], wide[:, member].sum(0))
-        assert same(line.all_reduce(mine.clone(), "sum")(), wide.sum(0))
-        assert dtype.is_complex or same(line.all_reduce(mine.clone(), "max")(), wide.amax(0))
-        assert same(line.broadcast(mine.clone(), 1)(), everyones[1])
+        assert same(group.all_reduce(mine.clone(), "sum")(), wide.sum(0))
+        assert dtype.is_complex or same(group.all_reduce(mine.clone(), "max")(), wide.amax(0))
+        assert same(group.broadcast(mine.clone(), 1)(), everyones[1])
+    for kind, width in itertools.product((DirectAxisGroup, AxisGroup), (5, 40_000)):
+        everyones = torch.stack([table(other, torch.float64, width)[0] for other in range(3)])
+        everyones.diagonal().fill_(torch.nan)
+        group = kind(dist.group.WORLD, ORDER, member, torch.device("cpu"))
+        for reduction, expected in (("max", everyones.amax(0)), ("min", everyones.amin(0))):
+            found = group.all_reduce(everyones[member].clone(), reduction)()
+            torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
     mesh = autopar.ProcessMesh(ORDER, dim_names=("tp",))
     assert_trains_alike(gpt2(1), mesh, kwargs=text_batch(), shardings=GPT2_PINS, tolerance=1e-5, steps=1)
 
