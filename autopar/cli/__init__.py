@@ -19,4 +19,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
         app(arguments, prog_name="autopar")
     except Exception as error:
         print(f"error: {describe(error)}", file=sys.stderr)
+        sys.last_value = error  # as if uncaught, so that this rank does not wait at exit for the others to shut down
         sys.exit(1)

@@ -1,7 +1,10 @@
 """Mistakes on the command line are named before any work is done."""
 
+import sys
+
 import pytest
 
+from autopar.distributed import environment
 from tests.cli.commands import SMALL, TOYS, attempt, refusal
 
 
@@ -42,3 +45,14 @@ def test_a_misspelt_mesh_dimension_is_pointed_out():
     status, _, err = attempt(f"plan {TOYS}:plain --mesh tpp=2")
     assert status == 0 and "'tpp'" in err and "'tp'" in err
     assert not attempt(f"plan {TOYS}:plain --mesh tp=2").err
+
+
+def test_a_rank_that_failed_does_not_wait_for_an_orderly_shutdown(monkeypatch):
+    shutdowns = []
+    monkeypatch.delattr(sys, "last_value", raising=False)
+    monkeypatch.setattr(environment.dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(environment.dist, "destroy_process_group", lambda: shutdowns.append("orderly"))
+    environment._stop()
+    refusal(f"plan {SMALL} --mesh dp=0")
+    environment._stop()
+    assert shutdowns == ["orderly"]
