@@ -158,19 +158,12 @@ def _converted(stored: Mapping[str, Any], model: Any, known: Collection[str], pu
         converter = next(each for each in converters if sources[0][1] in each.source_patterns)
         convert = partial(_convert, converter, model, target, [(*source, stored[source[0]]) for source in sources])
         for name, like in convert(lambda each: torch.empty(each.shape, dtype=each.dtype, device="meta")).items():
-            result[name] = StoredTensor.in_one_piece(
-                like, partial(lambda run, name: run(StoredTensor.read)[name], convert, name)
-            )
+            read = partial(lambda run, name: run(StoredTensor.read)[name], convert, name)
+            result[name] = StoredTensor.in_one_piece(like, read)
     return result
 
 
-def _convert(
-    converter: Any,
-    model: Any,
-    target: str,
-    sources: list[tuple[str, str, StoredTensor]],
-    read: Callable[..., torch.Tensor],
-) -> dict[str, torch.Tensor]:
+def _convert(converter: Any, model: Any, target: str, sources: list[Any], read: Callable[..., Any]) -> dict[str, Any]:
     converter = copy.deepcopy(converter)
     for key, pattern, stored in sources:
         converter.add_tensor(target, key, pattern, partial(read, stored))

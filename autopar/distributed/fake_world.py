@@ -200,9 +200,8 @@ class FakeCommunicator:
         return self._meet(dim, self._groups[dim], "all_to_all", (sent, rows), combine)
 
     def broadcast(self, tensor: Tensor, dim: str, root: int) -> Pending[Tensor]:
-        return self._meet(
-            dim, self._groups[dim], ("broadcast", root), (tensor,), lambda each: _spread(each[root], each)
-        )
+        group = self._groups[dim]
+        return self._meet(dim, group, ("broadcast", root), (tensor,), lambda each: _spread(each[root], each))
 
     def send(self, tensor: Tensor, peer: int) -> Pending[object]:
         return self._message(tensor, self.rank, self._groups[PIPELINE][peer])

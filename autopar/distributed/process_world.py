@@ -1,5 +1,6 @@
 """This process as one rank of a real mesh, over `torch.distributed`."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -33,9 +34,7 @@ def own_group(mesh: Mesh, dims: Sequence[str], timeout: float, backend: str | No
     """A new process group of the ranks that differ from this one along `dims` alone. Every rank must call it."""
     ids = torch.tensor(mesh.process_ids).view(mesh.shape)
     positions = [mesh.dim_names.index(dim) for dim in dims]
-    members = ids.movedim(positions, list(range(-len(dims), 0))).reshape(
-        mesh.select(**dict.fromkeys(dims, 0)).size(), -1
-    )
+    members = ids.movedim(positions, list(range(-len(dims), 0))).reshape(-1, math.prod(map(mesh.size, dims)))
     return new_group(members.tolist(), backend, timeout)
 
 
@@ -90,9 +89,9 @@ class ProcessCommunicator:
 
     def hang_up(self) -> None:
         """After a failure, wakes the CPU ranks that wait for this one. Gloo closes a group when a wait times out."""
-        for each, member in self._connected if self._device.type == "cpu" else ():
+        for axis, member in self._connected if self._device.type == "cpu" else ():
             with suppress(RuntimeError):
-                each.group.recv([torch.empty(1)], each.numbers[member], _UNUSED_TAG).wait(timedelta(milliseconds=1))
+                axis.group.recv([torch.empty(1)], axis.numbers[member], _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
     def all_reduce(self, tensor: Tensor, dim: str, reduction: str) -> Pending[Tensor]:
         return self._groups[dim].all_reduce(tensor, reduction) if tensor.numel() else lambda: tensor

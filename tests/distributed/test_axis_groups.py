@@ -1,4 +1,4 @@
-"""Both kinds of axis group, on real ranks in an order that is not the group's, against the sums and joins written out."""
+"""Both kinds of axis group, on real ranks in an order that is not the group's, against sums and joins written out."""
 
 import itertools
 

@@ -213,9 +213,7 @@ def _foreach(op: OpOverload, args: Positional, kwargs: Keywords) -> Any:
     if results is None:
         torch.autograd.graph.increment_version(args[0])  # a foreach kernel does that itself, but saw only local shards
         return None
-    return [
-        result if layout is None else over(ShardMemory(result, layout)) for result, layout in zip(results, aligned[0])
-    ]
+    return [x if layout is None else over(ShardMemory(x, layout)) for x, layout in zip(results, aligned[0])]
 
 
 def _check_overflow(op: OpOverload, args: Positional, kwargs: Keywords) -> None:
