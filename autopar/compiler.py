@@ -1,4 +1,4 @@
-"""From one way of calling the model to what runs it. `Compiler.compile` has one line for each phase:
+"""Compiles one way of calling the model into its programs. `Compiler.compile` has one line for each phase:
 
 model -capture-> joint graph -rewrites-> -planner, Completer-> DistributedContext -passes-> programs
 """
@@ -82,7 +82,7 @@ class Compiler:
         return lowered if planned is captured and request.loss else None
 
     def _complete(self, request: Request, captured: Captured) -> DistributedContext:
-        """As the plan has decided."""
+        """Completes a new trace with the plan's decisions."""
         plan = self.plan
         assert plan is not None
         check_parameters(plan, captured.graph)

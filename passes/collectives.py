@@ -42,21 +42,16 @@ def transfers(lowered: Lowered) -> Iterator[Transfer]:
             yield from _transfers(lowered, instruction)
     for rank, buckets in lowered.buckets.items():
         for bucket in buckets:
-            size = sum(map(lowered.parameter_elements, bucket.names)) * bucket.dtype.itemsize
+            elements, stage = sum(map(lowered.parameter_elements, bucket.names)), bucket.stage
+            size = elements * bucket.dtype.itemsize
             for axis in (*bucket.scattered, *bucket.reduced):
                 kind = CollectiveKind.REDUCE_SCATTER if axis in bucket.scattered else CollectiveKind.ALL_REDUCE
-                yield Transfer(
-                    kind, context.axes[axis].name, size, bucket.stage, "gradients", parameter=bucket.names[0]
-                )
+                yield Transfer(kind, context.axes[axis].name, size, stage, "gradients", parameter=bucket.names[0])
                 size //= context.axes[axis].size if axis in bucket.scattered else 1
             for name in bucket.names:
                 if others := len(set(context.state.storage[name].holders) - {rank}):
-                    share = (
-                        size
-                        * lowered.parameter_elements(name)
-                        // max(sum(map(lowered.parameter_elements, bucket.names)), 1)
-                    )
-                    yield Transfer(CollectiveKind.SEND, PIPELINE, share, bucket.stage, "gradients", None, others, name)
+                    share = size * lowered.parameter_elements(name) // max(elements, 1)
+                    yield Transfer(CollectiveKind.SEND, PIPELINE, share, stage, "gradients", None, others, name)
 
 
 def _transfers(lowered: Lowered, instruction: Instruction) -> Iterator[Transfer]:
@@ -76,16 +71,13 @@ def _transfers(lowered: Lowered, instruction: Instruction) -> Iterator[Transfer]
         receiver = state.stage_ranks[stage + (1 if section is Section.FORWARD else -1)]
         if receiver != state.stage_ranks[stage]:
             for local in instruction.operands:
-                yield Transfer(
-                    CollectiveKind.SEND, PIPELINE, lowered.nbytes(local), stage, phase, local.value.producer, calls
-                )
+                size = lowered.nbytes(local)
+                yield Transfer(CollectiveKind.SEND, PIPELINE, size, stage, phase, local.value.producer, calls)
 
 
 def _gathers(lowered: Lowered, rank: int, index: int, phase: str, calls: int) -> Iterator[Transfer]:
     group, axes = lowered.groups[rank][index], lowered.context.axes
     size = sum(map(lowered.parameter_elements, group.names)) * group.dtype.itemsize
-    for axis in reversed(group.gathered):
-        yield Transfer(
-            CollectiveKind.ALL_GATHER, axes[axis].name, size, group.stage, phase, None, calls, group.names[0]
-        )
-        size //= axes[axis].size
+    for axis in (axes[each] for each in reversed(group.gathered)):
+        yield Transfer(CollectiveKind.ALL_GATHER, axis.name, size, group.stage, phase, None, calls, group.names[0])
+        size //= axis.size

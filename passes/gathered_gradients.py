@@ -1,13 +1,12 @@
 """Makes a weight's gradient from its gathered operands, where those are far smaller than the gradient itself.
 
-An embedding's gradient is a few rows of a large table, and with few tokens a matrix's is the product of two thin ones.
-Gathering those costs each data rank the whole product, or under ZeRO just its stored part, and saves the reduction.
+An embedding's gradient is a few rows of a large table, and with few tokens a matrix's is a matmul of two thin ones.
+Gathering those costs each data rank the full matmul, or under ZeRO just its stored part, and saves the reduction.
 """
 
 import torch
 
 from autopar.ir.context import DistributedContext, Reason
-from autopar.ir.factoring import Choice
 from autopar.ir.graph import Op, Value
 from autopar.ir.layout import PARTIAL, REPLICATED
 from autopar.passes.lowered import Lowered
@@ -15,7 +14,7 @@ from autopar.passes.lowered import Lowered
 aten = torch.ops.aten
 
 _SMALLEST = 1 << 20  # bytes of a gradient that is worth collectives of its own
-# A product over this many rows takes about as long as all-reducing its result, on Gloo and on NVLink alike.
+# A matmul over this many rows takes about as long as all-reducing its result, on Gloo and on NVLink alike.
 _MOST_ROWS = 256
 
 
@@ -34,7 +33,7 @@ def gathered_gradients(lowered: Lowered) -> None:
 
 def pays(context: DistributedContext, op: Op) -> bool:
     """Whether the gradient that `op` makes is better gathered than reduced."""
-    # Ranks with inputs of their own may have padded them apart, and then their rows cannot be gathered.
+    # Ranks with inputs of their own may have padded them apart, and then their samples cannot be gathered.
     if op.target not in (aten.mm.default, aten.embedding_dense_backward.default) or context.local_inputs:
         return False
     graph = context.graph
@@ -58,7 +57,7 @@ def _redirect(context: DistributedContext, axis: int, chain: list[Op], placement
     for op in chain:
         choices = context.factoring.choices[op.index]
         # Every rank has all of an embedding's rows anyway, and a slice of the result costs less than masking them.
-        cuts = () if op.target is aten.embedding_dense_backward.default else choices
-        choice: Choice = next((each for each in cuts if each.gives == (placement,) and not each.batch), choices[0])
+        options = () if op.target is aten.embedding_dense_backward.default else choices
+        choice = next((each for each in options if each.gives == (placement,) and not each.batch), choices[0])
         context.choose(axis, op, choice, Reason("default"))
         placement = choice.needs[0]

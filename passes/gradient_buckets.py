@@ -1,6 +1,6 @@
 """Gives each gradient a place in a bucket, and lets the op that makes a term add it there itself.
 
-g = mm(a, b); accumulate("w", g)     ->      accumulate_product("w", a, b)
+g = mm(a, b); accumulate("w", g)     ->      accumulate_matmul("w", a, b)
 """
 
 from collections import Counter, defaultdict

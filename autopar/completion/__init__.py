@@ -105,7 +105,7 @@ def complete(context: DistributedContext, pins: Pins, given: Guidance) -> None:
         share_transfers(context, axis)
     complete_microbatches(context, given.microbatches, given.strict)
     pin_stages(context, pins.stages, ranks)
-    stages = balanced(context, len(ranks), split_points=given.split_points) if given.stages is None else given.stages
+    stages = balanced(context, len(ranks), given.split_points) if given.stages is None else given.stages
     complete_stages(context, ranks, stages)
     if given.storage is None:
         complete_storage(context, given.zero)

@@ -14,7 +14,7 @@ def _key(name: str, given: Mapping[str, int | None]) -> str:
 
 
 def batch_dims(shapes: Mapping[str, Sequence[Any]], given: Mapping[str, int | None]) -> dict[str, int]:
-    """The inputs that have rows, with the dimension. By default it is the first, if that is as long as most are."""
+    """Each batched input's batch dimension. By default it is the first, if that is as long as most inputs' is."""
     found, assumed = {}, {}
     for name, shape in shapes.items():
         key = _key(name, given)
@@ -25,8 +25,8 @@ def batch_dims(shapes: Mapping[str, Sequence[Any]], given: Mapping[str, int | No
                 raise PlanError(f"batch_dims gives {name!r} dimension {dim}, but its shape is {tuple(shape)}.")
             found[name] = dim % len(shape)
     sizes = Counter(shapes[name][dim] for name, dim in (found or assumed).items())
-    rows = sizes.most_common(1)[0][0] if sizes else None
-    return found | {name: 0 for name in assumed if shapes[name][0] == rows}
+    batch_size = sizes.most_common(1)[0][0] if sizes else None
+    return found | {name: 0 for name in assumed if shapes[name][0] == batch_size}
 
 
 def tables(context: DistributedContext, given: Mapping[str, int | None]) -> list[Value]:

@@ -1,6 +1,7 @@
 """From an op's rule and its tensors' factors to the ways in which one axis can run it.
 
-For `m k, k n -> m n` they are: replicated; cut m; cut n; cut k and give a partial sum; pass on either operand's.
+For `m k, k n -> m n` they are: replicate; shard m; shard n; shard k and give a partial sum; or pass on either
+operand's partial sum.
 """
 
 from collections import defaultdict
@@ -18,12 +19,12 @@ _Found = dict[Any, dict[int, dict[tuple[Any, Factor], int]]]
 def choices_of(
     rule: Rule | None, operands: int, dims: tuple[Dims, ...], passing: tuple[tuple[int, ...], ...]
 ) -> tuple[tuple[Choice, ...], list[tuple[int, int]]]:
-    """The choices, and the factors (tensor, index) that none of them cuts. `passing` sets may be partial sums."""
+    """The choices, and the factors (tensor, index) that none of them shards. `passing` sets may be partial sums."""
     count = len(dims)
     choices = [Choice((REPLICATED,) * operands, (REPLICATED,) * (count - operands))]
     if rule is not None:
         found, repeated = _locate(rule, dims)
-        cuts = [
+        shardings = [
             {position: factors[key] for position, factors in tensors.items()}
             for label, tensors in found.items()
             if label not in rule.whole and label not in repeated
@@ -31,18 +32,20 @@ def choices_of(
             if all(key in factors for factors in tensors.values())
             and (label not in rule.contiguous or (key[0] == 1 and key[1] == Factor(key[1].units)))
         ]
-        for cut in (*cuts, *_fused_cuts(rule, found)):
-            absent = [PARTIAL if p in rule.addends and operands not in cut else REPLICATED for p in range(operands)]
-            placements = [cut.get(p, absent[p] if p < operands else rule.reduction) for p in range(count)]
-            position, index = slot = next(iter(cut.items()))
+        for sharding in (*shardings, *_fused_shardings(rule, found)):
+            absent = [
+                PARTIAL if p in rule.addends and operands not in sharding else REPLICATED for p in range(operands)
+            ]
+            placements = [sharding.get(p, absent[p] if p < operands else rule.reduction) for p in range(count)]
+            position, index = slot = next(iter(sharding.items()))
             batch = factors_of(dims[position])[index][1].batch
             choices.append(Choice(tuple(placements[:operands]), tuple(placements[operands:]), slot, batch))
         for linear in passing:
             needs = tuple(PARTIAL if position in linear else REPLICATED for position in range(operands))
             choices.append(Choice(needs, (PARTIAL,) * (count - operands)))
-    cuttable = {pair for choice in choices for pair in enumerate(choice.needs + choice.gives)}
+    shardable = {pair for choice in choices for pair in enumerate(choice.needs + choice.gives)}
     every = ((position, index) for position in range(count) for index in range(len(factors_of(dims[position]))))
-    return tuple(choices), [pair for pair in every if pair not in cuttable]
+    return tuple(choices), [pair for pair in every if pair not in shardable]
 
 
 def _locate(rule: Rule, dims: tuple[Dims, ...]) -> tuple[_Found, set[Any]]:
@@ -66,8 +69,8 @@ def _locate(rule: Rule, dims: tuple[Dims, ...]) -> tuple[_Found, set[Any]]:
     return found, repeated
 
 
-def _fused_cuts(rule: Rule, found: _Found) -> list[dict[int, int]]:
-    """The cut of a fused factor, where each piece is some of its sections and begins with its units."""
+def _fused_shardings(rule: Rule, found: _Found) -> list[dict[int, int]]:
+    """The sharding of a fused factor, where each piece is some of its sections and begins with its units."""
     if rule.sections is None or not rule.sections.pieces or rule.sections.whole not in found:
         return []
     wholes = found[rule.sections.whole]
@@ -77,7 +80,7 @@ def _fused_cuts(rule: Rule, found: _Found) -> list[dict[int, int]]:
     factor, bounds = only[0][1], [0]
     for width in factor.widths:
         bounds.append(plain(bounds[-1] + factor.units * width))
-    cut = {position: factors[only[0]] for position, factors in wholes.items()}
+    sharding = {position: factors[only[0]] for position, factors in wholes.items()}
     for start, stop, label in rule.sections.pieces:
         if start not in bounds or stop not in bounds or not found.get(label):
             return []
@@ -86,11 +89,11 @@ def _fused_cuts(rule: Rule, found: _Found) -> list[dict[int, int]]:
             leads = [index for (outer, lead), index in factors.items() if outer == 1 and _begins(section, lead)]
             if not leads:
                 return []
-            cut[position] = leads[0]
-    return [cut]
+            sharding[position] = leads[0]
+    return [sharding]
 
 
 def _begins(section: Factor, lead: Factor) -> bool:
-    """Whether dealing out `lead` deals out the section's units."""
+    """Whether sharding `lead` shards the section's units."""
     inner = divide(plain(sum(section.widths)), plain(sum(lead.widths)))
     return bool(inner) and section == lead._replace(widths=tuple(plain(width * inner) for width in lead.widths))

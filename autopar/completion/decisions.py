@@ -16,7 +16,7 @@ REPLICATE, OPEN = "r", "?"
 
 
 @dataclass(frozen=True)
-class Stored:
+class ParameterDecision:
     dims: Dims
     layout: Layout  # for computing
     storage: Layout
@@ -25,8 +25,8 @@ class Stored:
 
 @dataclass(frozen=True)
 class Decisions:
-    parameters: dict[str, Stored]
-    # By module and op ("aten.mm.default 1" is the module's second): its stage, then per axis what it cuts.
+    parameters: dict[str, ParameterDecision]
+    # By module and op ("aten.mm.default 1" is the module's second): its stage, then per axis what it shards.
     ops: dict[str, dict[str, str]]
     batch_axes: tuple[int, ...]
 
@@ -41,7 +41,7 @@ def _keys(context: DistributedContext) -> dict[Op, str]:
 
 
 def _spell(context: DistributedContext, op: Op, choice: Choice) -> str:
-    """A cut as tensor.dimension.factor, the last counted from the end so that a batch of one does not shift it."""
+    """A sharding as tensor.dimension.factor. The factor counts from the end, so a batch of one does not shift it."""
     if choice.slot is None:
         return REPLICATE if choice is context.factoring.choices[op.index][0] else OPEN
     position, index = choice.slot
@@ -54,17 +54,15 @@ def record(context: DistributedContext) -> Decisions:
     data = [axis.role is Role.DATA for axis in context.axes[:-1]]
     for op, key in _keys(context).items():
         choices = [column[op.index] for column in state.choices]
-        # A data axis cuts the batch wherever there is one, and this trace's may have had a single row.
+        # A data axis shards the batch wherever there is one, and this trace's may have had a single sample.
         words = [
             OPEN if is_data and (c.batch or not c.slot) else _spell(context, op, c) for c, is_data in zip(choices, data)
         ]
         ops.setdefault(op.module, {})[key] = " ".join([str(state.stages[op.index]), *words])
-    parameters = {
-        name: Stored(
-            context.dims(value), context.layout(value), state.storage[name].layout, state.storage[name].holders
-        )
-        for name, value in context.graph.parameters.items()
-    }
+    parameters = {}
+    for name, value in context.graph.parameters.items():
+        stored = state.storage[name]
+        parameters[name] = ParameterDecision(context.dims(value), context.layout(value), stored.layout, stored.holders)
     return Decisions(parameters, ops, tuple(sorted(state.batch_axes)))
 
 
@@ -84,10 +82,7 @@ def recall(
         stage, *words = line.split()
         stages[op] = int(stage)
         for column, word in zip(fixed, words):
-            if word != OPEN:
-                found = (
-                    choice for choice in context.factoring.choices[op.index] if _spell(context, op, choice) == word
-                )
-                if choice := next(found, None):
-                    column[op] = choice
+            spelled = (each for each in context.factoring.choices[op.index] if _spell(context, op, each) == word)
+            if word != OPEN and (choice := next(spelled, None)):
+                column[op] = choice
     return fixed, stages

@@ -1,7 +1,7 @@
 """Finds the factors of every tensor dimension, by tying together what the rules say is the same.
 
 A weight's 4096 rows become (8 key heads, 4 queries a head, 128) because reshapes and attention, far downstream, see
-them so. After that, cutting a tensor is picking one of its factors.
+them so. After that, sharding a tensor is picking one of its factors.
 """
 
 from collections import defaultdict
@@ -86,15 +86,14 @@ def factorize(
 ) -> Factoring:
     """`batch` gives the inputs' batch dimensions; `settled`, the tensors whose factors may not change.
 
-    With `local` inputs the batch stays one factor, since the rows come already dealt.
+    With `local` inputs the batch stays one factor, since it arrives already split.
     """
     atoms = _Atoms()
     dims: list[list[int]] = [[] for _ in graph.values]
     for value in (value for value in graph.values if value.producer is None):
         if value in settled:
-            dims[value.index] = [
-                atoms.new(n, tuple(map(atoms.settled, fs))) for n, fs in zip(value.shape, settled[value])
-            ]
+            parts = (tuple(map(atoms.settled, factors)) for factors in settled[value])
+            dims[value.index] = list(map(atoms.new, value.shape, parts))
         else:
             dims[value.index] = [_fresh(atoms, size) for size in value.shape]
         if local and value in batch and value.shape[batch[value]] != 1:
@@ -114,29 +113,29 @@ def factorize(
             atoms.unify(pair[:1], pair[1:])
     fused = _fuse(atoms, sliced, graph.hint)
     stored = {leaf for value in graph.parameters.values() for atom in dims[value.index] for leaf in atoms.leaves(atom)}
-    rows = {
+    samples = {
         max(atoms.leaves(dims[value.index][dim]), key=lambda leaf: graph.hint(atoms.sizes[leaf]))
         for value, dim in batch.items()
         if value.shape[dim] not in (0, 1)
     }
     for whole, lead in [*fused, *reversed(fused)]:
-        if rows & (both := {atoms.find(whole), atoms.find(lead)}):
-            rows |= both
-    rows -= stored
+        if samples & (both := {atoms.find(whole), atoms.find(lead)}):
+            samples |= both
+    samples -= stored
 
     described: dict[int, tuple[tuple[Factor, ...], list[int]]] = {}
 
     def describe(atom: int) -> tuple[tuple[Factor, ...], list[int]]:
         if atom not in described:
             leaves = atoms.leaves(atom)
-            factors = (atoms.factor(leaf)._replace(batch=leaf in rows) for leaf in leaves)
+            factors = (atoms.factor(leaf)._replace(batch=leaf in samples) for leaf in leaves)
             described[atom] = tuple(factors), leaves
         return described[atom]
 
     factored = [tuple([describe(atom)[0] for atom in atoms_of]) for atoms_of in dims]
     families = [tuple([leaf for atom in atoms_of for leaf in describe(atom)[1]]) for atoms_of in dims]
     choices, blocked, known = [], set[int](), dict[Any, Any]()
-    per_sample = (value for value in graph.values if not rows.isdisjoint(families[value.index]))
+    per_sample = (value for value in graph.values if not samples.isdisjoint(families[value.index]))
     exact = ancestors([*graph.outputs.values(), *per_sample])  # the rest serve only the parameters' gradients
     for op, rule in zip(graph.ops, rules):
         values = (*op.operands, *op.results)

@@ -1,39 +1,42 @@
 """Completes the layouts along one mesh dimension.
 
-1. Cuts spread over the forward ops from the pins, forward and then backward, until nothing changes. An op is decided
-   at most once and a neighbour is looked at again only when one is, so this ends, after work linear in the edges.
+1. Shardings spread over the forward ops from the pins, forward and then backward, until nothing changes. An op is
+   decided at most once, and only then are its neighbours looked at again, so the work is linear in the edges.
    Where neighbours disagree, the op takes the choice that moves the fewest bytes.
-2. One sweep settles the rest. A backward op cuts what its forward op cut; a partial sum stays so while that is free.
-3. One sweep back cuts the replicated ops whose users all take the same slice, and lets views share a gather.
+2. One sweep settles the rest. A backward op is sharded as its forward op is; a partial sum stays while that is free.
+3. One sweep back shards the replicated ops whose users all take the same slice, and lets views share a gather.
 """
 
 import heapq
 from collections.abc import Iterable, Mapping
-
-import torch
+from functools import cache
 
 from autopar.completion.linearity import is_zero
 from autopar.ir.context import DistributedContext, Reason
 from autopar.ir.factoring import Choice
-from autopar.ir.graph import Op, Source, Value
+from autopar.ir.graph import DENSE_VIEWS, Op, Source, Value
 from autopar.ir.layout import PARTIAL, REPLICATED, Role
 from autopar.ops.library import pin
 
 _SLICE = 1e-3  # a slice moves nothing, but what it drops was computed in vain
 _WEIGHT = 1e6  # a weight's layout is for computing in: everything else moves first
-_VIEWS = (torch.ops.aten.reshape.default, torch.ops.aten.permute.default)
 
 
+def collective_between(have: int, need: int) -> str:
+    """The collective that changes one placement into another; "" if a rank can do that alone."""
+    if have == REPLICATED:
+        return ""
+    if have >= 0:
+        return "all_to_all" if need >= 0 else "all_gather"
+    return "reduce_scatter" if need >= 0 else "all_reduce"
+
+
+@cache
 def reshard_cost(have: int, need: int, ranks: int) -> float:
     """Bytes that a rank sends to change a placement, as a share of the tensor's."""
-    if have == need:
-        return 0.0
-    if have == REPLICATED:
-        return _SLICE
     share = (ranks - 1) / ranks
-    if have >= 0:
-        return share / ranks if need >= 0 else share
-    return share if need >= 0 else 2 * share
+    sent = {"": _SLICE, "all_to_all": share / ranks, "all_reduce": 2 * share}
+    return 0.0 if have == need else sent.get(collective_between(have, need), share)
 
 
 def passes_partial(choice: Choice, placements: list[int]) -> bool:
@@ -57,7 +60,7 @@ class _Completer:
     def __init__(self, context: DistributedContext, axis: int) -> None:
         self.context, self.axis, self.graph = context, axis, context.graph
         _, self.ranks, self.role = context.axes[axis]
-        self.cuts_batch = axis in context.state.batch_axes
+        self.shards_batch = axis in context.state.batch_axes
         self.pins = context.pins[axis]
         self.choices, self.placements = context.state.choices[axis], context.state.placements[axis]
         self.known: set[Value] = set()
@@ -97,7 +100,7 @@ class _Completer:
                 continue
             if operand.producer:
                 heapq.heappush(self.backward, -operand.producer.index)
-            elif not self.cuts_batch and (operand not in self.pins or need in self.pins[operand].allowed):
+            elif not self.shards_batch and (operand not in self.pins or need in self.pins[operand].allowed):
                 self.place(operand, need, Reason("consumer", op))
 
     def seed(self, fixed: Mapping[Op | Value, Choice | int]) -> None:
@@ -105,15 +108,15 @@ class _Completer:
         for value in (value for value in graph.values if value.producer is None):
             self.placements[value.index], context.state.reasons[self.axis][value.index] = REPLICATED, Reason("default")
             pinned, wanted = self.pins.get(value), fixed.get(value)
-            if self.cuts_batch and value.source is Source.INPUT and wanted is None:
-                wanted = next((i for i, (_, f) in enumerate(context.factoring.factors(value)) if f.batch), None)
+            if self.shards_batch and value.source is Source.INPUT and wanted is None:
+                wanted = context.factoring.batch_placement(value) if context.factoring.has_batch(value) else None
             if pinned and len(pinned.allowed) == 1:
                 self.place(value, min(pinned.allowed), Reason("pin", pinned.text))
             elif isinstance(wanted, int) and (not pinned or wanted in pinned.allowed):
                 self.place(value, wanted, Reason("planner" if value in fixed else "batch"))
         held: dict[Op, tuple[Choice, Reason]] = {}
-        if self.cuts_batch and not (context.local_inputs and self.role is Role.DATA):
-            # Every rank has the whole batch, so reductions over the inputs need no collective.
+        if self.shards_batch and not (context.local_inputs and self.role is Role.DATA):
+            # Every rank has the full batch, so reductions over the inputs need no collective.
             held = {op: (context.factoring.choices[op.index][0], Reason("default")) for op in context.state.early}
         held |= {op: (choice, Reason("planner")) for op, choice in fixed.items() if isinstance(op, Op)}  # type: ignore[misc]
         held = {op: decision for op, decision in held.items() if decision[0] in self.allowed(op)}
@@ -129,7 +132,7 @@ class _Completer:
     def cost(self, value: Value, have: int, need: int) -> float:
         if have == need:
             return 0.0
-        heavy = have >= 0 and not self.cuts_batch and value in self.context.weights
+        heavy = have >= 0 and not self.shards_batch and value in self.context.weights
         return reshard_cost(have, need, self.ranks) * self.graph.nbytes(value) * (_WEIGHT if heavy else 1)
 
     def operand_cost(self, op: Op, choice: Choice) -> float:
@@ -154,15 +157,10 @@ class _Completer:
         wanted = [self.wanted(result) for result in op.results]
         best: tuple[float, Choice, Reason] | None = None
         for choice in self.allowed(op):
-            operands = zip(op.operands, choice.needs)
-            reasons = [
-                Reason("operand", v)
-                for v, need in operands
-                if v in self.known and self.placements[v.index] == need >= 0
-            ]
-            reasons += [
-                Reason("consumer", users[give]) for users, give in zip(wanted, choice.gives) if 0 <= give in users
-            ]
+            suited = (v for v, need in zip(op.operands, choice.needs) if self.placements[v.index] == need >= 0)
+            consumers = (users[give] for users, give in zip(wanted, choice.gives) if 0 <= give in users)
+            reasons = [Reason("operand", value) for value in suited if value in self.known]
+            reasons += [Reason("consumer", user) for user in consumers]
             if reasons:
                 results = zip(op.results, choice.gives, wanted)
                 cost = self.operand_cost(op, choice) + sum(self.cost(v, give, n) for v, give, ns in results for n in ns)
@@ -185,21 +183,21 @@ class _Completer:
             following = [choice for choice in choices if choice.slot and factoring.family(op, choice) in mirrored]
             if following:
                 return self.cheapest(op, following), Reason("forward", op.origins[0])
-        if self.cuts_batch and mirrored != {None} and (batch := [choice for choice in choices if choice.batch]):
+        if self.shards_batch and mirrored != {None} and (batch := [choice for choice in choices if choice.batch]):
             return self.cheapest(op, batch), Reason("batch")
         if PARTIAL in placements:
             for choice in choices:
                 if choice.slot is None and passes_partial(choice, placements) and self.stays_cheap(op, choice):
                     return choice, Reason("operand", op.operands[placements.index(PARTIAL)])
-        cut = next((value for value, placement in zip(op.operands, placements) if placement >= 0), None)
-        if op.backward and cut and (mirrored != {None} or op.results[0] not in self.graph.gradient_of):
+        sharded = next((value for value, placement in zip(op.operands, placements) if placement >= 0), None)
+        if op.backward and sharded and (mirrored != {None} or op.results[0] not in self.graph.gradient_of):
             choice = self.cheapest(op, [choices[0], *(choice for choice in choices if choice.slot)])
-            return choice, Reason("operand", cut)
+            return choice, Reason("operand", sharded)
         return choices[0], Reason("default")
 
     def stays_cheap(self, op: Op, choice: Choice) -> bool:
         """Whether reducing after `op` costs no more than before it. Gradient buckets reduce the batch anyway."""
-        if self.cuts_batch:
+        if self.shards_batch:
             return True
         passed = [value for value, need in zip(op.operands, choice.needs) if need == PARTIAL and not is_zero(value)]
         alone = all(len(value.users) == 1 and self.placements[value.index] == PARTIAL for value in passed)
@@ -220,28 +218,28 @@ class _Completer:
 
     def narrow(self) -> None:
         self.decided.update(self.graph.ops)
-        whole = {*self.graph.outputs.values(), *(term for terms in self.graph.gradients.values() for term in terms)}
+        final = {*self.graph.outputs.values(), *self.graph.gradient_terms}
         for op in reversed(self.graph.ops):
             choices = self.context.factoring.choices[op.index]
             if len(op.results) != 1 or op in self.held:
                 continue
             if self.choices[op.index] is not choices[0]:
-                if op.target in _VIEWS and self.shares_a_gather(op):
+                if op.target in DENSE_VIEWS and self.shares_a_gather(op):
                     self.context.choose(self.axis, op, choices[0], Reason("consumer", op.results[0].users[0]))
                 continue
             wanted = self.wanted(op.results[0])
-            if len(wanted) != 1 or min(wanted) < 0 or op.results[0] in whole or op in self.context.state.early:
+            if len(wanted) != 1 or min(wanted) < 0 or op.results[0] in final or op in self.context.state.early:
                 continue
             choice = next((choice for choice in self.allowed(op) if choice.gives == tuple(wanted)), None)
             if choice and self.operand_cost(op, choice) <= self.operand_cost(op, choices[0]) + self.slices(op):
                 self.context.choose(self.axis, op, choice, Reason("consumer", wanted[choice.gives[0]]))
 
     def shares_a_gather(self, view: Op) -> bool:
-        """Whether the view is only wanted whole, and so is something that it is a view of."""
+        """Whether the view is only needed replicated, and so is something that it is a view of."""
         if self.choices[view.index].slot is None or self.wanted(view.results[0]).keys() != {REPLICATED}:
             return False
         op: Op | None = view
-        while op and op.target in _VIEWS and op not in self.held:
+        while op and op.target in DENSE_VIEWS and op not in self.held:
             if REPLICATED in self.wanted(op.operands[0]):
                 return True
             op = op.operands[0].producer

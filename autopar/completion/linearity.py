@@ -13,7 +13,7 @@ from typing import Any
 import sympy
 import torch
 
-from autopar.ir.graph import Op, Value
+from autopar.ir.graph import Op, Value, made_by
 from autopar.rules.rule import Rule
 
 aten = torch.ops.aten
@@ -72,10 +72,8 @@ def _stays_finite(op: Op, rule: Rule, positions: tuple[int, ...]) -> bool:
 
 
 def _source(value: Value, through: tuple[Any, ...]) -> Value:
-    while (
-        value.producer and _packet(value.producer) in through and value.producer.operands and value.dtype != torch.bool
-    ):
-        value = value.producer.operands[0]
+    while (op := value.producer) and _packet(op) in through and op.operands and value.dtype != torch.bool:
+        value = op.operands[0]
     return value
 
 
@@ -107,24 +105,18 @@ def _at_least(divisor: Any, least: float) -> bool:
     return op.args[1] is not None and all(isinstance(bound, int | float) and bound >= 1 for bound in bounds)
 
 
-def _uncast(value: Value) -> Value:
-    op = value.producer
-    return op.operands[0] if op and op.target is aten._to_copy.default and value.dtype.is_floating_point else value
+def _uncast(value: Any) -> Any:
+    cast = made_by(value, aten._to_copy.default)
+    return cast.operands[0] if cast and value.dtype.is_floating_point else value
 
 
 def _is_masked_mean(total: Any, count: Any) -> bool:
     """Whether these are `where(mask, x, 0).sum()` and `mask.sum()`. If the count is 0, every part is 0 / 0 too."""
-    if not isinstance(total, Value) or not isinstance(count, Value):
+    above, below = made_by(total, aten.sum.default), made_by(_uncast(count), aten.sum.default)
+    if not (above and below and (masking := made_by(above.operands[0], aten.where.self))):
         return False
-    above, below = total.producer, _uncast(count).producer
-    if not (above and below and above.target is below.target is aten.sum.default):
-        return False
-    masking = above.operands[0].producer
-    if masking is None or masking.target is not aten.where.self or masking.args[0] is not _uncast(below.operands[0]):
-        return False
-    return is_zero(masking.args[2])
+    return masking.args[0] is _uncast(below.operands[0]) and is_zero(masking.args[2])
 
 
 def is_zero(value: Any) -> bool:
-    op = value.producer if isinstance(value, Value) else None
-    return op is not None and op.target is aten.full.default and op.args[1] == 0
+    return (op := made_by(value, aten.full.default)) is not None and op.args[1] == 0

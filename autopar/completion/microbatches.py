@@ -1,8 +1,8 @@
-"""Completes the axis in time. It differs from a mesh dimension in one way: nothing can be gathered inside the loop.
+"""Completes the micro-batch axis. It is like a mesh dimension, but nothing can be gathered inside its loop.
 
 So a reduction over the batch that depends on the inputs alone (the count of labels) runs *early*, before the loop, and
-an op that needs any other value whole runs *late*, after it. If the training itself needs a late op on rows of the
-batch, samples interact, and there can be only one micro-batch.
+an op that needs any other value in full runs *late*, after it. If the training itself needs a late op on the batch,
+samples interact, and there can be only one micro-batch.
 """
 
 from autopar.completion.layouts import passes_partial
@@ -23,21 +23,19 @@ def find_early(context: DistributedContext) -> None:
         if not op.backward
         and op.results[0] in context.input_only
         and any(map(factoring.has_batch, op.operands))
-        and not any(_keeps_rows(context, op, choice) for choice in factoring.choices[op.index])
+        and not any(_keeps_samples(context, op, choice) for choice in factoring.choices[op.index])
     ]
     context.state.early = frozenset(ancestors(op.results[0] for op in roots))
 
 
-def _keeps_rows(context: DistributedContext, op: Op, choice: Choice) -> bool:
-    """Whether `choice` cuts every operand that has rows, and leaves nothing partial."""
-    operands = zip(op.operands, choice.needs)
-    return (
-        choice.batch and min(choice.gives) >= 0 and all(n >= 0 for v, n in operands if context.factoring.has_batch(v))
-    )
+def _keeps_samples(context: DistributedContext, op: Op, choice: Choice) -> bool:
+    """Whether `choice` shards every operand that has a batch, and leaves nothing partial."""
+    needs = (need for value, need in zip(op.operands, choice.needs) if context.factoring.has_batch(value))
+    return choice.batch and min(choice.gives) >= 0 and all(need >= 0 for need in needs)
 
 
 def interaction(context: DistributedContext) -> Op | None:
-    """The op at which samples first interact, or that every micro-batch would have to run on all rows."""
+    """The op at which samples first interact, or that every micro-batch would have to run on all samples."""
     context.backup()
     found = _complete(context) or _repeated(context)
     context.restore()
@@ -47,19 +45,19 @@ def interaction(context: DistributedContext) -> Op | None:
 def complete_microbatches(context: DistributedContext, count: int, strict: bool = True) -> None:
     """Where samples interact, more than one is refused, or unless `strict` becomes one."""
     state = context.state
-    has_rows = any(map(context.factoring.has_batch, context.graph.inputs.values()))
-    found = _complete(context) if count > 1 and has_rows else None
-    if count > 1 and has_rows and not strict:
+    batched = any(map(context.factoring.has_batch, context.graph.inputs.values()))
+    found = _complete(context) if count > 1 and batched else None
+    if count > 1 and batched and not strict:
         found = found or _repeated(context)
     if found and strict:
-        why = "lets samples interact" if context.rules[found.index] else "has no rule that cuts the batch"
+        why = "lets samples interact" if context.rules[found.index] else "has no rule that shards the batch"
         several = sum(value.ndim > 0 for value in context.graph.inputs.values()) > 1
         raise PlanError(
             f"microbatches={count} would change the result: {found.name} in {found.where} {why}, so it needs the "
             "whole batch at once. Use microbatches=1, or leave it to the planner."
             + (" If an argument does not hold samples, say so with batch_dims={name: None}." if several else "")
         )
-    state.microbatches = count if has_rows and not found else 1
+    state.microbatches = count if batched and not found else 1
     if state.microbatches == 1:
         state.choices[-1] = [choices[0] for choices in context.factoring.choices]
         state.placements[-1], state.late = [REPLICATED] * len(context.graph.values), _reporting(context)
@@ -100,15 +98,15 @@ def _complete(context: DistributedContext) -> Op | None:
         return None
     if looping := next((op for op in causes if op.loops), None):
         return causes[looping]
-    # A metric or a check may see all rows after the loop; that costs memory only for what it reads.
+    # A metric or a check may see all samples after the loop; that costs memory only for what it reads.
     essential = [value for (kind, _), value in graph.outputs.items() if kind not in ("metric", "check")]
-    needed = ancestors([*essential, *(term for terms in graph.gradients.values() for term in terms)])
-    rows = (op for op in causes if op in needed and any(map(context.factoring.has_batch, (*op.operands, *op.results))))
-    return next((causes[op] for op in rows), None)
+    needed = ancestors([*essential, *graph.gradient_terms])
+    late = (op for op in causes if op in needed and any(map(context.factoring.has_batch, (*op.operands, *op.results))))
+    return next((causes[op] for op in late), None)
 
 
 def _repeated(context: DistributedContext) -> Op | None:
-    """An op that reads whole inputs is right in any micro-batch, but it and all after it are done again in each."""
+    """An op that reads full inputs is right in any micro-batch, but it and all after it are done again in each."""
     state = context.state
     for op, choice in zip(context.graph.ops, state.choices[-1]):
         inside = not (choice.batch or op.backward or op in state.late or context.floats(op))

@@ -51,29 +51,31 @@ def pin_shardings(
 def _pin(context: DistributedContext, value: Value, spec: Any, text: str) -> None:
     if not isinstance(spec, (tuple, list)) or len(spec) != value.ndim:
         raise PlanError(f"The pin {text} needs a tuple of one entry a dimension of {value.name!r}, {value.shape}.")
-    mesh, cuts = context.mesh, dict[str, int]()
+    mesh, sharded = context.mesh, dict[str, int]()
     valid = [name for name in mesh.dim_names if name != PIPELINE]
     for dim, entry in enumerate(spec):
         names = [] if entry is None or entry is ... else list(entry) if isinstance(entry, (tuple, list)) else [entry]
         for name in names:
             if name not in valid:
-                raise PlanError(f"The pin {text} cannot cut by {name!r}. Nearest: {nearest(str(name), valid)}.")
-            if name in cuts:
-                raise PlanError(f"The pin {text} uses {name!r} twice. A mesh dimension cuts a tensor once.")
-            cuts[name] = dim
+                raise PlanError(f"The pin {text} cannot shard by {name!r}. Nearest: {nearest(str(name), valid)}.")
+            if name in sharded:
+                raise PlanError(f"The pin {text} uses {name!r} twice. A mesh dimension shards a tensor once.")
+            sharded[name] = dim
         if names != sorted(names, key=valid.index):
             raise PlanError(f"The pin {text} must list its names in the mesh's order, {tuple(valid)}.")
     for index, axis in enumerate(context.axes[:-1]):
         factors = context.factoring.factors(value)
         legal = [i for i, (_, factor) in enumerate(factors) if not (factor.batch and axis.role is Role.TENSOR)]
-        if axis.name not in cuts:
+        if axis.name not in sharded:
             allowed = {REPLICATED, *(i for i in legal if spec[factors[i][0]] is ...)}
-        elif candidates := [i for i in legal if factors[i][0] == cuts[axis.name]]:
+        elif candidates := [i for i in legal if factors[i][0] == sharded[axis.name]]:
             allowed = {best_factor(context, value, index, candidates)}
-        elif value.shape[cuts[axis.name]] == 1:
+        elif value.shape[sharded[axis.name]] == 1:
             allowed = {REPLICATED}
         else:
-            raise PlanError(f"The pin {text} cuts the batch of {value.name!r} by 'tp', which cuts weights. Use 'dp'.")
+            raise PlanError(
+                f"The pin {text} shards the batch of {value.name!r} by 'tp', which shards weights. Use 'dp'."
+            )
         if earlier := context.pins[index].get(value):
             allowed &= earlier.allowed
             if not allowed:
@@ -82,7 +84,7 @@ def _pin(context: DistributedContext, value: Value, spec: Any, text: str) -> Non
 
 
 def best_factor(context: DistributedContext, value: Value, axis: int, candidates: list[int]) -> int:
-    """The batch for a data axis; else a factor that every op can cut (heads, not their width), dealt most evenly."""
+    """The batch for a data axis; else a factor that every op can shard (heads, not their width), the most even one."""
     factoring, (_, size, role) = context.factoring, context.axes[axis]
 
     def merit(index: int) -> tuple[bool, bool, float]:

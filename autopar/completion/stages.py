@@ -1,11 +1,13 @@
 """Completes the process meshes: every op gets a stage.
 
-The forward ops fall into segments at the boundaries of the model's blocks, and the segments are dealt to the stages as
-evenly as the pins allow. A backward op goes where its forward op is. What depends on the inputs alone, and a view of
+The forward ops fall into segments at the boundaries of the model's blocks, and the stages share them as evenly
+as the pins allow. A backward op goes where its forward op is. What depends on the inputs alone, and a view of
 a parameter, floats: each stage that needs it computes it.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -13,6 +15,9 @@ from autopar.completion.pins import enclosing, matching
 from autopar.errors import PlanError
 from autopar.ir.context import FLOATING, DistributedContext
 from autopar.ir.graph import Op
+
+Limits = Sequence[tuple[int, int]]  # each segment's earliest and latest stage
+Cut = tuple[int, ...]  # each stage's first segment, and then the number of segments
 
 _FLOPS_A_BYTE = 20  # how much arithmetic takes as long as moving a byte, roughly
 
@@ -112,42 +117,52 @@ def _loops(context: DistributedContext) -> dict[int, list[Op]]:
     return loops
 
 
-def deal(loads: Sequence[float], limits: Sequence[tuple[int, int]], stages: int) -> list[int] | None:
-    """Each segment's stage, in order and within its limits, with the loads as even as can be; None if there is none."""
-    totals = np.concatenate([[0.0], np.cumsum(loads)]) / (sum(loads) or 1)
-    spans = totals[None, :] - totals[:, None]
-    ordered = np.triu(np.ones(spans.shape, dtype=bool))
-    # An empty stage costs more than any imbalance.
-    costs = np.where(ordered, spans**4 + np.eye(len(totals)), np.inf)
-    best, starts = np.where(np.arange(len(totals)) == 0, 0.0, np.inf), []
+def stage_limits(context: DistributedContext, runs: list[list[Op]], stages: int) -> Limits:
+    if not (context.stage_pins and runs):
+        return [(0, stages)] * max(len(runs), 1)
+    earliest, latest = bounds(context, stages)
+    return [(max(map(earliest.__getitem__, run)), min(map(latest.__getitem__, run))) for run in runs]
+
+
+def spans(values: np.ndarray, unit: float = 1) -> np.ndarray:
+    """At [i, j], the sum of the values from i up to j, as a multiple of `unit`."""
+    totals = np.concatenate([[0.0], np.cumsum(values)]) / unit
+    return totals[None, :] - totals[:, None]
+
+
+def cheapest_cut(loads: Callable[[int], np.ndarray], limits: Limits, stages: int, empty: float = 1e30) -> Cut | None:
+    """The cut with the least sum of fourth powers, given each stage's load for every span. None if the limits clash.
+
+    The slowest stage sets the pace, but the others count too: they fill and drain the pipeline, and share its ranks.
+    `empty` is the cost of an empty stage, which must exceed that of any imbalance.
+    """
+    count, (earliest, latest) = len(limits) + 1, np.array(limits).T
+    barrier = np.tril(np.full((count, count), np.inf), -1) + np.diag(np.full(count, empty))
+    best, starts = np.where(np.arange(count) == 0, 0.0, np.inf), []
     for stage in range(stages):
-        barred = np.concatenate([[0], np.cumsum([not low <= stage <= high for low, high in limits])])
-        options = best[:, None] + np.where(barred[None, :] == barred[:, None], costs, np.inf)
+        options = best[:, None] + np.square(np.square(loads(stage))) + barrier
+        if (barred := (stage < earliest) | (stage > latest)).any():
+            options[spans(barred) > 0] = np.inf
         starts.append(options.argmin(0))
         best = options.min(0)
     if not np.isfinite(best[-1]):
         return None
-    dealt, stop = [0] * len(loads), len(loads)
-    for stage in reversed(range(stages)):
-        start = int(starts[stage][stop])
-        dealt[start:stop], stop = [stage] * (stop - start), start
-    return dealt
+    cut = [count - 1]
+    for start in reversed(starts):
+        cut.append(int(start[cut[-1]]))
+    return tuple(cut[::-1])
 
 
-def balanced(
-    context: DistributedContext,
-    stages: int,
-    work: Callable[[Op], float] | None = None,
-    split_points: Sequence[str] = (),
-) -> dict[Op, int]:
-    """The stage at which each segment starts."""
-    work = work or (lambda op: rough_work(context, op))
+def balanced(context: DistributedContext, stages: int, split_points: Sequence[str] = ()) -> dict[Op, int]:
+    """Each segment's first op with its stage, such that the stages' work is as even as the pins allow."""
+    work = partial(rough_work, context)
     runs = segments(context, stages, work, split_points)
-    earliest, latest = bounds(context, stages)
-    loads = [sum(map(work, run)) for run in runs]
-    limits = [(max(map(earliest.__getitem__, run)), min(map(latest.__getitem__, run))) for run in runs]
-    dealt = deal(loads, limits, stages) or deal(loads, [(0, stages)] * len(runs), stages) or []
-    return {run[0]: stage for run, stage in zip(runs, dealt)}
+    totals = [sum(map(work, run)) for run in runs]
+    loads = spans(np.array(totals or [0]), sum(totals) or 1)
+    # As the loads add up to 1, an empty stage can cost little enough that the others still balance beside it.
+    solve = partial(cheapest_cut, lambda stage: loads, stages=stages, empty=1.0)
+    cut = solve(stage_limits(context, runs, stages)) or solve([(0, stages)] * len(runs)) or ()
+    return {run[0]: stage for stage, (start, stop) in enumerate(pairwise(cut)) for run in runs[start:stop]}
 
 
 def complete_stages(context: DistributedContext, stage_ranks: tuple[int, ...], wanted: Mapping[Op, int]) -> None:
@@ -158,9 +173,8 @@ def complete_stages(context: DistributedContext, stage_ranks: tuple[int, ...], w
     for op in context.graph.ops:
         if stages[op.index] != FLOATING or context.floats(op) or op in context.state.late:
             continue
-        before = [
-            (p.backward, stages[p.index]) for v in op.dependencies if (p := v.producer) and stages[p.index] != FLOATING
-        ]
+        producers = (value.producer for value in op.dependencies if value.producer)
+        before = [(each.backward, stages[each.index]) for each in producers if stages[each.index] != FLOATING]
         if op.loops and op.backward and op.loops[0] in loops:
             stages[op.index] = stages[loops[op.loops[0]][0].index]
         elif op.loops and not op.backward:

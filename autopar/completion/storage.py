@@ -1,5 +1,7 @@
 """Completes where each parameter is stored. Its gradient and its optimizer state follow it."""
 
+import math
+
 from autopar.ir.context import DistributedContext
 from autopar.ir.factoring import balance
 from autopar.ir.graph import Value
@@ -10,7 +12,7 @@ _EVEN_ENOUGH = 0.98
 
 
 def zero_axes(context: DistributedContext) -> list[int]:
-    """The axes over which ZeRO cuts: those that cut the batch, less `dp_replicate`."""
+    """The axes over which ZeRO shards: those that shard the batch, less `dp_replicate`."""
     return [axis for axis in sorted(context.state.batch_axes) if context.axes[axis].name != "dp_replicate"]
 
 
@@ -23,19 +25,17 @@ def complete_storage(context: DistributedContext, zero: int) -> None:
     state.storage, nearby = {}, next((ranks for ranks in holders.values() if ranks), (0,))
     for name, value in context.graph.parameters.items():
         nearby = holders[name] or nearby[-1:]  # an unused parameter stays beside its neighbours
-        state.storage[name] = Storage(context.mesh, context.dims(value), _cut_further(context, value, axes), nearby)
+        state.storage[name] = Storage(context.mesh, context.dims(value), _shard_further(context, value, axes), nearby)
 
 
-def _cut_further(context: DistributedContext, value: Value, axes: list[int]) -> Layout:
+def _shard_further(context: DistributedContext, value: Value, axes: list[int]) -> Layout:
     layout, factors = context.layout(value), context.factoring.factors(value)
     for axis in (axis for axis in axes if layout[axis] == REPLICATED):
         evenness = {}
         for index, (_, factor) in enumerate(factors):
-            # Only the finest cut of a factor can be gathered alone.
+            # Only the finest split of a factor can be gathered alone.
             if all(other < axis for other in cutting(layout, index)):
-                parts = context.axes[axis].size
-                for other in cutting(layout, index):
-                    parts *= context.axes[other].size
+                parts = math.prod(context.axes[each].size for each in (axis, *cutting(layout, index)))
                 evenness[index] = min(balance(factor.units, parts), _EVEN_ENOUGH)
         if evenness:
             layout = placed(layout, axis, max(evenness, key=evenness.__getitem__))

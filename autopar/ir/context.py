@@ -15,14 +15,13 @@ import torch
 from autopar.errors import PlanError
 from autopar.ir.factoring import Choice, Factoring
 from autopar.ir.geometry import Grid
-from autopar.ir.graph import Graph, Op, Source, Value
+from autopar.ir.graph import DENSE_VIEWS, Graph, Op, Source, Value
 from autopar.ir.layout import PARTIAL, REDUCTIONS, REPLICATED, Axis, Dims, Layout, Role, axes_of, spec_of
 from autopar.ir.mesh import PIPELINE, Mesh
 from autopar.ir.storage import Storage
 
-aten = torch.ops.aten
 FLOATING = -1  # the stage of an op that is computed on each stage that needs it
-_PARAMETER_VIEWS = (aten.reshape.default, aten.permute.default, aten._to_copy.default)
+_PARAMETER_VIEWS = (*DENSE_VIEWS, torch.ops.aten._to_copy.default)
 
 
 class Reason(NamedTuple):
@@ -42,7 +41,7 @@ class State:
     choices: list[list[Choice]]  # by axis and op
     placements: list[list[int]]  # by axis and value
     reasons: list[list[Reason]]
-    batch_axes: frozenset[int] = frozenset()  # those that cut the batch wherever nothing says otherwise
+    batch_axes: frozenset[int] = frozenset()  # those that shard the batch wherever nothing says otherwise
     microbatches: int = 1
     early: frozenset[Op] = frozenset()  # run once, before the micro-batches
     late: frozenset[Op] = frozenset()  # run once, after them
@@ -51,9 +50,7 @@ class State:
     storage: dict[str, Storage] = field(default_factory=dict)
 
     def copy(self) -> "State":
-        columns = {
-            name: [list(column) for column in getattr(self, name)] for name in ("choices", "placements", "reasons")
-        }
+        columns = {name: list(map(list, getattr(self, name))) for name in ("choices", "placements", "reasons")}
         return replace(self, **columns, stages=list(self.stages), storage=dict(self.storage))  # type: ignore[arg-type]
 
 
@@ -119,18 +116,18 @@ class DistributedContext:
     @property
     def grid(self) -> Grid:
         axes = self.axes
-        cutting = [
-            i for i, axis in enumerate(axes) if axis.role is Role.FREE and any(c.batch for c in self.state.choices[i])
-        ]
-        cutting += [
-            i for i, axis in enumerate(axes) if axis.role is Role.FREE and i not in cutting and self._cuts_inputs(i)
-        ]
-        return Grid(
-            axes, (*(i for i, axis in enumerate(axes) if axis.role is Role.DATA), *sorted(cutting), len(axes) - 1)
-        )
+        data = [i for i, axis in enumerate(axes) if axis.role is Role.DATA]
+        free = [i for i, axis in enumerate(axes) if axis.role is Role.FREE and self._may_shard_batch(i)]
+        return Grid(axes, (*data, *free, len(axes) - 1))
 
-    def _cuts_inputs(self, axis: int) -> bool:
-        return any(self.state.placements[axis][value.index] >= 0 for value in self.graph.inputs.values())
+    def _may_shard_batch(self, axis: int) -> bool:
+        inputs = (self.state.placements[axis][value.index] >= 0 for value in self.graph.inputs.values())
+        return any(choice.batch for choice in self.state.choices[axis]) or any(inputs)
+
+    @cached_property
+    def batch_size(self) -> int:
+        factors = (factor for value in self.graph.inputs.values() for _, factor in self.factoring.factors(value))
+        return max((self.graph.hint(factor.units) for factor in factors if factor.batch), default=1)
 
     def dims(self, value: Value) -> Dims:
         return self.factoring.dims[value.index]
@@ -140,8 +137,7 @@ class DistributedContext:
 
     def input_layout(self, value: Value) -> Layout:
         """How an input arrives: replicated, or with local inputs, with its samples sharded over the data ranks."""
-        factors = self.factoring.factors(value) if self.local_inputs else ()
-        batch = next((index for index, (_, factor) in enumerate(factors) if factor.batch), REPLICATED)
+        batch = self.factoring.batch_placement(value) if self.local_inputs else REPLICATED
         return tuple(batch if axis.role is Role.DATA else REPLICATED for axis in self.axes)
 
     def needs(self, op: Op) -> list[Layout]:
@@ -204,11 +200,9 @@ class DistributedContext:
 
     def tensor_attr(self, value: Value) -> TensorDistAttr:
         axes, layout, stages, ranks = self.axes, self.layout(value), self.stages_of(value), self.state.stage_ranks
-        stored = (
-            self.state.storage[value.name].holders if value.source is Source.PARAMETER and self.state.storage else ()
-        )
+        storage = self.state.storage.get(value.name) if value.source is Source.PARAMETER else None
         return TensorDistAttr(
-            self.process_mesh(stored or tuple(ranks[stage] for stage in stages)),
+            self.process_mesh(storage.holders if storage else tuple(ranks[stage] for stage in stages)),
             spec_of(self.dims(value), layout, axes),
             {axis.name: REDUCTIONS[placement] for axis, placement in zip(axes, layout) if placement <= PARTIAL},
             stages,
@@ -228,7 +222,7 @@ class DistributedContext:
         for axis, choices, placements, pins in zip(self.axes, state.choices, state.placements, self.pins):
             for op, choice in zip(self.graph.ops, choices):
                 if choice not in self.factoring.choices[op.index] or (choice.batch and axis.role is Role.TENSOR):
-                    raise PlanError(f"{op.name} in {op.where} cannot be cut that way along {axis.name}.")
+                    raise PlanError(f"{op.name} in {op.where} cannot be sharded that way along {axis.name}.")
                 if choice.gives != tuple(placements[result.index] for result in op.results):
                     raise PlanError(f"{op.name} in {op.where} does not give its results' layout along {axis.name}.")
             for value, pin in pins.items():

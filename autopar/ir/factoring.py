@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from autopar.ir.graph import Op, Value
-from autopar.ir.layout import Dims, Factor, factors_of
+from autopar.ir.layout import REPLICATED, Dims, Factor, factors_of
 
 
 class Choice(NamedTuple):
@@ -12,7 +12,7 @@ class Choice(NamedTuple):
 
     needs: tuple[int, ...]
     gives: tuple[int, ...]
-    slot: tuple[int, int] | None = None  # for a cut: a tensor that has the factor (operands first), and its index there
+    slot: tuple[int, int] | None = None  # if sharded: a tensor with the factor (operands first), and its index there
     batch: bool = False
 
 
@@ -20,14 +20,18 @@ class Choice(NamedTuple):
 class Factoring:
     dims: list[Dims]  # by value
     families: list[tuple[int, ...]]  # by value and factor; factors that ops tie together are of one family
-    choices: list[tuple[Choice, ...]]  # by op: replicated first, then the cuts, then those that pass partial sums on
-    blocked: frozenset[int]  # families that some op cannot cut
+    choices: list[tuple[Choice, ...]]  # by op: replicated, then the sharded ones, then those that pass partial sums on
+    blocked: frozenset[int]  # families that some op cannot shard
 
     def factors(self, value: Value) -> tuple[tuple[int, Factor], ...]:
         return factors_of(self.dims[value.index])
 
     def has_batch(self, value: Value) -> bool:
         return any(factor.batch for _, factor in self.factors(value))
+
+    def batch_placement(self, value: Value) -> int:
+        """The placement that shards the value's batch; replicated if it has none."""
+        return next((index for index, (_, factor) in enumerate(self.factors(value)) if factor.batch), REPLICATED)
 
     def family(self, op: Op, choice: Choice) -> int | None:
         if choice.slot is None:
@@ -37,5 +41,5 @@ class Factoring:
 
 
 def balance(units: int, parts: int) -> float:
-    """The mean share over the largest, when `units` are dealt to `parts` ranks."""
+    """The mean share over the largest, when `units` are sharded over `parts` ranks."""
     return units / (parts * -(-units // parts)) if units else 0.0

@@ -1,8 +1,8 @@
 """Which elements a rank holds.
 
-An ordinary factor is dealt out as `torch.chunk` does, one cutting axis within the other. The batch is dealt evenly
-into one cell per data rank and micro-batch, and a layout holds the cells that match its cutting axes; so a row's
-micro-batch never depends on a layout, and any of those axes can be gathered alone.
+An ordinary factor is sharded as `torch.chunk` does, one axis within the other. The batch is split evenly into one cell
+per data rank and micro-batch, and a layout holds the cells that match the axes that shard it. So a sample's micro-batch
+never depends on a layout, and any of those axes can be gathered alone.
 
 >>> grid = Grid((Axis("dp", 2, Role.DATA), Axis("microbatch", 2, Role.TIME)), batch_axes=(0, 1))
 >>> grid.runs(Factor(7, batch=True), (1,), (0, 1))      # micro-batch 1 of both ranks
@@ -66,16 +66,16 @@ class Split:
         return self.outer * self.inner * _length(self.members[member])
 
     def shape(self, like: Sequence[int], member: int | None = None) -> tuple[int, ...]:
-        """The shape of a member's part, or of the whole, given that of any part."""
+        """The shape of a member's part, or of the full tensor, given that of any part."""
         length = self.outer * self.extent * self.inner if member is None else self.length(member)
         return (*like[: self.dim], length, *like[self.dim + 1 :])
 
-    def take(self, whole: torch.Tensor, member: int) -> torch.Tensor:
+    def take(self, full: torch.Tensor, member: int) -> torch.Tensor:
         """A member's part; a view where it is one block."""
         runs, dim, inner = self.members[member] or ((0, 0),), self.dim, self.inner
         if self.outer != 1:
-            whole, dim = whole.unflatten(dim, (self.outer, self.extent * inner)), dim + 1
-        parts = [whole.narrow(dim, start * inner, (stop - start) * inner) for start, stop in runs]
+            full, dim = full.unflatten(dim, (self.outer, self.extent * inner)), dim + 1
+        parts = [full.narrow(dim, start * inner, (stop - start) * inner) for start, stop in runs]
         part = parts[0] if len(parts) == 1 else torch.cat(parts, dim)
         return part if self.outer == 1 else part.flatten(dim - 1, dim)
 
@@ -91,10 +91,10 @@ class Split:
 
 @dataclass(frozen=True)
 class Grid:
-    """The axes, and what is known only at a call: the symbolic sizes, and the rows that each data rank brought."""
+    """The axes, and what is known only at a call: the symbolic sizes, and the samples that each data rank brought."""
 
     axes: tuple[Axis, ...]
-    batch_axes: tuple[int, ...] = ()  # those that may cut the batch, data axes first
+    batch_axes: tuple[int, ...] = ()  # those that may shard the batch, data axes first
     symbols: Mapping[Any, int] = field(default_factory=dict)
     rows: tuple[int, ...] | None = None
     _evaluated: dict[Any, int] = field(default_factory=dict, init=False, compare=False, repr=False)
@@ -107,7 +107,7 @@ class Grid:
         return self._evaluated[size]
 
     def runs(self, factor: Factor, axes: tuple[int, ...], at: Coordinates) -> Runs:
-        """The units held at `at` when `axes` cut the factor."""
+        """The units held at `at` when `axes` shard the factor."""
         start, stop = 0, self.evaluate(factor.units)
         if factor.batch and axes:
             return self._cells(stop, axes, at)
@@ -125,12 +125,12 @@ class Grid:
         for axis in data:
             ranks = [rank * self.axes[axis].size + index for rank in ranks for index in indices(axis)]
         if self.rows is None:
-            cells = [_dealt(0, units, math.prod(self.axes[axis].size for axis in data), rank) for rank in ranks]
+            cells = [_even_part(0, units, math.prod(self.axes[axis].size for axis in data), rank) for rank in ranks]
         else:
             bounds = [0, *itertools.accumulate(self.rows)]
             cells = [(bounds[rank], bounds[rank + 1]) for rank in ranks]
         for axis in self.batch_axes[len(data) :]:
-            cells = [_dealt(*cell, self.axes[axis].size, index) for cell in cells for index in indices(axis)]
+            cells = [_even_part(*cell, self.axes[axis].size, index) for cell in cells for index in indices(axis)]
         return _merged(cells)
 
     def units(self, factor: Factor, axes: tuple[int, ...], at: Coordinates) -> int:
@@ -159,8 +159,8 @@ class Grid:
         """How `axis` divides the tensor that `layout` would give if that axis were replicated."""
         index, factors = layout[axis], factors_of(dims)
         dim, factor = factors[index]
-        whole = placed(layout, axis, REPLICATED)
-        held, extents = self.runs(factor, cutting(whole, index), at), self.extents(dims, whole, at)
+        full = placed(layout, axis, REPLICATED)
+        held, extents = self.runs(factor, cutting(full, index), at), self.extents(dims, full, at)
         members = (self.runs(factor, cutting(layout, index), placed(at, axis, m)) for m in range(self.axes[axis].size))
         return Split(
             dim,
@@ -184,7 +184,7 @@ class Grid:
         return tuple(result)
 
     def splits(self, dims: Dims, layout: Layout, at: Coordinates) -> list[tuple[int, Split]]:
-        """The cuts that lead from the whole tensor to the local one, each with its axis, in order."""
+        """The splits that lead from the full tensor to the local one, each with its axis, in order."""
         return [
             (axis, self.split(dims, layout[: axis + 1] + (REPLICATED,) * (len(layout) - axis - 1), axis, at))
             for axis, placement in enumerate(layout)
@@ -196,7 +196,7 @@ def _length(runs: Runs) -> int:
     return sum(stop - start for start, stop in runs)
 
 
-def _dealt(start: int, stop: int, parts: int, index: int) -> tuple[int, int]:
+def _even_part(start: int, stop: int, parts: int, index: int) -> tuple[int, int]:
     each, extra = divmod(stop - start, parts)
     return start + index * each + min(index, extra), start + (index + 1) * each + min(index + 1, extra)
 

@@ -13,7 +13,10 @@ from typing import Any
 import torch
 
 from autopar.ir.layout import Size
-from autopar.torch_private import schema_of
+from autopar.torch_private import named_arguments, schema_of
+
+# The views that cover each element of their operand exactly once.
+DENSE_VIEWS = (torch.ops.aten.reshape.default, torch.ops.aten.permute.default)
 
 
 class Source(enum.Enum):
@@ -86,12 +89,7 @@ class Op:
     @property
     def arguments(self) -> dict[str, Any]:
         """Every argument by its name in the op's schema, defaults included."""
-        return {
-            parameter.name: self.args[i]
-            if i < len(self.args)
-            else self.kwargs.get(parameter.name, parameter.default_value)
-            for i, parameter in enumerate(schema_of(self.target).arguments)
-        }
+        return named_arguments(self.target, self.args, self.kwargs)
 
 
 @dataclass(eq=False)
@@ -114,6 +112,10 @@ class Graph:
     @property
     def inputs(self) -> dict[str, Value]:
         return self.sources[Source.INPUT]
+
+    @property
+    def gradient_terms(self) -> list[Value]:
+        return [term for terms in self.gradients.values() for term in terms]
 
     def hint(self, size: Size) -> int:
         """A size at the traced shapes. One that depends on data counts as 1."""

@@ -1,12 +1,12 @@
 """How a tensor lies on a mesh.
 
 A tensor dimension is a list of *factors*, outermost first. A layout says, for each *axis*, which factor that axis
-cuts, or that the tensor is replicated or partial along it. The axes are the mesh's dimensions, less `pp` and those
+shards, or that the tensor is replicated or partial along it. The axes are the mesh's dimensions, less `pp` and those
 of size 1, and then the micro-batches: a mesh dimension in time.
 
     x: [batch * sequence, 3 * heads * width]
     dims   = ((Factor(7, batch=True), Factor(5)), (Factor(heads, widths=(width, width, width)),))
-    layout = (0, 2, 0)      # dp cuts the rows, tp the heads of all three sections, the micro-batches the rows again
+    layout = (0, 2, 0)      # dp shards the batch, tp the heads of all three sections, the micro-batches the batch again
 """
 
 import enum
@@ -18,7 +18,7 @@ from autopar.ir.mesh import PIPELINE, Mesh
 
 Size = Any  # an int, or a sympy expression over the symbolic input sizes
 
-# A placement is one of these, or the index of the cut factor among all of the tensor's factors.
+# A placement is one of these, or the index of the sharded factor among all of the tensor's factors.
 REPLICATED = -1
 PARTIAL = -2
 PARTIAL_MAX = -3
@@ -29,7 +29,7 @@ Layout = tuple[int, ...]
 
 
 class Factor(NamedTuple):
-    """`units` things to deal out. A fused factor lays sections end to end, and a unit has `widths` elements in each."""
+    """Part of a dimension, sharded by its `units`. A fused one has sections, with `widths` elements a unit in each."""
 
     units: Size
     widths: tuple[Size, ...] = (1,)
@@ -62,10 +62,8 @@ _ROLES = {"dp": Role.DATA, "dp_replicate": Role.DATA, "dp_shard": Role.DATA, "tp
 
 def axes_of(mesh: Mesh, microbatches: int = 1) -> tuple[Axis, ...]:
     spatial = [(name, size) for name, size in zip(mesh.dim_names, mesh.shape) if name != PIPELINE and size > 1]
-    return (
-        *(Axis(n, size, _ROLES.get(n, Role.FREE)) for n, size in spatial),
-        Axis(MICROBATCH, microbatches, Role.TIME),
-    )
+    axes = (Axis(name, size, _ROLES.get(name, Role.FREE)) for name, size in spatial)
+    return (*axes, Axis(MICROBATCH, microbatches, Role.TIME))
 
 
 @cache
@@ -83,13 +81,13 @@ def placed(layout: Layout, axis: int, placement: int) -> Layout:
 
 
 def cutting(layout: Layout, factor: int) -> tuple[int, ...]:
-    """The axes that cut one factor. Earlier axes make the coarser cuts."""
+    """The axes that shard one factor. Earlier axes make the coarser splits."""
     return tuple(axis for axis, placement in enumerate(layout) if placement == factor)
 
 
 def spec_of(dims: Dims, layout: Layout, axes: tuple[Axis, ...]) -> tuple[Any, ...]:
-    """Per tensor dimension: None, the name of the mesh dimension that cuts it, or a tuple of names."""
+    """Per tensor dimension: None, the name of the mesh dimension that shards it, or a tuple of names."""
     names: list[list[str]] = [[] for _ in dims]
     for index, (dim, _) in enumerate(factors_of(dims)):
         names[dim] += [axes[axis].name for axis in cutting(layout, index) if axes[axis].role is not Role.TIME]
-    return tuple(None if not cut else cut[0] if len(cut) == 1 else tuple(cut) for cut in names)
+    return tuple(None if not own else own[0] if len(own) == 1 else tuple(own) for own in names)

@@ -24,7 +24,7 @@ class Section(enum.IntEnum):
     FORWARD = 1
     BACKWARD = 2
     WEIGHT = 3  # the weight gradients, when the schedule splits them off
-    COLLECT = 4  # the loss, metrics, outputs and buffers, made whole
+    COLLECT = 4  # the loss, metrics, outputs and buffers, in full
     FINISH = 5  # what the gradients need of all micro-batches together
 
 
@@ -103,14 +103,14 @@ def index_along(axis: int) -> Query:
 
 
 def split_of(local: Local, axis: int) -> Query:
-    """How `axis`, which cuts `local`, divides it."""
+    """How `axis`, which shards `local`, divides it."""
     return Query(Grid.split, (local.dims, local.layout, axis), positional=True)
 
 
 def emptiness(local: Local) -> list[Query]:
-    """Per cut factor, whether this rank holds none of it."""
-    cut = sorted({placement for placement in local.layout if placement >= 0})
-    return [Query(_empty, (factors_of(local.dims)[index][1], cutting(local.layout, index))) for index in cut]
+    """Per sharded factor, whether this rank holds none of it."""
+    sharded = sorted({placement for placement in local.layout if placement >= 0})
+    return [Query(_empty, (factors_of(local.dims)[index][1], cutting(local.layout, index))) for index in sharded]
 
 
 def _scalar(grid: Grid, size: Size, at: Coordinates) -> int | float | bool:
@@ -134,5 +134,5 @@ def _start(grid: Grid, dims: Dims, layout: Layout, dim: int, at: Coordinates) ->
 
 
 def _scaled(grid: Grid, dims: Dims, layout: Layout, dim: int, size: Size, at: Coordinates) -> int:
-    whole = grid.evaluate(math.prod(factor.size for factor in dims[dim]))
-    return grid.evaluate(size) * grid.local_shape(dims, layout, at)[dim] // whole
+    full = grid.evaluate(math.prod(factor.size for factor in dims[dim]))
+    return grid.evaluate(size) * grid.local_shape(dims, layout, at)[dim] // full

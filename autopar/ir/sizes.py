@@ -19,7 +19,7 @@ def _canonical(size: sympy.Expr) -> Size:
 
 
 def divide(size: Size, divisor: Size) -> Size | None:
-    """The quotient, if it is always whole."""
+    """The quotient, if it is always an integer."""
     if isinstance(size, int) and isinstance(divisor, int):
         return size // divisor if divisor and size % divisor == 0 else None
     return _divide(size, divisor)

@@ -28,7 +28,7 @@ class Storage:
 
     def owns(self, rank: int) -> bool:
         """Whether `rank` has the first copy of its elements: over all ranks, each element is owned once."""
-        first = all(index == 0 for index, cut in zip(locate(self.mesh, rank), self.layout) if cut == REPLICATED)
+        first = all(index == 0 for index, own in zip(locate(self.mesh, rank), self.layout) if own == REPLICATED)
         return first and self.mesh.coordinates(rank).get(PIPELINE, 0) == self.holders[0]
 
     def local_shape(self, rank: int) -> tuple[int, ...]:

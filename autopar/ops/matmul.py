@@ -1,6 +1,6 @@
-"""Picks the kernel for a matrix product.
+"""Picks the kernel for a matmul.
 
-On x86, torch's float32 products go to MKL, which uses AVX-512 on Intel's processors alone. On others that have it,
+On x86, torch's float32 matmuls go to MKL, which uses AVX-512 on Intel's processors alone. On others that have it,
 oneDNN, which torch also ships, is about twice as fast. The choice follows from the processor and the shapes, never
 from a timing, so that replicas compute the same bits. `torch.backends.mkldnn.enabled = False` turns it off.
 """

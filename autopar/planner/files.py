@@ -21,7 +21,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 def write_json(path: str | os.PathLike[str], value: BaseModel) -> None:
-    """Replaces `path` only once the new text is whole, so that several ranks may write the same file."""
+    """Replaces `path` only once the new text is complete, so that several ranks may write the same file."""
     failure = f"Cannot write the {type(value).__name__.lower()} file {os.fspath(path)!r}"
     content = _text(json.loads(value.model_dump_json())).encode() + b"\n"
     if len(content) > SIZE_LIMIT:

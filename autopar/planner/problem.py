@@ -88,9 +88,6 @@ def repeat(problem: Problem, decisions: Decisions, microbatches: int, strict: bo
         name: Storage(problem.mesh, stored.dims, stored.storage, stored.holders)
         for name, stored in decisions.parameters.items()
     }
-    complete(
-        context,
-        problem.pins,
-        Guidance(ranks, microbatches, strict, decisions.batch_axes, layouts, stages, storage=storage),
-    )
+    guidance = Guidance(ranks, microbatches, strict, decisions.batch_axes, layouts, stages, storage=storage)
+    complete(context, problem.pins, guidance)
     return context

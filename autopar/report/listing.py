@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
+from autopar.completion.layouts import collective_between
 from autopar.completion.pins import enclosing, matching
 from autopar.ir.context import FLOATING, DistributedContext
 from autopar.ir.graph import Op, Source, Value
@@ -26,7 +27,7 @@ from autopar.passes.lowered import Lowered
 _NUMBER = re.compile(r"(?<![^._])[0-9]+(?![^.])")  # of "layers.3" or "layer_3"
 
 
-class Tensor(NamedTuple):
+class ListedTensor(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     spec: tuple[Any, ...]
@@ -46,7 +47,7 @@ class Row:
     phase: str
     op: str
     names: tuple[str, ...]
-    results: tuple[Tensor, ...]
+    results: tuple[ListedTensor, ...]
     operands: tuple[str, ...]
     reshards: tuple[Move, ...]
     line: str
@@ -56,7 +57,7 @@ class Row:
     values: tuple[Value, ...] = ()
 
 
-class _Names:
+class _UniqueNames:
     """Tells apart, by a suffix, values of one name and the versions of one value."""
 
     def __init__(self) -> None:
@@ -77,7 +78,7 @@ def graph_rows(lowered: Lowered, stored_dtype: Any = None) -> list[Row]:
     moved: dict[Op | None, list[Transfer]] = defaultdict(list)
     for transfer in transfers(lowered):
         moved[transfer.op].append(transfer)
-    rows, listed, name = [], set(), _Names()
+    rows, listed, name = [], set(), _UniqueNames()
     for op in sorted(graph.ops, key=lambda op: op.backward):
         for value in op.operands:
             if value.source and value not in listed:
@@ -90,7 +91,7 @@ def graph_rows(lowered: Lowered, stored_dtype: Any = None) -> list[Row]:
 
 def instruction_rows(lowered: Lowered) -> list[Row]:
     """The instructions as they stand, program by program. Shapes are global."""
-    context, name = lowered.context, _Names()
+    context, name = lowered.context, _UniqueNames()
 
     def row(instruction: Instruction) -> Row:
         (section, stage), op = instruction.place, instruction.op
@@ -181,9 +182,9 @@ def _op_name(target: Any) -> str:
     return str(getattr(target, "overloadpacket", None) or target.__name__).removeprefix("aten.")
 
 
-def _tensor(context: DistributedContext, value: Value, dims: Dims, layout: Layout, dtype: Any) -> Tensor:
+def _tensor(context: DistributedContext, value: Value, dims: Dims, layout: Layout, dtype: Any) -> ListedTensor:
     axes = context.axes
-    return Tensor(
+    return ListedTensor(
         tuple(map(context.graph.hint, value.shape)),
         str(dtype or "number").removeprefix("torch."),
         spec_of(dims, layout, axes),
@@ -193,7 +194,7 @@ def _tensor(context: DistributedContext, value: Value, dims: Dims, layout: Layou
     )
 
 
-def _laid_out(context: DistributedContext, value: Value) -> Tensor:
+def _laid_out(context: DistributedContext, value: Value) -> ListedTensor:
     return _tensor(context, value, context.dims(value), context.layout(value), value.dtype)
 
 
@@ -201,7 +202,7 @@ def _ranks(context: DistributedContext, stages: Iterable[int]) -> tuple[int, ...
     return tuple(sorted({context.state.stage_ranks[stage] for stage in stages if stage != FLOATING}))
 
 
-def _source_row(context: DistributedContext, value: Value, user: Op, name: _Names) -> Row:
+def _source_row(context: DistributedContext, value: Value, user: Op, name: _UniqueNames) -> Row:
     assert value.source is not None
     owner = value.name.rpartition(".")[0] if value.source in (Source.PARAMETER, Source.BUFFER) else ""
     phase, ranks = "backward" if user.backward else "forward", _ranks(context, context.stages_of(value))
@@ -209,7 +210,7 @@ def _source_row(context: DistributedContext, value: Value, user: Op, name: _Name
     return Row(phase, value.source.value, (name(value),), results, (), (), "", (owner,), ranks, values=(value,))
 
 
-def _op_row(context: DistributedContext, op: Op, moved: list[Transfer], name: _Names) -> Row:
+def _op_row(context: DistributedContext, op: Op, moved: list[Transfer], name: _UniqueNames) -> Row:
     sliced = {
         axis.name: None
         for value, needs in zip(op.operands, context.needs(op))
@@ -235,12 +236,12 @@ def _op_row(context: DistributedContext, op: Op, moved: list[Transfer], name: _N
     )
 
 
-def _update_row(lowered: Lowered, name: str, dtype: Any, names: _Names) -> Row:
+def _update_row(lowered: Lowered, name: str, dtype: Any, names: _UniqueNames) -> Row:
     """The stored layout, which the gradient and the optimizer's state share, and the way to it and back."""
     context = lowered.context
     value, storage = context.graph.parameters[name], context.state.storage[name]
     reduced = [
-        Move("reduce_scatter" if storage.layout[axis] >= 0 else "all_reduce", context.axes[axis].name, None)
+        Move(collective_between(PARTIAL, storage.layout[axis]), context.axes[axis].name, None)
         for axis in lowered.partial.get(name, ())
     ]
     gathered = [

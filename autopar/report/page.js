@@ -111,7 +111,7 @@ function coordinatesOf(rank) {
 const indexAlong = (axes, at) => axes.reduce((index, name) => index * sizeOf(name) + at[name], 0);
 const holds = (tensor, at) => !tensor.holders.length || tensor.holders.includes(at[data.mesh.pipeline] ?? 0);
 
-/** Hue follows the last mesh dimension that cuts, and lightness the others. */
+/** Hue follows the last mesh dimension that shards, and lightness the others. */
 function shardColour(axes, at) {
   if (!axes.length) return "#b9c1ce";
   const last = axes.at(-1);
@@ -120,11 +120,11 @@ function shardColour(axes, at) {
   return `hsl(${(210 + (at[last] * 330) / sizeOf(last)) % 360} 62% ${82 - 32 * depth}%)`;
 }
 
-function tensorPicture(tensor, cuts, axes, chosen) {
-  const dims = range(cuts.length);
+function tensorPicture(tensor, splits, axes, chosen) {
+  const dims = range(splits.length);
   const ranked = [
-    ...dims.filter((dim) => cuts[dim].axes.length),
-    ...dims.filter((dim) => !cuts[dim].axes.length).reverse(),
+    ...dims.filter((dim) => splits[dim].axes.length),
+    ...dims.filter((dim) => !splits[dim].axes.length).reverse(),
   ];
   const shown = ranked.slice(0, 2).sort((a, b) => a - b);
   const [down, across] = shown.length === 2 ? shown : [undefined, shown[0]];
@@ -132,10 +132,10 @@ function tensorPicture(tensor, cuts, axes, chosen) {
   const runs = (dim, at, length) =>
     dim === undefined
       ? [[0, length]]
-      : cuts[dim].parts[indexAlong(cuts[dim].axes, at)].runs.map((run) =>
+      : splits[dim].parts[indexAlong(splits[dim].axes, at)].runs.map((run) =>
           run.map((end) => (end * length) / tensor.shape[dim]),
         );
-  const drawn = shown.flatMap((dim) => cuts[dim].axes);
+  const drawn = shown.flatMap((dim) => splits[dim].axes);
   const shards = range(product(drawn.map(sizeOf))).map((index) => {
     const at = { ...chosen };
     for (const name of [...drawn].reverse())
@@ -149,12 +149,12 @@ function tensorPicture(tensor, cuts, axes, chosen) {
   const caption = (dim) =>
     dim === undefined
       ? ""
-      : `dim ${dim}: ${tensor.shape[dim]}, ${cuts[dim].axes.length ? `cut by ${cuts[dim].axes.join("+")}` : "whole"}`;
+      : `dim ${dim}: ${tensor.shape[dim]}, ${splits[dim].axes.length ? `sharded by ${splits[dim].axes.join("+")}` : "replicated"}`;
   const hidden = ranked
     .slice(2)
-    .filter((dim) => cuts[dim].axes.length)
+    .filter((dim) => splits[dim].axes.length)
     .map(caption);
-  const cutShort = shown.some((dim) => cuts[dim].parts.some((part) => part.more));
+  const truncated = shown.some((dim) => splits[dim].parts.some((part) => part.more));
   return html(
     "div",
     {},
@@ -171,7 +171,7 @@ function tensorPicture(tensor, cuts, axes, chosen) {
       ),
     ),
     hidden.length > 0 && html("p", { class: "faint" }, `Not drawn: ${hidden.join("; ")}.`),
-    cutShort && html("p", { class: "faint" }, "The pattern repeats through the blank part."),
+    truncated && html("p", { class: "faint" }, "The pattern repeats through the blank part."),
   );
 }
 
@@ -222,18 +222,18 @@ function meshPicture(tensor, axes, choose) {
   );
 }
 
-function holding(tensor, cuts, rank) {
+function holding(tensor, splits, rank) {
   const at = coordinatesOf(rank);
   const who = `Rank ${rank} (${data.mesh.names.map((name) => `${name}=${at[name]}`).join(", ")})`;
   if (!holds(tensor, at)) return [`${who} holds none of it.`];
-  const parts = cuts.map((cut) => cut.parts[indexAlong(cut.axes, at)]);
+  const parts = splits.map((split) => split.parts[indexAlong(split.axes, at)]);
   const slices = parts.map(({ runs, more }, dim) => {
     const listed =
       runs
         .slice(0, 3)
         .map((run) => run.join(":"))
         .join(" + ") || "0:0";
-    return cuts[dim].axes.length ? listed + (runs.length + more > 3 ? " + …" : "") : ":";
+    return splits[dim].axes.length ? listed + (runs.length + more > 3 ? " + …" : "") : ":";
   });
   const partial = tensor.partial.length ? `, as one part to be combined over ${tensor.partial.join(" and ")}` : "";
   return [
@@ -245,18 +245,18 @@ function holding(tensor, cuts, rank) {
 
 const sourceLine = ([short, full, code]) => html("span", { title: full }, short, " ", html("code", {}, code));
 
-/** Shows a tensor: unless `view` says otherwise, in the first view that cuts it. */
+/** Shows a tensor: unless `view` says otherwise, in the first view that shards it. */
 function pick(index, view) {
   const tensor = data.tensors[index];
   const views = Object.keys(tensor.views);
-  view ??= views.find((name) => tensor.views[name].cuts.some((cut) => data.cuts[cut].axes.length)) ?? views[0];
-  const cuts = tensor.views[view].cuts.map((cut) => data.cuts[cut]);
-  const axes = data.mesh.names.filter((name) => cuts.some((cut) => cut.axes.includes(name)));
+  view ??= views.find((name) => tensor.views[name].splits.some((split) => data.splits[split].axes.length)) ?? views[0];
+  const splits = tensor.views[view].splits.map((split) => data.splits[split]);
+  const axes = data.mesh.names.filter((name) => splits.some((split) => split.axes.includes(name)));
   const [picture, held] = [html("div"), html("p", { id: "holding" })];
   const mesh = meshPicture(tensor, axes, choose);
   function choose(rank) {
-    picture.replaceChildren(tensorPicture(tensor, cuts, axes, coordinatesOf(rank)));
-    held.replaceChildren(...holding(tensor, cuts, rank));
+    picture.replaceChildren(tensorPicture(tensor, splits, axes, coordinatesOf(rank)));
+    held.replaceChildren(...holding(tensor, splits, rank));
     for (const cell of mesh.querySelectorAll(".rank"))
       cell.classList.toggle("held", Number(cell.dataset.rank) === rank);
   }

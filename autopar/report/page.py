@@ -16,17 +16,17 @@ from typing import Any
 from autopar.completion.pins import enclosing
 from autopar.ir.context import DistributedContext
 from autopar.ir.graph import Source
-from autopar.ir.layout import Dims, Layout, factors_of, placed
+from autopar.ir.layout import Dims, Layout, factors_of
 from autopar.ir.mesh import PIPELINE
-from autopar.planner.cost.step import Memory
-from autopar.planner.plan import Plan
+from autopar.planner.cost.step import PeakMemory
+from autopar.planner.plan import CollectiveCall, Plan
 from autopar.planner.plan.explain import format_bytes, format_seconds, why
-from autopar.report.listing import Row, Tensor, label, pattern, spans
+from autopar.report.listing import ListedTensor, Row, label, pattern, spans
 from autopar.report.text import layout_of, mesh_of, remarks_of, statement, strategy_of, type_of
 from autopar.report.trace import KINDS
-from autopar.report.traffic import Traffic, traffic
 
 _FOLDERS = re.compile(r"(?<= at )/\S*/(?=[^/\s]+:[0-9])")  # of a source line's path
+_MFU = "MFU is the model's matmul FLOPs over what all devices could do in a step at their peak rate."
 _MOST_RUNS = 1024  # drawn along one dimension of a tensor
 
 
@@ -52,26 +52,21 @@ def _figures(plan: Plan) -> dict[str, Any]:
     cost = plan.cost
     figures = {
         "step time": format_seconds(cost.step_seconds),
-        "utilisation": f"{cost.utilisation:.0%}",
+        "MFU": f"{cost.utilisation:.0%}",
         "pipeline bubble": f"{cost.bubble:.1%}",
         "exposed communication": format_seconds(cost.exposed_seconds),
         f"peak memory, of {format_bytes(cost.memory_limit)}": format_bytes(cost.peak_bytes),
     }
     basis = "rates measured on this cluster" if plan.cluster.measured else "the cluster's nominal rates"
-    notes = [f"Times and memory are simulated, from {basis}."]
+    notes = [f"Times and memory are simulated, from {basis}.", _MFU]
     if cost.peak_bytes > cost.memory_limit:
         notes.append("This plan does not fit in memory.")
     if plan.fallbacks:
         notes.append(f"These ops have no rule and run replicated: {', '.join(plan.fallbacks)}.")
-    others = [
-        [
-            each.description,
-            format_seconds(each.step_seconds),
-            format_bytes(each.peak_bytes),
-            "yes" if each.fits else "no",
-        ]
-        for each in plan.runners_up
-    ]
+    others = []
+    for each in plan.runners_up:
+        time, memory = format_seconds(each.step_seconds), format_bytes(each.peak_bytes)
+        others.append([each.description, time, memory, "yes" if each.fits else "no"])
     return {"figures": figures, "note": " ".join(notes), "runnersUp": others}
 
 
@@ -81,7 +76,7 @@ class _Modules:
     def __init__(self, plan: Plan, context: DistributedContext) -> None:
         self.plan, self.context, self.grid = plan, context, context.grid
         self.tensors: list[dict[str, Any]] = []
-        self.cuts: list[dict[str, Any]] = []
+        self.splits: list[dict[str, Any]] = []
         self._known: dict[Any, int] = {}
 
     def describe(self, rows: Sequence[Row]) -> dict[str, Any]:
@@ -105,7 +100,7 @@ class _Modules:
             }
             if key:
                 nodes[key.rpartition(".")[0]]["children"].append(nodes[key])
-        return {"tree": nodes[""], "tensors": self.tensors, "cuts": self.cuts}
+        return {"tree": nodes[""], "tensors": self.tensors, "splits": self.splits}
 
     def _row(self, row: Row) -> dict[str, Any]:
         first = len(self.tensors)
@@ -128,7 +123,7 @@ class _Modules:
         if storage and storage.layout != tensor.layout:
             spec = self.plan.tensors[value.name].storage_spec
             dtype = str(self.plan.strategy.stored_dtype or tensor.dtype).removeprefix("torch.")
-            views["as stored"] = self._view(Tensor(tensor.shape, dtype, spec, (), storage.dims, storage.layout))
+            views["as stored"] = self._view(ListedTensor(tensor.shape, dtype, spec, (), storage.dims, storage.layout))
         holders = storage.holders if storage else [context.state.stage_ranks[s] for s in context.stages_of(value)]
         reasons = {axis.name: why(context, i, value) for i, axis in enumerate(context.axes[:-1])}
         if value.source and value.name in self.plan.tensors:
@@ -149,41 +144,40 @@ class _Modules:
             "why": {axis: _FOLDERS.sub("", reason) for axis, reason in reasons.items()},
         }
 
-    def _view(self, tensor: Tensor) -> dict[str, Any]:
-        """Its cuts are, per dimension, an index into `cuts`. They show all micro-batches together."""
+    def _view(self, tensor: ListedTensor) -> dict[str, Any]:
+        """Its splits are, per dimension, an index into `splits`. They show all micro-batches together."""
         dims, layout = tensor.dims, tensor.layout
         factors, view = factors_of(dims), []
         for dim in range(len(dims)):
             before = sum(map(len, dims[:dim]))
             own = (*(p - before if p >= 0 and factors[p][0] == dim else -1 for p in layout[:-1]), -1)
             if (dims[dim], own) not in self._known:
-                self._known[dims[dim], own] = len(self.cuts)
-                self.cuts.append(self._cut((dims[dim],), own))
+                self._known[dims[dim], own] = len(self.splits)
+                self.splits.append(self._split((dims[dim],), own))
             view.append(self._known[dims[dim], own])
-        return {"type": type_of(tensor), "layout": layout_of(tensor), "cuts": view}
+        return {"type": type_of(tensor), "layout": layout_of(tensor), "splits": view}
 
-    def _cut(self, dims: Dims, layout: Layout) -> dict[str, Any]:
-        """The runs of indices along one dimension, for each place along the axes that cut it."""
+    def _split(self, dims: Dims, layout: Layout) -> dict[str, Any]:
+        """The runs of indices along one dimension, for each place along the axes that shard it."""
         axes, grid = [axis for axis, placement in enumerate(layout) if placement >= 0], self.grid
         if any(not isinstance(factor.size, int) for factor in dims[0]):  # A size that depends on data.
             return {"axes": [], "parts": [{"runs": [[0, 1]], "length": "?", "more": 0}]}
         parts, places = [], list(itertools.product(*(range(grid.axes[axis].size) for axis in axes)))
         most = max(_MOST_RUNS // len(places), 1)
         for place in places:
-            at = (0,) * len(layout)
-            for axis, index in zip(axes, place):
-                at = placed(at, axis, index)
+            indices = dict(zip(axes, place))
+            at = tuple(indices.get(axis, 0) for axis in range(len(layout)))
             (runs,) = grid.ranges(dims, layout, at)
             parts.append({"runs": runs[:most], "length": sum(b - a for a, b in runs), "more": len(runs[most:])})
         return {"axes": [grid.axes[axis].name for axis in axes], "parts": parts}
 
 
-def _kind(tensor: Tensor, weight: bool, gathered: bool) -> str:
+def _kind(tensor: ListedTensor, weight: bool, gathered: bool) -> str:
     """What a colour stands for. Activations have too many layouts to give each its own."""
     if weight and (any(tensor.spec) or gathered):
-        return layout_of(tensor) if any(tensor.spec) else "cut only as stored"
+        return layout_of(tensor) if any(tensor.spec) else "sharded only as stored"
     names = [name for entry in tensor.spec if entry for name in ([entry] if isinstance(entry, str) else entry)]
-    return "partial" if tensor.partial else f"cut by {', '.join(sorted(names))}" if names else "replicated"
+    return "partial" if tensor.partial else f"sharded by {', '.join(sorted(names))}" if names else "replicated"
 
 
 def _source(line: str) -> list[str]:
@@ -220,19 +214,19 @@ def _memory(plan: Plan) -> dict[str, Any]:
             }
         )
     limit = plan.cost.memory_limit
-    return {"kinds": list(Memory.model_fields), "limit": [limit, format_bytes(limit)], "rows": rows}
+    return {"kinds": list(PeakMemory.model_fields), "limit": [limit, format_bytes(limit)], "rows": rows}
 
 
 def _collectives(plan: Plan) -> list[dict[str, Any]]:
-    return [
-        {
-            "cells": [each.kind, each.mesh_dim, each.phase, each.module or _owner(each), spans(each.stages)],
-            "figures": [format_bytes(each.bytes), f"{each.calls:,}", format_bytes(each.bytes * each.calls)],
-            "line": _source(each.line),
-        }
-        for each in traffic(plan)
-    ]
-
-
-def _owner(each: Traffic) -> str:
-    return "(a bucket of weights)" if each.phase in ("parameters", "gradients") else "(the model)"
+    """The calls that repeat over layers, stages and micro-batches are counted together. The most bytes come first."""
+    groups: dict[tuple[str, str, str, str, str, int], list[CollectiveCall]] = defaultdict(list)
+    for call in plan.collectives:
+        groups[str(call.kind), call.mesh_dim, call.phase, pattern(call.module), call.line, call.bytes].append(call)
+    rows = []
+    for calls in sorted(groups.values(), key=lambda calls: -calls[0].bytes * len(calls)):
+        first, module = calls[0], label(sorted({call.module for call in calls}))
+        owner = "(a bucket of weights)" if first.phase in ("parameters", "gradients") else "(the model)"
+        cells = [str(first.kind), first.mesh_dim, first.phase, module or owner, spans(call.stage for call in calls)]
+        figures = [format_bytes(first.bytes), f"{len(calls):,}", format_bytes(first.bytes * len(calls))]
+        rows.append({"cells": cells, "figures": figures, "line": _source(first.line)})
+    return rows

@@ -38,17 +38,16 @@ def summary_text(plan: Plan) -> str:
 
 
 def _starts(plan: Plan) -> list[str]:
-    """Of each stage, the longest run of numbered modules that begin on it, or else of any like modules."""
+    """A name for each stage: the longest run of numbered modules that begin on it, or else of any like modules."""
     runs: dict[int, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for name, stage in sorted(plan.stages.items()):
         if name:
             runs[stage][pattern(name)].append(name)
-    return [
-        label(
-            min(runs[stage].values(), key=lambda names: (not names[0][-1].isdigit(), -len(names), names[0].count(".")))
-        )
-        for stage in sorted(runs)
-    ]
+
+    def rank(names: list[str]) -> tuple[bool, int, int]:
+        return not names[0][-1].isdigit(), -len(names), names[0].count(".")
+
+    return [label(min(runs[stage].values(), key=rank)) for stage in sorted(runs)]
 
 
 def diff_text(before: Plan, after: Plan, names: tuple[str, str]) -> str:
@@ -69,7 +68,7 @@ def diff_text(before: Plan, after: Plan, names: tuple[str, str]) -> str:
             table += [(title, "", ""), *((f"  {label(keys)}", *sides) for (_, *sides), keys in changes.items())]
     if len(table) == 1:
         same = before.decisions == after.decisions
-        return "The plans are the same." if same else "The plans differ only in how some ops are cut or placed."
+        return "The plans are the same." if same else "The plans differ only in how some ops are sharded or placed."
     return _table(table)
 
 
@@ -97,7 +96,7 @@ def _layouts(plan: Plan) -> dict[str, str]:
 
 
 def _stages(plan: Plan) -> dict[str, str]:
-    """Of the outermost modules that begin on a stage: those inside them go with them."""
+    """Each module's first stage. Those inside a numbered module go with it, and are left out."""
     numbered = {name for name in plan.stages if name[-1:].isdigit()}
     inside = tuple(f"{name}." for name in numbered)
     return {name: str(stage) for name, stage in plan.stages.items() if name and not name.startswith(inside)}
@@ -116,7 +115,7 @@ def _estimates(plan: Plan) -> dict[str, str]:
     cost = plan.cost
     return {
         "step time": format_seconds(cost.step_seconds),
-        "utilisation": f"{cost.utilisation:.1%}",
+        "MFU": f"{cost.utilisation:.1%}",
         "bubble": f"{cost.bubble:.1%}",
         "exposed communication": format_seconds(cost.exposed_seconds),
         "peak memory": format_bytes(cost.peak_bytes),

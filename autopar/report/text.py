@@ -15,7 +15,7 @@ from torch import fx
 from autopar.ir.mesh import PIPELINE, Mesh
 from autopar.planner.plan import Plan
 from autopar.planner.plan.explain import describe_strategy, format_bytes, format_seconds
-from autopar.report.listing import Move, Row, Tensor, label, pattern, spans
+from autopar.report.listing import ListedTensor, Move, Row, label, pattern, spans
 from autopar.report.spelling import in_spec, printable
 
 _WIDEST_COLUMN = 56
@@ -93,11 +93,11 @@ def _each(texts: Sequence[str]) -> str:
     return ", ".join(texts[:1] if len(set(texts)) == 1 else texts)
 
 
-def type_of(tensor: Tensor) -> str:
+def type_of(tensor: ListedTensor) -> str:
     return re.sub(r"(loat|nt)(?=[0-9])", "", tensor.dtype) + str(list(tensor.shape))
 
 
-def layout_of(tensor: Tensor) -> str:
+def layout_of(tensor: ListedTensor) -> str:
     partial = (f" partial{'' if how == 'sum' else '-' + how} {name}" for name, how in tensor.partial)
     return in_spec(tensor.spec) + "".join(partial)
 

@@ -1,4 +1,4 @@
-"""Convolutions: cut by batch, by group, by output channel, or by input channel, which leaves a partial sum.
+"""Convolutions: sharded by batch, by group, by output channel, or by input channel, which leaves a partial sum.
 
     input: n (g i) ...      weight: (g o) i ...      output: n (g o) ...       transposed, the weight is (g i) o ...
 

@@ -10,7 +10,7 @@ from autopar.errors import PlanError, nearest
 from autopar.ir.graph import Op
 from autopar.ir.layout import PARTIAL
 from autopar.rules.registry import overloads, rule
-from autopar.rules.rule import Misfit, Rule, describe
+from autopar.rules.rule import Misfit, Rule, Site, describe
 from autopar.torch_private import OpOverload, overload_of, schema_of
 
 _LABEL = r"[A-Za-z]\w*\b"
@@ -28,15 +28,15 @@ def register_rule(
     sizes: Mapping[str, int] | None = None,
     contraction: bool = False,
 ) -> None:
-    """Tells autopar how an op may be cut.
+    """Tells autopar how an op may be sharded.
 
         register_rule(torch.ops.mine.scale_rows, "... n, n -> ... n")
-        register_rule("mine::product", "m k, k n -> m n", summed="k", linear=[[0], [1]])
+        register_rule("mine::matmul", "m k, k n -> m n", summed="k", linear=[[0], [1]])
 
-    `labels` names the dimensions of the tensor arguments, then of the results. A label is cut in every tensor that has
-    it, unless it is in `whole`. One that a result lacks stays whole too, unless `summed` says that the result is a sum
-    over it. `linear` lists the sets of tensor arguments, by position, in which the op is linear. `sizes` gives the size
-    of a label that no dimension shows. A `contraction` does work in proportion to the product of its labels' sizes.
+    `labels` names the dimensions of the tensor arguments, then of the results. A label is sharded in every tensor that
+    has it, unless it is in `whole`. One that a result lacks stays replicated too, unless `summed` says that the result
+    is a sum over it. `linear` lists the sets of tensor arguments, by position, in which the op is linear. `sizes` gives
+    the size of a label that no dimension shows. A `contraction` does work in proportion to all its labels' sizes.
     """
     sides = [side.split(",") for side in labels.split("->")] if isinstance(labels, str) else []
     if len(sides) != 2 or not all(_TENSOR.fullmatch(tensor) for side in sides for tensor in side):
@@ -66,7 +66,7 @@ def register_rule(
             raise PlanError(str(misfit)) from None
         forbidden = expanded(fixed) | (lacking - expanded(sums))
         # A kernel that is not ours may count on the contiguous tensors that it is given on one device.
-        return describe(op, labels, whole=forbidden, reduction=PARTIAL, local=lambda site: site.packed(), **options)
+        return describe(op, labels, whole=forbidden, reduction=PARTIAL, local=Site.packed, **options)
 
     rule(*_resolve(target))(function)
 

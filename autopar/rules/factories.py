@@ -1,4 +1,4 @@
-"""Ops that make a tensor from nothing. A rank fills just its own part; it takes its part of a range from the whole."""
+"""Ops that make a tensor from nothing. A rank fills just its own shard, but slices a range from the full one."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Pooling, resampling and mirrored pads: the spatial dimensions stay whole, and batch and channels are free."""
+"""Pooling, resampling and mirrored pads: the spatial dimensions stay replicated, and batch and channels are free."""
 
 import math
 import re

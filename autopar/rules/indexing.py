@@ -1,7 +1,7 @@
 """Look-ups and scatters.
 
 A rank that holds part of the indexed dimension serves the indices in its range and gives zeros for the rest, so the
-result is a partial sum. That is how an embedding and a loss work on a cut vocabulary.
+result is a partial sum. That is how an embedding and a loss work on a sharded vocabulary.
 """
 
 import math
@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 
 def _in_range(index: torch.Tensor, start: int, count: int, total: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Local indices, and which are this rank's. One outside the whole dimension stays outside, so the kernel raises."""
+    """Local indices, and which are this rank's. One outside the full dimension stays outside, so the kernel raises."""
     mine = (index >= start) & (index < start + count)
     return torch.where(mine | (index < 0) | (index >= total), index - start, 0), mine
 
@@ -168,7 +168,7 @@ rule(aten.searchsorted.Scalar, aten.bucketize.Scalar)(unshardable)
 
 @rule(aten.histc, aten.put, aten.masked_scatter, aten.masked_scatter_backward, aten.repeat_interleave.Tensor)
 def _by_flat_position(op: Op) -> Rule:
-    # Counts over a range that is given add up. Without one, the range is that of the whole tensor.
+    # Counts over a range that is given add up. Without one, the range is that of the full tensor.
     if op.target is aten.histc.default and op.arguments["min"] != op.arguments["max"]:
         return describe(op, "... -> _")
     return unshardable(op)

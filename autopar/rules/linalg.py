@@ -1,4 +1,4 @@
-"""Decompositions of matrices, distances and Fourier transforms: cut by their batch dimensions."""
+"""Decompositions of matrices, distances and Fourier transforms: sharded by their batch dimensions."""
 
 import torch
 
@@ -10,36 +10,27 @@ from autopar.rules.rule import Rule, Site, along, batched, describe, unshardable
 aten = torch.ops.aten
 
 # Per operand and result, how many dimensions follow the batch: 2 for a matrix, 1 for a vector, 0 for a number.
-_CORES = {
-    aten._linalg_eigh: "2 1 2",
-    aten._linalg_svd: "2 2 1 2",
-    aten._linalg_solve_ex: "2 2 2 2 1 0",
-    aten.geqrf: "2 2 1",
-    aten.linalg_ldl_factor_ex: "2 2 1 0",
-    aten.linalg_ldl_solve: "2 1 2 2",
-    aten.ormqr: "2 1 2 2",
-    aten.cholesky_inverse: "2 2",
-    aten.cholesky_solve: "2 2 2",
-    aten.linalg_cholesky_ex: "2 2 0",
-    aten.linalg_eig: "2 1 2",
-    aten.linalg_householder_product: "2 1 2",
-    aten.linalg_inv_ex: "2 2 0",
-    aten.linalg_lu: "2 2 2 2",
-    aten.linalg_lu_factor_ex: "2 2 1 0",
-    aten.linalg_lu_solve: "2 1 2 2",
-    aten.linalg_matrix_exp: "2 2",
-    aten.linalg_qr: "2 2 2",
-    aten.linalg_solve_triangular: "2 2 2",
-    aten.lu_unpack: "2 1 2 2 2",
-    aten.triangular_solve: "2 2 2 2",
+_BY_CORES = {
+    "2 1 2": [aten._linalg_eigh, aten.linalg_eig, aten.linalg_householder_product],
+    "2 1 2 2": [aten.linalg_ldl_solve, aten.linalg_lu_solve, aten.ormqr],
+    "2 1 2 2 2": [aten.lu_unpack],
+    "2 2": [aten.cholesky_inverse, aten.linalg_matrix_exp],
+    "2 2 0": [aten.linalg_cholesky_ex, aten.linalg_inv_ex],
+    "2 2 1": [aten.geqrf],
+    "2 2 1 0": [aten.linalg_ldl_factor_ex, aten.linalg_lu_factor_ex],
+    "2 2 1 2": [aten._linalg_svd],
+    "2 2 2": [aten.cholesky_solve, aten.linalg_qr, aten.linalg_solve_triangular],
+    "2 2 2 2": [aten.linalg_lu, aten.triangular_solve],
+    "2 2 2 2 1 0": [aten._linalg_solve_ex],
 }
+_CORES = {target: cores for cores, targets in _BY_CORES.items() for target in targets}
 
 
 @rule(*_CORES)
 def _by_matrix(op: Op) -> Rule:
     cores = list(map(int, _CORES[op.target.overloadpacket].split()))
     if op.target is aten._linalg_solve_ex.default and op.operands[1].ndim < op.operands[0].ndim:
-        # Torch tells a batch of vectors from a matrix by the sizes, which a cut would change.
+        # Torch tells a batch of vectors from a matrix by the sizes, which sharding would change.
         if op.operands[1].shape != op.operands[0].shape[:-1]:
             return unshardable(op)
         cores[1:3] = 1, 1

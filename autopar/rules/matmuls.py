@@ -1,15 +1,14 @@
-"""Matrix products. Cutting the contracted label leaves a partial sum, to which a bias is added once."""
+"""Matmuls. Sharding the contracted label leaves a partial sum, to which a bias is added once."""
 
 import torch
 
 from autopar.ir.graph import Op
-from autopar.ir.program import Call
 from autopar.rules.registry import rule
-from autopar.rules.rule import Rule, Site, describe
+from autopar.rules.rule import Rule, calling, describe
 
 aten = torch.ops.aten
 
-_PRODUCTS = {
+_MATMULS = {
     aten.mm: "m k, k n -> m n",
     aten.bmm: "b m k, b k n -> b m n",
     aten.mv: "m k, k -> m",
@@ -17,24 +16,24 @@ _PRODUCTS = {
     aten.vdot: "k, k ->",
 }
 _WITH_BIAS = {aten.addmm: aten.mm, aten.baddbmm: aten.bmm, aten.addmv: aten.mv}
-_ALIGNMENT = 16  # bytes, of the rows that a grouped product's kernel reads
+_ALIGNMENT = 16  # bytes, of the rows that a grouped matmul's kernel reads
 
 
-@rule(*_PRODUCTS)
-def _product(op: Op) -> Rule:
-    return describe(op, _PRODUCTS[op.target.overloadpacket], linear=[[0], [1]], contraction=True)
+@rule(*_MATMULS)
+def _matmul(op: Op) -> Rule:
+    return describe(op, _MATMULS[op.target.overloadpacket], linear=[[0], [1]], contraction=True)
 
 
 @rule(*_WITH_BIAS)
-def _product_with_bias(op: Op) -> Rule:
-    labels = _PRODUCTS[_WITH_BIAS[op.target.overloadpacket]]
+def _matmul_with_bias(op: Op) -> Rule:
+    labels = _MATMULS[_WITH_BIAS[op.target.overloadpacket]]
     result = labels.split("->")[1].split()
     bias = " ".join(result[len(result) - op.operands[0].ndim :])
     return describe(op, f"{bias}, {labels}", addends=[0], linear=[[0, 1], [0, 2]], contraction=True)
 
 
 def _aligned(x: torch.Tensor) -> torch.Tensor:
-    """`x` with rows or columns that start where the kernel needs them to, which an uneven cut can upset."""
+    """`x` with rows or columns that start where the kernel needs them to, which an uneven sharding can upset."""
     step = _ALIGNMENT // x.itemsize
     if x.stride(-2) == 1 != x.stride(-1):
         return _aligned(x.mT).mT
@@ -48,7 +47,7 @@ def grouped_matmul(left: torch.Tensor, right: torch.Tensor, *options: object) ->
     return aten._grouped_mm.default(_aligned(left), _aligned(right), *options)
 
 
-# By the operands' numbers of dimensions. The dimension that the offsets divide into groups stays whole.
+# By the operands' numbers of dimensions. The dimension that the offsets divide into groups stays replicated.
 _GROUPED = {
     (2, 3): ("m k, g k n, g -> m n", "m g"),
     (3, 2): ("g m k, k n, g -> m n", "n g"),
@@ -62,16 +61,12 @@ def _grouped(op: Op) -> Rule:
     left, right = op.operands[:2]
     labels, whole = _GROUPED[left.ndim, right.ndim]
     flops = 2 * left.shape[-2] * left.shape[-1] * right.shape[-1] * (1 if whole else left.shape[0])
-
-    def local(site: Site) -> Call:
-        return Call(grouped_matmul, tuple(site.arguments.values()))
-
-    return describe(op, labels, whole=whole, linear=[[0], [1]], local=local, flops=flops)
+    return describe(op, labels, whole=whole, linear=[[0], [1]], local=calling(grouped_matmul), flops=flops)
 
 
 @rule("transformers::grouped_mm_fallback", "transformers::grouped_mm_fallback_backward")
 def _grouped_in_a_loop(op: Op) -> Rule:
-    """What that library runs for the types that torch's grouped product cannot be traced in."""
+    """What that library runs for the types that torch's grouped matmul cannot be traced in."""
     labels, whole = _GROUPED[2, 3]
     if len(op.results) == 2:
         labels = "m k, g k n, g, m n -> m k, g k n"

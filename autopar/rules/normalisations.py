@@ -1,4 +1,4 @@
-"""Softmax and the normalisations. What is normalised over stays whole, except in batch normalisation.
+"""Softmax and the normalisations. What is normalised over stays replicated, except in batch normalisation.
 
 That is traced as a mean and a variance, which are reductions like any other, and then the two ops defined here.
 """
@@ -11,7 +11,7 @@ from autopar.ir.graph import Op
 from autopar.ir.program import Call
 from autopar.ops.library import define
 from autopar.rules.registry import rule
-from autopar.rules.rule import Rule, Site, along, broadcast, describe, ratio
+from autopar.rules.rule import Rule, Site, along, broadcast, calling, describe, ratio
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -82,7 +82,6 @@ channel_sums = define(
 
 @rule(normalise, channel_sums)
 def _by_channel(op: Op) -> Rule:
-    run, labels = _normalise, "n c ..., c, c, c, c -> n c ..."
     if op.target is channel_sums:
-        run, labels = _channel_sums, "n c ..., n c ..., c, c -> c, c"  # type: ignore[assignment]
-    return describe(op, labels, local=lambda site: Call(run, tuple(site.arguments.values())))
+        return describe(op, "n c ..., n c ..., c, c -> c, c", local=calling(_channel_sums))
+    return describe(op, "n c ..., c, c, c, c -> n c ...", local=calling(_normalise))

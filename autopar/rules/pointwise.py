@@ -77,7 +77,7 @@ def _checked(x: torch.Tensor, valid: torch.Tensor, message: str) -> torch.Tensor
     return x.clone()
 
 
-# An assertion that has a result, and so stays in the graph, and is cut with it.
+# An assertion that has a result, and so stays in the graph, and is sharded with it.
 checked = define("checked(Tensor x, Tensor valid, str message) -> Tensor", _checked, lambda x, *_: torch.empty_like(x))
 rule(checked)(pointwise)
 

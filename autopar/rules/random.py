@@ -1,6 +1,6 @@
 """Random bits that no mesh changes: a hash of the step's seed, the op's number and the element's global index.
 
-The op takes one `arange` a dimension, so cutting it is cutting those, and it needs no position of its own.
+The op takes one `arange` a dimension, so sharding it is sharding those, and it needs no position of its own.
 """
 
 from collections.abc import Sequence
@@ -8,10 +8,9 @@ from collections.abc import Sequence
 import torch
 
 from autopar.ir.graph import Op
-from autopar.ir.program import Call
 from autopar.ops.library import define
 from autopar.rules.registry import rule
-from autopar.rules.rule import Rule, describe, unshardable
+from autopar.rules.rule import Rule, calling, describe, unshardable
 
 Tensor = torch.Tensor
 
@@ -62,7 +61,7 @@ random_bits = define(
 def _random_bits(op: Op) -> Rule:
     dims = range(op.results[0].ndim)
     labels = [[], *([dim] for dim in dims), dims]
-    return describe(op, labels, local=lambda site: Call(hashed_bits, tuple(site.arguments.values())))
+    return describe(op, labels, local=calling(hashed_bits))
 
 
 def _sample(seed: Tensor, stream: int, name: str, parameters: Sequence[Tensor]) -> Tensor:

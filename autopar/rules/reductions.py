@@ -1,4 +1,4 @@
-"""Reductions and scans. Cutting a reduced dimension leaves a partial sum, maximum or minimum."""
+"""Reductions and scans. Sharding a reduced dimension leaves a partial sum, maximum or minimum."""
 
 import math
 from typing import Any
@@ -10,7 +10,7 @@ from autopar.ir.layout import PARTIAL_MAX, PARTIAL_MIN
 from autopar.ir.program import Call
 from autopar.ops.library import define
 from autopar.rules.registry import rule
-from autopar.rules.rule import Rule, Site, along, describe, numbered
+from autopar.rules.rule import Rule, Site, along, calling, describe, numbered
 
 aten = torch.ops.aten
 
@@ -61,7 +61,7 @@ def _minimum(op: Op) -> Rule:
 
 
 def share_of_variance(x: torch.Tensor, mean: torch.Tensor, dims: list[int], divisor: float) -> torch.Tensor:
-    """The squared deviations from the whole tensor's `mean`, summed over this part and divided.
+    """The squared deviations from the full tensor's `mean`, summed over this part and divided.
 
     They are taken from the part's own mean, and then shifted: no difference of large squares loses the digits.
     """
@@ -83,7 +83,7 @@ variance_about = define(
 @rule(variance_about)
 def _variance(op: Op) -> Rule:
     x, result = reduction_labels(op)
-    return describe(op, [x, result, result], local=lambda site: Call(share_of_variance, tuple(site.arguments.values())))
+    return describe(op, [x, result, result], local=calling(share_of_variance))
 
 
 @rule(aten.nansum, aten.count_nonzero)
@@ -91,21 +91,13 @@ def _count(op: Op) -> Rule:
     return describe(op, reduction_labels(op))
 
 
-_BY_ORDER = [
-    aten.argmax,
-    aten.argmin,
-    aten.max.dim,
-    aten.min.dim,
-    aten.kthvalue,
-    aten.median,
-    aten.nanmedian,
-    aten.mode,
-]
+_POSITIONS = [aten.argmax, aten.argmin, aten.max.dim, aten.min.dim]
+_BY_ORDER = [*_POSITIONS, aten.kthvalue, aten.median, aten.nanmedian, aten.mode]
 _SPREADS = [aten.var.correction, aten.std.correction, aten.var_mean.correction, aten.std_mean.correction]
 
 
 @rule(*_BY_ORDER, aten.aminmax, aten.prod, aten.linalg_vector_norm, *_SPREADS)
-def _along_whole_dims(op: Op) -> Rule:
+def _along_replicated_dims(op: Op) -> Rule:
     return describe(op, reduction_labels(op), whole=reduced_dims(op))
 
 

@@ -25,7 +25,7 @@ def overloads(target: Any) -> list[Any]:
 
 
 def rule(*targets: Any, contextual: bool = False) -> Callable[[RuleFunction], RuleFunction]:
-    """Registers a function from an op to its rule, or to None where this call cannot be cut."""
+    """Registers a function from an op to its rule, or to None where this call cannot be sharded."""
 
     def register(function: RuleFunction) -> RuleFunction:
         for overload in (overload for target in targets for overload in overloads(target)):

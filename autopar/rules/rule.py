@@ -2,9 +2,9 @@
 
     describe(op, "m k, k n -> m n", linear=[[0], [1]])
 
-Cutting a label cuts every tensor that has it. A result that lacks the label comes out partial, and a label in `whole`
-is never cut. In the text, `...` stands for broadcast leading dimensions, `(a b)` for one dimension made of two labels,
-and `_` for a dimension that stays whole.
+Sharding a label shards every tensor that has it. A result that lacks the label comes out partial, and a label in
+`whole` is never sharded. In the text, `...` stands for broadcast leading dimensions, `(a b)` for one dimension made of
+two labels, and `_` for a dimension that stays replicated.
 """
 
 import math
@@ -21,7 +21,6 @@ from autopar.ir.graph import Op, Value, substitute
 from autopar.ir.layout import PARTIAL, Layout, Size
 from autopar.ir.program import Call, Local, Query
 from autopar.ir.sizes import divide, plain
-from autopar.torch_private import schema_of
 
 Label = Hashable
 Labels = tuple[tuple[Label, ...], ...]  # per dimension of one tensor
@@ -51,12 +50,10 @@ class Site(NamedTuple):
 
     def call(self, **changes: Any) -> Call:
         """The op itself, with some arguments changed."""
-        arguments, schema = self.arguments | changes, schema_of(self.op.target).arguments
-        count = max(
-            [len(self.op.args), *(i + 1 for i, a in enumerate(schema) if a.name in changes and not a.kwarg_only)]
-        )
-        named = [a.name for a in schema[count:] if a.name in self.op.kwargs or a.name in changes]
-        return Call(self.op.target, tuple(arguments[a.name] for a in schema[:count]), {n: arguments[n] for n in named})
+        arguments = self.arguments | changes
+        names, count = list(arguments), len(self.op.args)
+        named = {name: arguments[name] for name in names[count:] if name in self.op.kwargs or name in changes}
+        return Call(self.op.target, tuple(arguments[name] for name in names[:count]), named)
 
     def packed(self, **changes: Any) -> Call:
         """As `call`, for a kernel that takes only contiguous tensors: local ones need not have the traced strides.
@@ -87,11 +84,11 @@ class Rule:
     reduction: int  # how the partial results combine
     linear: tuple[tuple[int, ...], ...]  # sets of operands in which the op is linear, so that partial sums pass through
     addends: tuple[int, ...]  # operands that are added to the first result, and so are partial where it is
-    contiguous: frozenset[Label]  # labels that may be cut only so that each rank holds one range
+    contiguous: frozenset[Label]  # labels that may be sharded only so that each rank holds one range
     sections: Sections | None
     local: Callable[[Site], Call] | None  # what a rank runs, if not the op as it stands
     algorithms: tuple[Algorithm, ...]  # if any suits the layouts, the cheapest of those runs instead
-    flops: Size  # of the whole op; 0 where moving its tensors takes longer than its arithmetic
+    flops: Size  # of the unsharded op; 0 where moving its tensors takes longer than its arithmetic
 
     @property
     def contraction(self) -> bool:
@@ -117,7 +114,7 @@ def describe(
     """The rule of `op`. `labels` is text, or per tensor a list with a label, a list of them, or None a dimension.
 
     A dimension of size 1 is broadcast, whatever its label. With no `reduction`, a label that some result lacks stays
-    whole. A `contraction` does a multiplication and an addition for each combination of its labels.
+    replicated. A `contraction` does a multiplication and an addition for each combination of its labels.
     """
     values = [*op.operands, *op.results]
     tensors = _parse(labels, op) if isinstance(labels, str) else labels
@@ -196,14 +193,27 @@ def broadcast(value: Value) -> list[Any]:
 
 
 def numbered(value: Value, without: Iterable[int] = ()) -> list[Any]:
-    """Each dimension labelled by its index, except those in `without`, which stay whole."""
+    """Each dimension labelled by its index, except those in `without`, which stay replicated."""
     skipped = {dim % max(value.ndim, 1) for dim in without}
     return [None if dim in skipped else dim for dim in range(value.ndim)]
+
+
+def dropping(op: Op, dim: int) -> list[list[Any]]:
+    """The labels of an op such as `select` or `stack`: its largest tensors have `dim`, and the others lack it."""
+    values = (*op.operands, *op.results)
+    labels = numbered(max(values, key=lambda value: value.ndim), without=[dim])
+    rest = [label for label in labels if label is not None]
+    return [labels if value.ndim == len(labels) else rest for value in values]
 
 
 def resized(argument: str) -> Callable[[Site], Call]:
     """The local form of an op that is told its result's shape."""
     return lambda site: site.call(**{argument: site.results[0].shape})
+
+
+def calling(function: Callable[..., Any]) -> Callable[[Site], Call]:
+    """The local form that gives the op's arguments to `function` instead."""
+    return lambda site: Call(function, tuple(site.arguments.values()))
 
 
 def unshardable(op: Op) -> Rule:

@@ -1,7 +1,7 @@
 """Slices, splits, concatenations and pads.
 
-The dimension that they act on can be cut too, when its sections share a factor: a fused QKV projection is cut by head
-in each of its three sections, and a rank splits its part as the whole would be split, in proportion.
+The dimension that they act on can be sharded too, when its sections share a factor: a fused QKV projection is sharded
+by head in each of its three sections, and a rank splits its shard in the same proportions as the full tensor.
 """
 
 import itertools
@@ -14,7 +14,7 @@ from autopar.ir.layout import Size
 from autopar.ir.program import Call, Local
 from autopar.ir.sizes import plain
 from autopar.rules.registry import rule
-from autopar.rules.rule import Rule, Sections, Site, describe, numbered
+from autopar.rules.rule import Rule, Sections, Site, describe, dropping, numbered
 
 aten = torch.ops.aten
 
@@ -28,21 +28,21 @@ def _tiling(pieces: list[Value], dim: int) -> Sections:
     return Sections("all", tuple((bounds[i], bounds[i + 1], ("piece", i)) for i in range(len(pieces))))
 
 
-def _window(op: Op, whole: Value, piece: Value) -> Sections:
-    """Where a slice lies. One that strides, or whose start depends on the sizes, has no sections and stays whole."""
+def _window(op: Op, full: Value, piece: Value) -> Sections:
+    """Where a slice lies. One that strides, or whose start depends on the sizes, is not sharded along `dim`."""
     dim, start, step = (op.arguments[name] for name in ("dim", "start", "step"))
-    start, size = start or 0, whole.shape[dim]
+    start, size = start or 0, full.shape[dim]
     if step != 1 or not isinstance(start, int) or not isinstance(size, int):
         return Sections("all", ())
     start = slice(start, None).indices(size)[0]
     return Sections("all", ((start, start + piece.shape[dim], "piece"),))
 
 
-def _bounds(whole: Local, dim: int, sections: Sections) -> dict[str, Any]:
-    if not whole.is_sharded(dim):
+def _bounds(full: Local, dim: int, sections: Sections) -> dict[str, Any]:
+    if not full.is_sharded(dim):
         return {}
     ((start, stop, _),) = sections.pieces
-    return {"start": whole.scaled(dim, start), "end": whole.scaled(dim, stop)}
+    return {"start": full.scaled(dim, start), "end": full.scaled(dim, stop)}
 
 
 @rule(aten.slice.Tensor)
@@ -79,9 +79,9 @@ def _split(op: Op) -> Rule:
     sections, lengths = _tiling(op.results, dim), [piece.shape[dim] for piece in op.results]
 
     def local(site: Site) -> Call:
-        whole = site.operands[0]
-        sizes: list[Size] = [whole.scaled(dim, length) for length in lengths] if whole.is_sharded(dim) else lengths
-        return Call(aten.split_with_sizes.default, (whole, sizes, dim))
+        full = site.operands[0]
+        sizes: list[Size] = [full.scaled(dim, length) for length in lengths] if full.is_sharded(dim) else lengths
+        return Call(aten.split_with_sizes.default, (full, sizes, dim))
 
     names = [label for *_, label in sections.pieces]
     labels = [_labels(x, dim, "all"), *(_labels(piece, dim, name) for piece, name in zip(op.results, names))]
@@ -97,17 +97,9 @@ def _cat(op: Op) -> Rule:
     return describe(op, labels, whole=["all", *names], sections=sections, linear=[range(len(op.operands))])
 
 
-@rule(aten.stack)
+@rule(aten.stack, aten.unbind.int)
 def _stack(op: Op) -> Rule:
-    labels = numbered(op.results[0], without=[op.arguments["dim"]])
-    each = [label for label in labels if label is not None]
-    return describe(op, [*[each] * len(op.operands), labels], linear=[range(len(op.operands))])
-
-
-@rule(aten.unbind.int)
-def _unbind(op: Op) -> Rule:
-    labels = numbered(op.operands[0], without=[op.arguments["dim"]])
-    return describe(op, [labels, *[[label for label in labels if label is not None]] * len(op.results)], linear=[[0]])
+    return describe(op, dropping(op, op.arguments["dim"]), linear=[range(len(op.operands))])
 
 
 @rule(aten.constant_pad_nd)
@@ -119,6 +111,4 @@ def _pad(op: Op) -> Rule:
 
 @rule(aten.select_scatter)
 def _select_scatter(op: Op) -> Rule:
-    labels = numbered(op.results[0], without=[op.arguments["dim"]])
-    kept = [label for label in labels if label is not None]
-    return describe(op, [labels, kept, labels], linear=[[0, 1]], local=Site.packed)
+    return describe(op, dropping(op, op.arguments["dim"]), linear=[[0, 1]], local=Site.packed)

@@ -12,7 +12,7 @@ from autopar.ir.layout import Size
 from autopar.ir.program import Call
 from autopar.ir.sizes import common, divide, plain
 from autopar.rules.registry import rule
-from autopar.rules.rule import Rule, Site, along, batched, broadcast, describe, numbered, resized, unshardable
+from autopar.rules.rule import Rule, Site, along, batched, broadcast, describe, dropping, numbered, resized, unshardable
 
 aten = torch.ops.aten
 
@@ -73,30 +73,22 @@ def _expand(op: Op) -> Rule:
 
 @rule(aten.select.int)
 def _select(op: Op) -> Rule:
-    labels = numbered(op.operands[0], without=[op.args[1]])
-    return describe(op, [labels, [label for label in labels if label is not None]], linear=[[0]])
+    return describe(op, dropping(op, op.args[1]), linear=[[0]])
 
 
 @rule(aten.select_backward)
 def _select_backward(op: Op) -> Rule:
-    labels = numbered(op.results[0], without=[op.args[2]])
-    kept = [label for label in labels if label is not None]
-    return describe(op, [kept, labels], linear=[[0]], local=resized("input_sizes"))
+    return describe(op, dropping(op, op.args[2]), linear=[[0]], local=resized("input_sizes"))
 
 
-@rule(aten.flip)
+@rule(aten.flip, aten.rot90)
 def _flip(op: Op) -> Rule:
-    return along(op, op.args[1], linear=[[0]])
+    return along(op, op.arguments["dims"], linear=[[0]])
 
 
 @rule(aten.roll)
 def _roll(op: Op) -> Rule:
     return along(op, op.arguments["dims"] or range(op.operands[0].ndim), linear=[[0]])
-
-
-@rule(aten.rot90)
-def _rotate(op: Op) -> Rule:
-    return along(op, op.arguments["dims"], linear=[[0]])
 
 
 @rule(aten.tril, aten.triu)
@@ -138,11 +130,7 @@ def _reinterpret(op: Op) -> Rule:
     (x,), (result,), dtype = op.operands, op.results, op.arguments.get("dtype")
     if x.dtype.itemsize == result.dtype.itemsize:
         return batched(op, 0)
-
-    def local(site: Site) -> Call:
-        return Call(reinterpret, (site.operands[0], dtype))
-
-    return batched(op, [1, 1 if dtype else 0], local=local)
+    return batched(op, [1, 1 if dtype else 0], local=lambda site: Call(reinterpret, (site.operands[0], dtype)))
 
 
 @rule(aten.view_as_real)

@@ -66,9 +66,8 @@ class Program:
         constants, result = tuple(written.items()), []
         for index, point in enumerate(points):
             empty = frozenset(guard for guard in self._emptiness if guard.answer(grid, point))
-            empty_shards = (
-                [each for each, guards in self._guards.items() if not empty.isdisjoint(guards)] if empty else []
-            )
+            checked = self._guards.items() if empty else ()
+            empty_shards = [each for each, guards in checked if not empty.isdisjoint(guards)]
             shapes = list({result.shape: None for each in empty_shards for result in each.results})
             if (constants, empty) not in self._modules:
                 self._modules[constants, empty] = self._emit(written, [*passed, *shapes], set(empty_shards), empty)
@@ -94,10 +93,9 @@ class Program:
             results = instruction.results
             if instruction in empty_shards and not _runs_on_nothing(instruction, empty):
                 for local in results:
+                    arguments = nodes[local.shape], _identity(local)
                     options = {"dtype": local.dtype, "device": self.device}
-                    nodes[local] = graph.call_function(
-                        aten.full.default, (nodes[local.shape], _identity(local)), options
-                    )
+                    nodes[local] = graph.call_function(aten.full.default, arguments, options)
                 continue
             name = _identifier(results[0].value.name) if len(results) == 1 and instruction.slots is None else None
             node = instruction.emit(graph, rank, substitute(instruction.arguments, _VARIABLE, look_up), name)
@@ -121,7 +119,7 @@ def _query(variable: Any) -> Query:
 
 
 def _varies(argument: Any) -> bool:
-    """Whether a query's arguments hold a symbolic size or the batch, whose rows may be dealt anew."""
+    """Whether a query's arguments hold a symbolic size or the batch, which may be split anew."""
     if isinstance(argument, tuple):
         return getattr(argument, "batch", False) or any(map(_varies, argument))
     return isinstance(argument, sympy.Basic)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from autopar.ir.graph import DENSE_VIEWS
 from autopar.ir.instructions import AllReduce
 from autopar.ir.program import Local
 from autopar.passes.codegen.kernels import KERNELS
@@ -21,7 +22,6 @@ _COMMUTING = (aten.add.Tensor, aten.mul.Tensor)
 _FRESH = _WRITABLE | {"mm", "addmm", "bmm", "cat", "sum", "mean", "amax", "pow", "gather", "embedding", "where"}
 _FRESH |= {"silu", "silu_backward", "gelu", "gelu_backward", "tanh_backward", "threshold_backward", "slice_backward"}
 _WIDE_RANGE = (torch.bfloat16, torch.float32, torch.float64)
-_DENSE_VIEWS = (aten.reshape.default, aten.permute.default)
 
 
 def op_name(node: fx.Node) -> str:
@@ -32,13 +32,10 @@ def op_name(node: fx.Node) -> str:
 def multiply_add(graph: fx.Graph) -> fx.Graph:
     """`a + b * c` in one pass over memory."""
     for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
-        for total, term in (node.args, node.args[::-1]) if len(node.args) == 2 and not node.kwargs else ():
-            if (
-                isinstance(term, fx.Node)
-                and term.target is aten.mul.Tensor
-                and len(term.users) == 1
-                and total is not term
-            ):
+        args: Any = node.args
+        for total, term in (args, args[::-1]) if len(args) == 2 and not node.kwargs else ():
+            is_product = isinstance(term, fx.Node) and term.target is aten.mul.Tensor
+            if is_product and len(term.users) == 1 and total is not term:
                 operands, dtype = [_local(x) for x in (total, *term.args)], _local(node).dtype
                 # In float16 the product alone may overflow, which the fused op would hide.
                 if dtype in _WIDE_RANGE and all(x and x.dtype == dtype for x in operands):
@@ -64,7 +61,7 @@ def in_place(graph: fx.Graph) -> fx.Graph:
                 kept.setdefault(root, index)
         else:
             roots[node] = shared
-            if node.target in _DENSE_VIEWS and node.args[0] in owner:
+            if node.target in DENSE_VIEWS and node.args[0] in owner:
                 owner[node] = owner[node.args[0]]  # type: ignore[index]
     for index, node in enumerate(graph.nodes):
         if isinstance(node.meta.get("instruction"), AllReduce):

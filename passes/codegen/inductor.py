@@ -1,6 +1,6 @@
 """The Inductor back end: each run of fusable ops becomes one compiled kernel call.
 
-Products, attention and collectives stay outside, in their order: ranks must agree on the order of collectives, and
+Matmuls, attention and collectives stay outside, in their order: ranks must agree on the order of collectives, and
 Inductor would call the same libraries for the rest. Runs with equal code, as in repeated layers, are compiled once.
 """
 
@@ -47,10 +47,8 @@ class _Kernel:
         given = {node: numbers[i] if i in numbers else graph.placeholder(node.name) for i, node in enumerate(inputs)}
         graph.output(graph.graph_copy(self.module.graph, given))
         # Views of one tensor may come in together. Nothing is written, so the kernel need not know.
-        examples = [
-            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
-            for x in map(args.__getitem__, positions)
-        ]
+        tensors = (args[index] for index in positions)
+        examples = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in tensors]
         compiled = inductor_compile(fx.GraphModule({}, graph), examples)
         self.variants[key] = (lambda *each: compiled(*[each[i] for i in positions])) if numbers else compiled
         return self.variants[key]

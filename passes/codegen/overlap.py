@@ -2,8 +2,8 @@
 
 A weight's gradient is needed by nothing in its program, so it is put off to fill the next collective's wait:
 
-    accumulate_product(w, g, x); dx = all_reduce(mm(g, w))
-    ->  pending = start_all_reduce(mm(g, w)); accumulate_product(w, g, x); dx = pending()
+    accumulate_matmul(w, g, x); dx = all_reduce(mm(g, w))
+    ->  pending = start_all_reduce(mm(g, w)); accumulate_matmul(w, g, x); dx = pending()
 """
 
 from collections.abc import Callable
@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from autopar.ir.graph import DENSE_VIEWS
 from autopar.ir.instructions import Accumulate, Collective
 
 _MOST_DELAYED = 3  # each keeps its operands alive
-_VIEWS = (torch.ops.aten.reshape.default, torch.ops.aten.permute.default)
 
 
 def overlap(source: fx.Graph) -> fx.Graph:
@@ -51,7 +51,7 @@ def overlap(source: fx.Graph) -> fx.Graph:
             for unfinished in [*delayed, *started]:
                 copy(unfinished)
             copy(node)
-        elif not (node.target in _VIEWS and awaits(node)):
+        elif not (node.target in DENSE_VIEWS and awaits(node)):
             copy(node)
     return graph
 

@@ -68,9 +68,8 @@ def lowerings(
 ) -> list[Lowering]:
     """Each way to run the op. Its results are `results`, or stand for them."""
     found, given = [], iter(operands)
-    arguments = (
-        substitute(op.arguments, Value, lambda _: next(given)) if rule and (rule.local or rule.algorithms) else {}
-    )
+    custom = rule and (rule.local or rule.algorithms)
+    arguments = substitute(op.arguments, Value, lambda _: next(given)) if custom else {}
     for algorithm in rule.algorithms if rule else ():
         lowering = Lowering(op, rule, place, axes, {})
         if made := algorithm(Site(op, arguments, operands, results, lowering)):

@@ -61,7 +61,7 @@ def _branches(instructions: list[Instruction], guards: Mapping[Instruction, Loca
 class _Outliner:
     def __init__(self, lowered: Lowered) -> None:
         self.graph, self.users = lowered.context.graph, lowered.users()
-        self.whole = (REPLICATED,) * len(lowered.context.axes)
+        self.replicated = (REPLICATED,) * len(lowered.context.axes)
         self.order = {instruction: index for index, instruction in enumerate(lowered.instructions)}
 
     def replace(self, members: list[Instruction], body: Body, operands: list[Any], results: list[Local]) -> None:
@@ -94,11 +94,11 @@ class _Outliner:
         ]
         made = {x for each in (*(end for end in ends[0] if end.target not in EXITS), *bodies[0]) for x in each.results}
         saved = [local for local in _outside([*bodies[1], *ends[1]], []) if local in made]
-        tape = Local(Value("tape", (), None), (), self.whole, None)
+        tape = Local(Value("tape", (), None), (), self.replicated, None)
         if ends[0]:
             self.one_way(ends[0], bodies[0], None, saved, tape)
         if ends[1]:
-            self.one_way(ends[1], bodies[1], tape if ends[0] else None, saved, Local(tape.value, (), self.whole, None))
+            self.one_way(ends[1], bodies[1], tape if ends[0] else None, saved, tape.laid_out(self.replicated))
 
     def one_way(
         self, marks: list[Compute], body: list[Instruction], read: Local | None, saved: list[Local], tape: Local

@@ -61,7 +61,7 @@ class _Partitioner:
     def __init__(self, lowered: Lowered) -> None:
         self.lowered, self.context, self.graph = lowered, lowered.context, lowered.context.graph
         self.state, self.axes = self.context.state, self.context.axes
-        self.time, self.whole = len(self.axes) - 1, (REPLICATED,) * len(self.axes)
+        self.time, self.replicated = len(self.axes) - 1, (REPLICATED,) * len(self.axes)
         self.versions = Versions(lowered, self.obtain)
         self.fetch, self.emit = self.versions.fetch, self.versions.emit
         self.made: dict[Value, Local] = {}
@@ -108,7 +108,7 @@ class _Partitioner:
         if op.target is carried:
             return self.close(op, place)
         guarded = op.guard and op.target not in MARKS and op.results[0] not in self.context.weights
-        guard = self.fetch(op.guard, self.whole, place, op) if op.guard and guarded else None
+        guard = self.fetch(op.guard, self.replicated, place, op) if op.guard and guarded else None
         operands = [self.fetch(value, need, place, op) for value, need in zip(op.operands, self.context.needs(op))]
         results = [self.versions.new(value, self.context.layout(value)) for value in op.results]
         rule = self.context.rules[op.index]
@@ -146,7 +146,7 @@ class _Partitioner:
         return self.versions.reshard(self.relabelled(local, value, like, place, op), layout, place, op)
 
     def translated(self, layout: Layout, old: Value, new: Value) -> Layout:
-        """A layout of `old` for `new`, without the cuts of factors that the two do not share."""
+        """A layout of `old` for `new`, without sharding the factors that the two do not share."""
         ours, theirs = (self.context.factoring.families[value.index] for value in (old, new))
         dims, other = (self.context.factoring.factors(value) for value in (old, new))
         shared = {i: j for i, a in enumerate(zip(ours, dims)) for j, b in enumerate(zip(theirs, other)) if a == b}
@@ -201,7 +201,7 @@ class _Partitioner:
         if value.source is Source.PARAMETER:
             local = self.versions.new(value, self.context.layout(value))
             return self.emit(ReadParameter(value.name), [local], place, op)[0]
-        layout = self.context.input_layout(value) if value.source is Source.INPUT else self.whole
+        layout = self.context.input_layout(value) if value.source is Source.INPUT else self.replicated
         return self.emit(ReadSource(value.source.value, value.name), [self.versions.new(value, layout)], place, op)[0]
 
     def in_loop(self, value: Value) -> Local:
@@ -223,26 +223,28 @@ class _Partitioner:
         made, time = local.producer.place, local.layout[-1]
         how = "list" if each or time >= 0 else REDUCTIONS.get(time, "same")
         key, owner = self.keep(local, made, how, op), self.state.stage_ranks[made.stage]
-        whole = Local(local.value, local.dims, placed(local.layout, self.time, REPLICATED), local.dtype)
+        full = Local(local.value, local.dims, placed(local.layout, self.time, REPLICATED), local.dtype)
         if each:
-            whole.dims = ((Factor(self.state.microbatches),),)
-        split, shape = split_of(local, self.time) if time >= 0 else None, whole.shape
+            full.dims = ((Factor(self.state.microbatches),),)
+        split, shape = split_of(local, self.time) if time >= 0 else None, full.shape
         if self.graph.data_sized(local.value):
             # The other pipeline ranks must be told its size first.
             sizes = self.derived(shape_tensor, local, (local.value.ndim,), torch.int64, made, op)
             shape = self.derived(torch.Tensor.tolist, self.leave(sizes, place, op), (), None, place, op)  # type: ignore[assignment]
-        return self.emit(Collect(key, owner, shape, local.dtype, split), [whole], place, op)[0]
+        return self.emit(Collect(key, owner, shape, local.dtype, split), [full], place, op)[0]
 
     def derived(
         self, function: Any, local: Local, shape: tuple[int, ...], dtype: Any, place: Place, op: Op | None
     ) -> Local:
-        result = Local(Value(function.__name__, shape, dtype), tuple((Factor(n),) for n in shape), self.whole, dtype)
+        result = Local(
+            Value(function.__name__, shape, dtype), tuple((Factor(n),) for n in shape), self.replicated, dtype
+        )
         return self.emit(Call(function, (local,)), [result], place, op)[0]
 
     def each_part(self, value: Value) -> Local:
-        """A number that is a partial sum over the micro-batches, as a whole tensor with one entry for each."""
+        """A number that is a partial sum over the micro-batches, as a full tensor with one entry for each."""
         parts = self.leave(self.in_loop(value), COLLECT, value.producer, each=True)
-        return self.versions.reshard(parts, self.whole, COLLECT, value.producer)
+        return self.versions.reshard(parts, self.replicated, COLLECT, value.producer)
 
     def give(self, kind: str, name: str, value: Value, place: Place) -> None:
         local: Any = self.made.get(value)
@@ -251,7 +253,7 @@ class _Partitioner:
         elif kind == "loss" and (steps := steps_to(self.context, value)):
             kind, local = "losses", loss_shares(self.versions, steps, place, self.each_part)
         else:
-            local = self.fetch(value, self.whole, place, value.producer)
+            local = self.fetch(value, self.replicated, place, value.producer)
         call = Call(raise_if, (local, name)) if kind == "check" else Output(kind, name, local)
         self.emit(call, [], place, value.producer)
 
@@ -260,7 +262,7 @@ class _Partitioner:
         layout, stored = self.context.layout(self.graph.parameters[name]), self.state.storage[name].layout
         partial: list[int] = []
         for axis, placements in enumerate(self.state.placements[:-1]):
-            # A finer cut of a factor cannot be made before a coarser one.
+            # A finer split of a factor cannot be made before a coarser one.
             waits = stored[axis] >= 0 and any(stored[other] == stored[axis] for other in partial)
             if layout[axis] == REPLICATED and (waits or any(placements[term.index] == PARTIAL for term in terms)):
                 partial.append(axis)
@@ -270,10 +272,9 @@ class _Partitioner:
         parameter, op = self.graph.parameters[name], term.producer
         if op in self.state.late or self.context.layout(term)[-1] not in (PARTIAL, REPLICATED):
             place = FINISH
-        partial = {
-            *self.lowered.partial[name],
-            *([self.time] if place != FINISH and self.state.microbatches > 1 else []),
-        }
+        partial = set(self.lowered.partial[name])
+        if place != FINISH and self.state.microbatches > 1:
+            partial.add(self.time)
         layout = tuple(PARTIAL if axis in partial else p for axis, p in enumerate(self.state.storage[name].layout))
         local = self.fetch_like(term, parameter, layout, place, op)
         if place == FINISH:

@@ -1,7 +1,7 @@
 """The resharder: the cheapest series of moves from one layout to another, each along one axis.
 
-cut -> replicated: all-gather        partial -> replicated: all-reduce       replicated -> cut: slice
-cut -> cut: all-to-all               partial -> cut: reduce-scatter          replicated -> partial: keep one copy
+sharded -> replicated: all-gather    partial -> replicated: all-reduce     replicated -> sharded: slice
+sharded -> sharded: all-to-all       partial -> sharded: reduce-scatter    replicated -> partial: keep one copy
 """
 
 import itertools
@@ -11,7 +11,7 @@ from functools import cache
 
 import networkx as nx
 
-from autopar.completion.layouts import reshard_cost
+from autopar.completion.layouts import collective_between, reshard_cost
 from autopar.ir.graph import Op
 from autopar.ir.instructions import AllGather, AllReduce, AllToAll, CountOnce, Instruction, ReduceScatter, Slice
 from autopar.ir.layout import PARTIAL, REDUCTIONS, REPLICATED, Axis, Dims, Layout, Role, factors_of, placed
@@ -22,7 +22,7 @@ _STEP = 1e-4  # so that fewer moves win a tie
 
 @cache
 def route(dims: Dims, source: Layout, target: Layout, axes: tuple[Axis, ...]) -> tuple[float, tuple[Layout, ...]]:
-    """The bytes sent, as a share of the whole tensor's, and the layouts passed through after `source`."""
+    """The bytes sent, as a share of the full tensor's, and the layouts passed through after `source`."""
     if source == target:
         return 0.0, ()
     options = [sorted({have, need, REPLICATED}) for have, need in zip(source, target)]
@@ -67,14 +67,14 @@ def moves(local: Local, layout: Layout, axes: tuple[Axis, ...], place: Place, op
 def _move(before: Local, after: Local, axes: tuple[Axis, ...]) -> Instruction:
     index = next(i for i, (have, need) in enumerate(zip(before.layout, after.layout)) if have != need)
     have, need, name = before.layout[index], after.layout[index], axes[index].name
-    if have == REPLICATED:
-        if need == PARTIAL:
-            return CountOnce(before, index_along(index))
-        return Slice(before, split_of(after, index), index_along(index))
-    if have >= 0:
-        if need == REPLICATED:
+    match collective_between(have, need):
+        case "all_gather":
             return AllGather(before, name, split_of(before, index))
-        return AllToAll(before, name, split_of(before, index), split_of(after, index))
-    if need == REPLICATED:
-        return AllReduce(before, name, REDUCTIONS[have])
-    return ReduceScatter(before, name, split_of(after, index))
+        case "all_to_all":
+            return AllToAll(before, name, split_of(before, index), split_of(after, index))
+        case "all_reduce":
+            return AllReduce(before, name, REDUCTIONS[have])
+        case "reduce_scatter":
+            return ReduceScatter(before, name, split_of(after, index))
+    member = index_along(index)
+    return CountOnce(before, member) if need == PARTIAL else Slice(before, split_of(after, index), member)

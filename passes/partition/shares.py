@@ -59,16 +59,16 @@ def shares_of(entries: Tensor) -> Tensor:
 
 def loss_shares(versions: Versions, steps: list[Value], place: Place, each_part: Callable[[Value], Local]) -> Local:
     context, found = versions.context, dict[Value, Local]()
-    count, whole = context.state.microbatches, (REPLICATED,) * len(context.axes)
+    count, layout = context.state.microbatches, (REPLICATED,) * len(context.axes)
 
     def operand(value: Value) -> Local:
-        return found.get(value) or versions.fetch(value, whole, place, op)
+        return found.get(value) or versions.fetch(value, layout, place, op)
 
     for value in steps:
         if (op := value.producer) and op in context.state.late:
             call = Call(op.target, *substitute((op.args, op.kwargs), Value, operand))
         else:
             call = Call(estimates_and_total, (each_part(value),))
-        (found[value],) = versions.emit(call, [Local(value, ((Factor(count + 1),),), whole, value.dtype)], place, op)
+        (found[value],) = versions.emit(call, [Local(value, ((Factor(count + 1),),), layout, value.dtype)], place, op)
     entries = found[steps[-1]]
     return versions.emit(Call(shares_of, (entries,)), [replace(entries, dims=((Factor(count),),))], place, op)[0]

@@ -54,13 +54,13 @@ def test_a_pinned_weight_beside_dp_leaves_the_batch_cut(graph):
         ({"*.up.wieght": ("tp", None)}, r"matches no parameter.*Nearest.*up\.weight"),
         ({UP: ("tp",)}, "one entry a dimension"),
         ({UP: "tp"}, "one entry a dimension"),
-        ({UP: ("pt", None)}, "cannot cut by 'pt'. Nearest"),
-        ({UP: ("pp", None)}, "cannot cut by 'pp'"),
-        ({UP: (0, None)}, "cannot cut by 0"),
+        ({UP: ("pt", None)}, "cannot shard by 'pt'. Nearest"),
+        ({UP: ("pp", None)}, "cannot shard by 'pp'"),
+        ({UP: (0, None)}, "cannot shard by 0"),
         ({UP: ("tp", "tp")}, "uses 'tp' twice"),
         ({UP: (("tp", "dp"), None)}, "in the mesh's order"),
         ({UP: ("tp", None), "*.up.weight": (None, "tp")}, "conflict on 'blocks.0.up.weight'"),
-        ({"arg0": ("tp", None, None)}, "cuts the batch"),
+        ({"arg0": ("tp", None, None)}, "shards the batch"),
     ],
     ids=str,
 )
@@ -132,7 +132,7 @@ def test_errors_of_pins_in_the_model_name_their_line():
     mesh = FakeMesh(pp=2, dp=2)
     with pytest.raises(PlanError, match=r"test_pins.py:\d+ is no pipeline stage"):
         pinned_inside(mesh, mesh.select(dp=0))
-    with pytest.raises(PlanError, match=r"test_pins.py:\d+ cannot cut by 'tp'"):
+    with pytest.raises(PlanError, match=r"test_pins.py:\d+ cannot shard by 'tp'"):
         pinned_inside(mesh, None, (None, None, "tp"))
     with pytest.raises(PlanError, match=r"'': 0 and in the model at .*test_pins.py:\d+ conflict"):
         pinned_inside(mesh, mesh.select(pp=1), stages={"": 0})

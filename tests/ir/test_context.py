@@ -120,7 +120,7 @@ def test_validate_finds_a_result_that_the_op_does_not_give(context):
 def test_validate_finds_a_batch_cut_by_tp(context):
     op = ops(context, "aten.tanh")[0]
     context.choose(1, op, context.state.choices[0][op.index], None)
-    with pytest.raises(PlanError, match="cannot be cut that way along tp"):
+    with pytest.raises(PlanError, match="cannot be sharded that way along tp"):
         context.validate()
 
 

@@ -114,10 +114,10 @@ def test_unsound_decisions_are_refused(plan, change):
 
 def test_explanations_end_at_a_pin_or_a_cost(plan):
     assert "the pin '*.up_proj.weight'" in plan.explain("layers.0.up_proj.weight")
-    assert "uncut" in plan.explain(QUERY) and "zero=2" in plan.explain(QUERY)
+    assert " replicated; " in plan.explain(QUERY) and "zero=2" in plan.explain(QUERY)
     pinned = plan_transformer(FakeMesh(tp=2), shardings={"*.up_proj.weight": ("tp", None)}, search="none")
     assert "follows from the pin '*.up_proj.weight'" in pinned.explain("layers.0.down_proj.weight")
-    for word in ("activations", "optimizer", "exposed", "utilisation", "Runners-up", "not measured"):
+    for word in ("activations", "optimizer", "exposed", "MFU", "Runners-up", "not measured"):
         assert word in plan.explain()
     with pytest.raises(PlanError, match=r"Nearest: 'lm_head\.weight'"):
         plan.explain("lm_head.wieght")

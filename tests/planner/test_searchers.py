@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from autopar import Strategy
+from autopar.completion.stages import cheapest_cut, spans
 from autopar.planner.search import elimination
-from autopar.planner.search.cuts import cheapest_cut, spans
 from autopar.planner.search.searchers import Metropolis
 from autopar.planner.search.tables import Pairwise
 

@@ -29,15 +29,8 @@ from autopar.planner.cost.cluster import Cluster, CollectiveName, Link, collecti
 _SECONDS = 0.12  # of each measurement
 _LEAST_SHARE = 1e-3
 _MIB = 1 << 20
-_MATMULS = (
-    (32, 128, 128),
-    (32, 128, 384),
-    (128, 128, 384),
-    (32, 1024, 1024),
-    (128, 1024, 1024),
-    (384, 384, 1024),
-    (512, 1024, 1024),
-)
+_SMALL_MATMULS = ((32, 128, 128), (32, 128, 384), (128, 128, 384))
+_MATMULS = (*_SMALL_MATMULS, (32, 1024, 1024), (128, 1024, 1024), (384, 384, 1024), (512, 1024, 1024))
 _MESSAGES = (1 << 12, 1 << 17, 1 << 20, 1 << 23)
 _POOL = 64 * _MIB  # more than a processor's cache, so that going round it finds each tensor cold
 
@@ -136,7 +129,7 @@ class _Bench:
         return value.item()
 
     def overhead(self) -> float:
-        """Of one op with the view that usually goes with it, when the ops before it have pushed it out of the cache."""
+        """The time to launch one op and its usual view, when the ops before it have pushed it out of the cache."""
         x, flush = self.tensor(8, 8), self.tensor(_MIB // 4)
 
         def work() -> None:
@@ -148,7 +141,7 @@ class _Bench:
         return self.seconds(work, flush.neg_) / 18
 
     def matmuls(self) -> tuple[float, float, float]:
-        """Overhead, rate and bandwidth of a linear layer's three products, on weights that are not in the cache."""
+        """Overhead, rate and bandwidth of a linear layer's three matmuls, on weights that are not in the cache."""
         amounts, seconds = [], []
         for shape in _MATMULS:
             rows, inner, outer = (side * self.scale for side in shape)
@@ -204,7 +197,7 @@ class _Bench:
         return {"memory_bandwidth": memory, "cache_bandwidth": max(cache, memory), "cache_bytes": cached}
 
     def link(self, mesh: Mesh) -> tuple[Link, float]:
-        """Along the mesh's pipeline dimension: each collective's own line, and how much of one hides behind compute."""
+        """Along the mesh's pipeline dimension: each collective's own link, and how much of one hides behind compute."""
         communicator, ranks = ProcessCommunicator(mesh, self.device, DEFAULT_TIMEOUT), mesh.size(PIPELINE)
         communicator.connect([PIPELINE], [(member, member ^ 1) for member in range(ranks - ranks % 2)])
         here, matrix = mesh.coordinates(dist.get_rank())[PIPELINE], self.tensor(256 * self.scale, 256 * self.scale)
@@ -214,14 +207,14 @@ class _Bench:
                 matmul(matrix, matrix)
 
         def call(kind: str, size: int) -> Callable[[], Callable[[], object]]:
-            whole, other = (self.tensor(ranks, size // 4 // ranks + 1).zero_() for _ in range(2))
+            full, other = (self.tensor(ranks, size // 4 // ranks + 1).zero_() for _ in range(2))
             calls: dict[str, Any] = {
-                "all_reduce": lambda: communicator.all_reduce(whole, PIPELINE, "sum"),
-                "all_gather": lambda: communicator.all_gather(whole[here], whole, PIPELINE),
-                "reduce_scatter": lambda: communicator.reduce_scatter(whole, other[0], PIPELINE),
-                "all_to_all": lambda: communicator.all_to_all(whole, other, PIPELINE),
-                "broadcast": lambda: communicator.broadcast(whole, PIPELINE, 0),
-                "send": lambda: exchange(whole),
+                "all_reduce": lambda: communicator.all_reduce(full, PIPELINE, "sum"),
+                "all_gather": lambda: communicator.all_gather(full[here], full, PIPELINE),
+                "reduce_scatter": lambda: communicator.reduce_scatter(full, other[0], PIPELINE),
+                "all_to_all": lambda: communicator.all_to_all(full, other, PIPELINE),
+                "broadcast": lambda: communicator.broadcast(full, PIPELINE, 0),
+                "send": lambda: exchange(full),
             }
             return calls[kind]
 

@@ -72,13 +72,13 @@ class Cluster(BaseModel):
     device_type: Annotated[Literal["cuda", "cpu"], BeforeValidator(_device_type)] = "cuda"
     devices_per_host: int = Field(gt=0)
     memory_bytes: Annotated[int, BeforeValidator(_bytes_field), Field(gt=0)]
-    # Floating-point operations in a dense matrix product, by the dtype's name, such as "bfloat16".
+    # Floating-point operations in a dense matmul, by the dtype's name, such as "bfloat16".
     flops: dict[str, Rate] = Field(min_length=1)
     memory_bandwidth: Rate
     # An op whose tensors fit `cache_bytes` moves them at `cache_bandwidth`.
     cache_bytes: int = Field(default=0, ge=0)
     cache_bandwidth: Rate | None = None
-    # A product also reads and packs its matrices, which is why thin ones fall short of `flops`. Default: the memory's.
+    # A matmul also reads and packs its matrices, which is why thin ones fall short of `flops`. Default: the memory's.
     matmul_bandwidth: Rate | None = None
     matmul_overhead_seconds: Seconds = 0.0  # beyond that of any op
     # The share of `flops` that fused attention reaches.

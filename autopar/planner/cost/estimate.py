@@ -12,7 +12,7 @@ from autopar.passes.lowered import Lowered
 from autopar.planner.cost.cluster import collective_traffic
 from autopar.planner.cost.instructions import Programs, instruction_costs
 from autopar.planner.cost.ops import together
-from autopar.planner.cost.step import Cost, Memory, ParameterFootprint, StepCostModel, Work, by_rank
+from autopar.planner.cost.step import Cost, ParameterFootprint, PeakMemory, StepCostModel, Work, by_rank
 from autopar.planner.problem import Problem, table
 from autopar.planner.strategy import Strategy
 from autopar.schedules import lower, simulate
@@ -39,10 +39,8 @@ def estimate(problem: Problem, strategy: Strategy, lowered: Lowered, transfers: 
     if len(ranks) > 1:
         own = by_rank(works, state.stage_ranks, count, receive_buffers(lower(schedule, costs=costs)))
     standing = [meter.standing(rank) for rank in ranks]
-    memory = tuple(
-        Memory(**dict(zip(Memory.model_fields, map(round, step_costs.memory(footprint, peak, work.working + extra)))))
-        for footprint, peak, work, extra in zip(held, timeline.peak_bytes, own, standing)
-    )
+    peaks = map(step_costs.memory, held, timeline.peak_bytes, (w.working + extra for w, extra in zip(own, standing)))
+    memory = tuple(PeakMemory(**dict(zip(PeakMemory.model_fields, map(round, peak)))) for peak in peaks)
     outside = sum(
         meter.costs.seconds(program)
         for (section, where), program in programs.items()
@@ -51,11 +49,8 @@ def estimate(problem: Problem, strategy: Strategy, lowered: Lowered, transfers: 
     exposed, updates = list(map(step_costs.exposed, held, own)), list(map(step_costs.update, held))
     seconds = timeline.seconds + outside + max(map(sum, zip(exposed, updates)))
     blocking = [count * work.communication for work in own]
-    ideal = sum(
-        n / problem.cluster.compute_rate(op.operands[0].dtype)
-        for op, n in zip(context.graph.ops, meter.costs.flops)
-        if n
-    )
+    matmuls = ((n, op.operands[0].dtype) for op, n in zip(context.graph.ops, meter.costs.flops) if n)
+    ideal = sum(n / problem.cluster.compute_rate(dtype) for n, dtype in matmuls)
     return Cost(
         step_seconds=seconds,
         bubble=timeline.bubble,
@@ -89,18 +84,14 @@ class _Meter:
 
     def work(self, programs: list[list[Instruction]]) -> Work:
         """A stage's forward, backward and weight programs."""
-        work, calling = (
-            self.costs.work(Programs(programs[0], programs[1], programs[2], self._known)),
-            _CALLING_OPS * self.problem.cluster.op_overhead_seconds,
-        )
+        work = self.costs.work(Programs(programs[0], programs[1], programs[2], self._known))
+        calling = _CALLING_OPS * self.problem.cluster.op_overhead_seconds
         return Work._make([*(seconds + calling * bool(each) for seconds, each in zip(work, programs)), *work[3:]])
 
     def standing(self, rank: int) -> float:
         """What a rank holds through the step beside its weights: the call's tensors, results, and waiting operands."""
-        state, sources = (
-            self.context.state,
-            (named for kind, named in self.graph.sources.items() if kind is not Source.PARAMETER),
-        )
+        state = self.context.state
+        sources = (named for kind, named in self.graph.sources.items() if kind is not Source.PARAMETER)
         total = sum(self.graph.nbytes(value) for named in sources for value in named.values())
         for each in self.lowered.instructions:
             if not isinstance(each, Keep | AccumulateMatmul) or each.place.section not in LOOP:
@@ -134,9 +125,8 @@ class _Meter:
         stages: dict[int, list[int]] = defaultdict(list)
         for index, group in enumerate(groups):
             stages[group.stage].append(index)
-        largest = sorted(stages.values(), key=held, reverse=True)[
-            : RESIDENT_STAGES if lowered.gathers_by_stage else None
-        ]
+        resident = RESIDENT_STAGES if lowered.gathers_by_stage else None
+        largest = sorted(stages.values(), key=held, reverse=True)[:resident]
         return held([index for indices in largest for index in indices])
 
     def size(self, names: Sequence[str], itemsize: int) -> int:
@@ -153,7 +143,7 @@ class _Meter:
         stored = {name: count * problem.itemsize(name) for name, count in elements.items()}
         trained = [name for name in elements if name in problem.trainable]
         buckets = lowered.buckets.get(rank, [])
-        whole = [self.size(bucket.names, bucket.dtype.itemsize) for bucket in buckets if bucket.scattered]
+        full = [self.size(bucket.names, bucket.dtype.itemsize) for bucket in buckets if bucket.scattered]
         kept = sum(b.dtype.itemsize * elements.get(name, 0) for b in buckets if not b.scattered for name in b.names)
         once = [each for each in transfers if each.op is None]
         return ParameterFootprint(
@@ -163,8 +153,8 @@ class _Meter:
             tensors=len(trained),
             largest=max((stored[name] for name in trained), default=0),
             copies=self.copies(rank),
-            gradients=sum(whole) + kept,
-            bucket=max(whole, default=0),
+            gradients=sum(full) + kept,
+            bucket=max(full, default=0),
             gather_seconds=sum(t.calls * self.call(t) for t in once if t.kind == "all_gather"),
             reduce_seconds=sum(t.calls * self.call(t) for t in once if t.phase == "gradients"),
         )

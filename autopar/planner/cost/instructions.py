@@ -1,6 +1,6 @@
 """The time and the peak memory of a list of instructions. The search and the finalists are both priced here.
 
-costs = InstructionCosts(graph, flops, prices, axis_sizes=(8, 4), microbatches=4)
+costs = InstructionCosts(graph, flops, op_costs, axis_sizes=(8, 4), microbatches=4)
 costs.work(Programs(forward, backward, weight, {})).activations
 """
 
@@ -32,11 +32,7 @@ class Programs:
     """
 
     def __init__(
-        self,
-        forward: list[Instruction],
-        backward: list[Instruction],
-        weight: list[Instruction],
-        known: dict[Any, Any],
+        self, forward: list[Instruction], backward: list[Instruction], weight: list[Instruction], known: dict[Any, Any]
     ):
         def alike(local: Local) -> Local:
             return known.setdefault((local.dims, local.layout, local.dtype), local)
@@ -55,36 +51,26 @@ class Programs:
                 work = (each.op.signature, each.arithmetic) if each.op and each.arithmetic else None
                 touched = *each.operands, *each.results, *([each.gradient] if isinstance(each, Accumulate) else ())
                 key = type(each), getattr(each, "kernel", getattr(each, "mesh_dim", None)), work, *map(alike, touched)
-                order.append(
-                    distinct.setdefault(
-                        each if isinstance(each, Nested) else known.setdefault(key, each), len(distinct)
-                    )
-                )
+                first = each if isinstance(each, Nested) else known.setdefault(key, each)
+                order.append(distinct.setdefault(first, len(distinct)))
                 continue
             order.append(-1)  # it is free
             if (source := each.key if isinstance(each, Restore) else next(iter(each.operands), "")) in owners:
                 owners.update(dict.fromkeys([each.key] if isinstance(each, Stash) else each.results, owners[source]))
         self.distinct, self.tensors, self.order = list(distinct), list(tensors), np.array(order, int)
-        self.lifetimes, self.bounds = (
-            np.array(lifetimes, int).reshape(-1, 3).T,
-            (len(forward), len(forward) + len(backward)),
-        )
+        self.lifetimes = np.array(lifetimes, int).reshape(-1, 3).T
+        self.bounds = len(forward), len(forward) + len(backward)
         self.sent = [local for each in forward if isinstance(each, Send) for local in each.tensors]
 
 
 class InstructionCosts:
-    """For the rank with the largest shards. `flops` are the whole ops', and `axis_sizes` go with the layouts."""
+    """Prices instructions on the rank with the largest shards. `flops` has an entry for each op, unsharded."""
 
     def __init__(
         self, graph: Graph, flops: Sequence[float], op_costs: OpCostModel, axis_sizes: Sequence[int], microbatches: int
     ):
-        self.graph, self.flops, self.op_costs, self.sizes, self.microbatches = (
-            graph,
-            flops,
-            op_costs,
-            axis_sizes,
-            microbatches,
-        )
+        self.graph, self.flops, self.op_costs = graph, flops, op_costs
+        self.sizes, self.microbatches = axis_sizes, microbatches
         self._elements: dict[tuple[Dims, Layout], int] = {}
         self._bytes: dict[Local, int] = {}
         self._priced: dict[Instruction, tuple[float, float, int]] = {}
@@ -100,9 +86,8 @@ class InstructionCosts:
 
     def nbytes(self, local: Local) -> int:
         if (found := self._bytes.get(local)) is None:
-            found = self._bytes[local] = (
-                self.elements(local.dims, local.layout) * local.dtype.itemsize if local.dtype else 0
-            )
+            itemsize = local.dtype.itemsize if local.dtype else 0
+            found = self._bytes[local] = itemsize and itemsize * self.elements(local.dims, local.layout)
         return found
 
     def seconds(self, instructions: Sequence[Instruction]) -> float:
@@ -120,9 +105,8 @@ class InstructionCosts:
         seconds = (computing + waiting)[programs.order]
         phases = seconds[:first].sum(), seconds[first:second].sum(), seconds[second:].sum()
         memory = levels[2 * first], levels[2 * second], levels.max() - levels[2 * first]
-        return Work._make(
-            map(float, (*phases, waiting[programs.order].sum(), *memory, sum(map(self.nbytes, programs.sent))))
-        )
+        message = sum(map(self.nbytes, programs.sent))
+        return Work._make(map(float, (*phases, waiting[programs.order].sum(), *memory, message)))
 
     def _price(self, instruction: Instruction) -> tuple[float, float, int]:
         """The seconds in computing and in collectives, and the bytes of staging."""
@@ -132,17 +116,14 @@ class InstructionCosts:
 
     def _measure(self, instruction: Instruction) -> tuple[float, float, int]:
         if isinstance(instruction, Nested):
-            op_costs = list(map(self._price, instruction.body))
-            return sum(each[0] for each in op_costs), sum(each[1] for each in op_costs), 0
+            prices = list(map(self._price, instruction.body))
+            return sum(each[0] for each in prices), sum(each[1] for each in prices), 0
         if (usage := instruction.usage(self.nbytes)) is None:
             return 0.0, 0.0, 0
         if usage.collective:
             kind, mesh_dim, size = usage.collective
-            return (
-                0.0,
-                self.op_costs.collective(kind, size, mesh_dim) * (self.op_costs.mesh.size(mesh_dim) > 1),
-                usage.staging,
-            )
+            seconds = self.op_costs.collective(kind, size, mesh_dim) * (self.op_costs.mesh.size(mesh_dim) > 1)
+            return 0.0, seconds, usage.staging
         (read, written, _, _), kernel, op = usage, getattr(instruction, "kernel", None), instruction.op
         if kernel in _LOOK_UPS:
             read = written
@@ -167,9 +148,7 @@ class InstructionCosts:
 
 
 def instruction_costs(context: DistributedContext, cluster: Cluster) -> InstructionCosts:
-    """For the programs of a completed context."""
+    """The cost model for the programs of a completed context."""
     operations = [flops(context.graph, op, rule) for op, rule in zip(context.graph.ops, context.rules)]
-    sizes = [axis.size for axis in context.axes]
-    return InstructionCosts(
-        context.graph, operations, OpCostModel(cluster, context.mesh), sizes, context.state.microbatches
-    )
+    op_costs, sizes = OpCostModel(cluster, context.mesh), [axis.size for axis in context.axes]
+    return InstructionCosts(context.graph, operations, op_costs, sizes, context.state.microbatches)

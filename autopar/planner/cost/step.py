@@ -1,4 +1,4 @@
-"""What a step costs, from the work of each stage and the holdings of each pipeline rank.
+"""What a step costs, from the work of each stage and the parameters of each pipeline rank.
 
 The search gets those from summaries of the model's blocks, and a plan from its real programs; both add them up here.
 """
@@ -27,7 +27,7 @@ class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class Memory(Frozen):
+class PeakMemory(Frozen):
     """The bytes of one rank at its peak."""
 
     parameters: int
@@ -54,9 +54,9 @@ class Cost(Frozen):
     communication_seconds: float
     exposed_seconds: float  # the communication that hides behind nothing
     update_seconds: float
-    utilisation: float  # the model's own matrix arithmetic over what all devices could do in the step
+    utilisation: float  # MFU: the model's matmul FLOPs / (step_seconds * devices * a device's peak FLOP/s)
     memory_limit: int
-    memory: tuple[Memory, ...]  # by pipeline rank
+    memory: tuple[PeakMemory, ...]  # by pipeline rank
     microbatches: int = Field(ge=1, le=MAX_MICROBATCHES)
     stages: Costs
 
@@ -87,7 +87,7 @@ class ParameterFootprint(NamedTuple):
     tensors: float
     largest: float
     copies: float  # the most that is gathered or cast at once, with the flat buffer that is being unpacked
-    gradients: float  # before ZeRO cuts them
+    gradients: float  # before ZeRO shards them
     bucket: float
     gather_seconds: float
     reduce_seconds: float
@@ -101,7 +101,7 @@ class StepCostModel:
         self.layerwise, self.regathers = zero == 3 and stages == 1, zero == 3
 
     def memory(self, held: ParameterFootprint, activations: float, working: float) -> tuple[float, ...]:
-        """The fields of a `Memory`: at the step's peak, or in the update if that is higher."""
+        """The fields of a `PeakMemory`: at the step's peak, or in the update if that is higher."""
         stored, gradients, state, copies = self.resident(held)
         if self.zero:
             # By the time that more buckets are in flight, the backward pass has freed some of its own memory.

@@ -1,4 +1,8 @@
-"""The `Plan`: what was decided, why, and what it is predicted to cost, as versioned JSON."""
+"""The `Plan`: what was decided, why, and what it is predicted to cost, as versioned JSON.
+
+plan.save("plan.json")
+print(Plan.load("plan.json").explain("up.weight"))
+"""
 
 import hashlib
 import os
@@ -18,7 +22,6 @@ from autopar.ir.mesh import Mesh
 from autopar.passes.collectives import CollectiveKind, transfers
 from autopar.passes.lowered import Lowered
 from autopar.planner.cost.cluster import Cluster
-from autopar.planner.cost.estimate import estimate
 from autopar.planner.cost.step import Cost, Frozen
 from autopar.planner.files import read_json, write_json
 from autopar.planner.plan import plan_file
@@ -43,7 +46,7 @@ class TensorPlan(Frozen):
         return dims_mapping(self.spec, self.process_mesh)
 
 
-class Collective(Frozen):
+class CollectiveCall(Frozen):
     kind: CollectiveKind
     mesh_dim: str
     bytes: int
@@ -84,7 +87,7 @@ class Plan(Frozen):
     fallbacks: list[str]
     stages: dict[str, int]  # by module, the stage on which it begins
     tensors: dict[str, TensorPlan]
-    collectives: list[Collective]
+    collectives: list[CollectiveCall]
     decisions: Decisions
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -147,7 +150,7 @@ class Plan(Frozen):
             for name, tensor in fields["tensors"].items():
                 tensors[name] = dict(tensor)
                 tensors[name]["process_mesh"] = meshes[tensors[name].pop("pipeline_rank")]
-            collectives = plan_file.unpack_collectives(fields["collectives"], Collective)
+            collectives = plan_file.unpack_collectives(fields["collectives"], CollectiveCall)
             if strangers := {row[1] for row in fields["collectives"]} - set(mesh.dim_names):
                 raise ValueError(f"a collective runs along {min(strangers)!r}, which its mesh lacks")
         except (LookupError, TypeError, AttributeError) as error:
@@ -160,25 +163,25 @@ def make_plan(
     model: ModelIdentity,
     strategy: Strategy,
     lowered: Lowered,
-    cost: Cost | None = None,
+    cost: Cost,
     runners_up: Sequence[RunnerUp] = (),
     notes: Notes | None = None,
 ) -> Plan:
     context, graph = lowered.context, lowered.context.graph
     named = graph.inputs | graph.sources[Source.BUFFER] | graph.parameters
     tensors = {name: _tensor_plan(context, name, value, notes) for name, value in named.items()}
-    moved, collectives = list(transfers(lowered)), []
-    for each in moved:
+    collectives = []
+    for each in transfers(lowered):
         op = next(iter(graph.parameters[each.parameter].users), None) if each.parameter else each.op
         module, line = (op.module, op.line) if op else ("", "")
         fields = {name: getattr(each, name) for name in ("kind", "mesh_dim", "bytes", "stage", "phase")}
-        collectives += [Collective(**fields, module=module, line=line)] * each.calls
+        collectives += [CollectiveCall(**fields, module=module, line=line)] * each.calls
     return Plan(
         model=model,
         mesh=context.mesh,
         strategy=strategy,
         cluster=problem.cluster,
-        cost=cost or estimate(problem, strategy, lowered, moved),
+        cost=cost,
         runners_up=list(runners_up),
         fallbacks=sorted({op.name for op, rule in zip(graph.ops, context.rules) if rule is None}),
         stages=_stages(context, problem.pins.aliases),

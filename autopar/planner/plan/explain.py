@@ -7,7 +7,7 @@ from autopar.errors import PlanError, nearest
 from autopar.ir.context import DistributedContext
 from autopar.ir.graph import Op, Source, Value
 from autopar.ir.layout import REDUCTIONS, REPLICATED, Role
-from autopar.planner.cost.step import Memory
+from autopar.planner.cost.step import PeakMemory
 from autopar.planner.strategy import Strategy
 from autopar.schedules import Schedule
 
@@ -27,7 +27,7 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds * scale:.{2 if seconds * scale < 100 else 0}f} {unit}"
 
 
-def describe_memory(memory: Memory) -> str:
+def describe_memory(memory: PeakMemory) -> str:
     return ", ".join(f"{kind} {format_bytes(size)}" for kind, size in memory)
 
 
@@ -68,9 +68,9 @@ def why(context: DistributedContext, axis: int, value: Value, notes: Notes | Non
         cause = f"the planner's choice{place}" + (f" ({note})" if note else "")
     elif reason.kind == "batch" or (axis in state.batch_axes and current.source is Source.PARAMETER):
         data = context.axes[axis].role is Role.DATA
-        cause = "the mesh dimension's name, by which it cuts the batch" if data else "its use to cut the batch"
+        cause = "the mesh dimension's name, by which it shards the batch" if data else "its use to shard the batch"
     else:
-        cause = f"no pin or cut reaching it{place}"
+        cause = f"no pin or sharding reaching it{place}"
     return f"{_placement(context, axis, value)}: {through or 'because of '}{cause}"
 
 
@@ -79,15 +79,14 @@ def _placement(context: DistributedContext, axis: int, value: Value) -> str:
     if placement < 0:
         return "replicated" if placement == REPLICATED else f"a partial {REDUCTIONS[placement]}"
     dim, factor = context.factoring.factors(value)[placement]
-    units = "rows" if factor.batch else "units" if len(factor.widths) == 1 else "units of each fused section"
-    return f"dimension {dim} is cut, by its {context.graph.hint(factor.units)} {units}"
+    units = "samples" if factor.batch else "units" if len(factor.widths) == 1 else "units of each fused section"
+    return f"dimension {dim} is sharded by its {context.graph.hint(factor.units)} {units}"
 
 
 def explain_tensor(plan: "Plan", name: str) -> str:
     if name not in plan.tensors:
-        raise PlanError(
-            f"The plan has no parameter, buffer or argument {name!r}. Nearest: {nearest(name, plan.tensors)}."
-        )
+        near = nearest(name, plan.tensors)
+        raise PlanError(f"The plan has no parameter, buffer or argument {name!r}. Nearest: {near}.")
     tensor = plan.tensors[name]
     factors = ", ".join(" x ".join(map(str, sizes)) or "1" for sizes in tensor.factors)
     lines = [f"{name}: shape {tensor.shape}, in factors ({factors}), computed as {tensor.spec}"]
@@ -104,7 +103,7 @@ def explain_plan(plan: "Plan") -> str:
     figures = "were measured by `autopar calibrate`" if cluster.measured else "are nominal, not measured"
     lines = [
         f"{plan.model.name} on the mesh ({plan.mesh}): {describe_strategy(plan.strategy, pipelined)}",
-        f"Step: {format_seconds(cost.step_seconds)}, utilisation {cost.utilisation:.1%}, bubble {cost.bubble:.1%}",
+        f"Step: {format_seconds(cost.step_seconds)}, MFU {cost.utilisation:.1%}, bubble {cost.bubble:.1%}",
         f"  compute {format_seconds(cost.compute_seconds)}, optimizer update {format_seconds(cost.update_seconds)}",
         f"  exposed communication {format_seconds(cost.exposed_seconds)} of "
         f"{format_seconds(cost.communication_seconds)}; {format_bytes(cost.comm_bytes)} sent by a rank",

@@ -30,9 +30,7 @@ def pack_mesh(mesh: Mesh) -> dict[str, Any]:
     return {"dim_names": mesh.dim_names, "shape": mesh.shape} | ({} if ordered else {"process_ids": mesh.process_ids})
 
 
-def unpack_mesh(fields: Any) -> Any:
-    if not isinstance(fields, dict):
-        return fields
+def unpack_mesh(fields: dict[str, Any]) -> Mesh:
     if not all(type(size) is int and size > 0 for size in fields["shape"]) or math.prod(fields["shape"]) > MAX_RANKS:
         raise ValueError(f"a mesh's shape is sizes of 1 or more, for at most {MAX_RANKS} ranks")
     ids = fields.get("process_ids", range(math.prod(fields["shape"])))

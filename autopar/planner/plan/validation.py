@@ -1,6 +1,6 @@
 """Checks a plan that was given, before any of it is used. Any layout is correct, but not any storage."""
 
-from autopar.completion.decisions import Stored
+from autopar.completion.decisions import ParameterDecision
 from autopar.errors import PlanError
 from autopar.ir.graph import Graph
 from autopar.ir.layout import REPLICATED, Axis, Role, axes_of, cutting, factors_of, shape_of, spec_of
@@ -43,7 +43,7 @@ def _fault(plan: Plan) -> str | None:
     data = {index for index, axis in enumerate(axes) if axis.role is Role.DATA}
     free = {index for index, axis in enumerate(axes) if axis.role is Role.FREE}
     if not data <= set(decisions.batch_axes) <= data | free:
-        return f"the batch cannot be cut along the axes {decisions.batch_axes}"
+        return f"the batch cannot be sharded along the axes {decisions.batch_axes}"
     for module, lines in decisions.ops.items():
         for line in lines.values():
             if len(words := line.split()) < len(axes) or words[0] not in stages:
@@ -57,7 +57,7 @@ def _fault(plan: Plan) -> str | None:
     return None
 
 
-def _sound(plan: Plan, stored: Stored, axes: tuple[Axis, ...]) -> bool:
+def _sound(plan: Plan, stored: ParameterDecision, axes: tuple[Axis, ...]) -> bool:
     factors = [factor for _, factor in factors_of(stored.dims)]
     sizes = [size for factor in factors for size in (factor.units, *factor.widths)]
     if any(type(size) is not int or size < 0 for size in sizes) or any(factor.batch for factor in factors):
@@ -69,7 +69,7 @@ def _sound(plan: Plan, stored: Stored, axes: tuple[Axis, ...]) -> bool:
             return False
         if not all(REPLICATED <= placement < len(factors) for placement in layout):
             return False
-    # ZeRO cuts further along the batch's axes, and only more finely than a factor is cut for computing.
+    # ZeRO shards further along the batch's axes, and only more finely than a factor is sharded for computing.
     return all(
         used == REPLICATED
         and axis in plan.decisions.batch_axes

@@ -1,10 +1,11 @@
-"""From a problem to its plan.
+"""The search: from a `Problem` to its `Plan`, in four steps.
 
-    venues      mesh shapes, and which free dimensions cut the batch          survey.py
-    layouts     a few for each venue, from tables over the folded graph       layouts.py
-    candidates  micro-batches, schedule, ZeRO, cuts and recomputation         arrangement.py
+    meshes      mesh shapes, and which free dimensions shard the batch        space.py
+    layouts     a few for each mesh, from tables over the folded graph        layouts.py
+    candidates  micro-batches, schedule, ZeRO, stage cuts and recomputation   pipelines.py
     finalists   the best are simulated, and the very best lowered and priced  here
 
+The objective is the least predicted step time under the memory limit; if nothing fits, the least memory.
 Nothing depends on a clock or on the order of a set, so every process finds the same plan.
 """
 
@@ -205,7 +206,7 @@ def _describe(candidate: Candidate) -> str:
 
 
 def _varied(ranked: list[Candidate], count: int) -> list[Candidate]:
-    """The first `count`, of which at most two share a venue as long as there are others."""
+    """The first `count`, of which at most two share a mesh as long as there are others."""
     mesh_candidates = [each.pipelines.mesh_candidate for each in ranked]
     turns = sorted(range(len(ranked)), key=lambda index: mesh_candidates[:index].count(mesh_candidates[index]) // 2)
     return [ranked[index] for index in sorted(turns[:count])]

@@ -1,7 +1,7 @@
 """The graph as the search sees it: the forward ops that depend on parameters, with their repeats folded.
 
 Blocks that hash alike are one class, and are solved once. Each forward op stands also for its backward ops, which
-mirror its cut, and for what it is the first to need of the inputs alone, such as a dropout mask.
+mirror its sharding, and for what it is the first to need of the inputs alone, such as a dropout mask.
 """
 
 from collections import Counter, defaultdict
@@ -12,7 +12,7 @@ from autopar.completion.stages import block_of
 from autopar.ir.context import DistributedContext
 from autopar.ir.factoring import Choice
 from autopar.ir.graph import Op, Value, is_view
-from autopar.ir.layout import REPLICATED, Layout
+from autopar.ir.layout import Layout
 from autopar.passes.gathered_gradients import pays
 from autopar.planner.cost.ops import flops
 
@@ -48,7 +48,8 @@ class FoldedGraph:
         self.like = self._fold()
         sites: list[Decision] = [*graph.parameters.values(), *self.ops]
         self.copies = Counter(self.like[site] for site in sites)
-        self.values = Counter(self.value_like(v) for v in (*graph.parameters.values(), *self._results()))
+        results = (result for op in self.ops for result in op.results)
+        self.values = Counter(map(self.value_like, (*graph.parameters.values(), *results)))
         self.uses = Counter(
             Use(self.value_like(value), self.like[op], position)  # type: ignore[arg-type]
             for op in self.ops
@@ -56,9 +57,6 @@ class FoldedGraph:
             if value.producer in self.like or value in self.like
         )
         self.outputs = Counter(self.value_like(v) for v in graph.outputs.values() if v.producer in self.like)
-
-    def _results(self) -> list[Value]:
-        return [result for op in self.ops for result in op.results]
 
     def value_like(self, value: Value) -> Value:
         if value.producer is None:
@@ -103,7 +101,7 @@ class FoldedGraph:
 
     def _deferrable(self) -> set[Op]:
         """The backward ops that serve one term of one parameter's gradient, and so can wait."""
-        serves: dict[Value, Value | None] = {t: t for terms in self.graph.gradients.values() for t in terms}
+        serves: dict[Value, Value | None] = {term: term for term in self.graph.gradient_terms}
         found = set()
         for op in reversed(self.graph.ops):
             if op.backward:
@@ -128,8 +126,7 @@ class FoldedGraph:
     def with_batch(self, value: Value, layout: Layout) -> Layout:
         """With one more entry, which shards the value's batch if it has one."""
         if value not in self._batches:
-            factors = enumerate(self.context.factoring.factors(value))
-            self._batches[value] = next((index for index, (_, factor) in factors if factor.batch), REPLICATED)
+            self._batches[value] = self.context.factoring.batch_placement(value)
         return (*layout, self._batches[value])
 
     def _saved(self) -> set[Value]:
@@ -141,7 +138,7 @@ class FoldedGraph:
         return saved
 
     def _fold(self) -> dict[Decision, Decision]:
-        """Each site's representative: its like in the last block of its class, which is the first to need nothing."""
+        """Maps each op and parameter to its twin in the last block of its class: earlier blocks pay for the helpers."""
         blocks: dict[str, list[Op]] = defaultdict(list)
         names = {module: block_of(module) for module in {op.module for op in self.ops}}
         for op in self.ops:

@@ -1,4 +1,4 @@
-"""The few layouts of one venue that are worth arranging, each the minimum of one objective over its space."""
+"""The few layouts that are worth trying on one mesh. Each minimises one objective: time, traffic or memory."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -23,37 +23,29 @@ _MORE_TRAFFIC = 1.02  # what `tp` may send for a faster layout, over the least t
 # A latency is the least certain of the figures, so a layout with more calls must gain many times theirs, or clearly.
 _CALL_DOUBT, _CLEAR_GAIN = 20, 0.08
 
-Layout = dict[Decision | FanoutNode, JointChoice]
+Assignment = dict[Decision | FanoutNode, JointChoice]
 
 
 class Layouts:
     def __init__(self, search_space: SearchSpace, mesh_candidate: MeshCandidate, searcher: Searcher) -> None:
-        self.search_space, self.mesh_candidate, self.searcher, context = (
-            search_space,
-            mesh_candidate,
-            searcher,
-            mesh_candidate.context,
-        )
-        self.op_costs, axes = OpCostModel(search_space.problem.cluster, context.mesh), mesh_candidate.model_axes
+        self.search_space, self.mesh_candidate, self.searcher = search_space, mesh_candidate, searcher
+        context, axes = mesh_candidate.context, mesh_candidate.model_axes
+        self.op_costs = OpCostModel(search_space.problem.cluster, context.mesh)
         # Blocks that are pinned differently are of different classes.
         repinned = context is not search_space.base and any(context.pins)
         self.folded = FoldedGraph(context, search_space.problem.trainable) if repinned else search_space.folded
         self.tensor = any(context.axes[axis].role is Role.TENSOR for axis in axes)
-        ranks = context.mesh.size(PIPELINE)
-        counts = (
-            search_space.microbatch_counts(mesh_candidate)
-            if ranks > 1
-            else [search_space.problem.strategy.demanded_microbatches or 1]
-        )
+        ranks, demanded = context.mesh.size(PIPELINE), search_space.problem.strategy.demanded_microbatches
+        counts = search_space.microbatch_counts(mesh_candidate) if ranks > 1 else [demanded or 1]
         self.microbatches = max((count for count in counts if count <= 4 * ranks), default=counts[0])
         self.space = self._space(axes[:_JOINT], None) if axes else None
 
-    def _space(self, axes: Sequence[int], settled: Layout | None) -> LayoutTables:
+    def _space(self, axes: Sequence[int], settled: Assignment | None) -> LayoutTables:
         context, parts = self.mesh_candidate.context, (self.mesh_candidate.data_ranks, self.microbatches)
         sizes = Sizes(self.folded, self.op_costs, [context.axes[axis] for axis in axes], *parts)
         return LayoutTables(self.folded, context, sizes, axes, self.microbatches, settled)
 
-    def _solve(self, weights: dict[int, float]) -> tuple[Layout, np.ndarray]:
+    def _solve(self, weights: dict[int, float]) -> tuple[Assignment, np.ndarray]:
         """The layout, and its totals of SECONDS, SENT and so on."""
         space, axes = self.space, self.mesh_candidate.model_axes
         assert space is not None
@@ -66,13 +58,13 @@ class Layouts:
                 return space.chosen(states), np.zeros(len(vector)) + space.tables.cost(states)
             space = self._space(axes[: len(space.axes) + _JOINT], space.chosen(states))
 
-    def _pipelines(self, layout: Layout, name: str) -> PipelineSearch:
+    def _pipelines(self, layout: Assignment, name: str) -> PipelineSearch:
         like, known = self.folded.like, self.search_space.folded.like
-        sites: Layout = {site: layout.get(like[site], ()) for site in known}
+        sites: Assignment = {site: layout.get(like[site], ()) for site in known}
         return PipelineSearch(self.search_space, self.mesh_candidate, self.op_costs, sites, name)
 
     @cached_property
-    def _fastest(self) -> tuple[Layout, np.ndarray]:
+    def _fastest(self) -> tuple[Assignment, np.ndarray]:
         return self._solve({SECONDS: 1.0})
 
     @cached_property
@@ -97,10 +89,10 @@ class Layouts:
     @cached_property
     def small(self) -> list[PipelineSearch]:
         """For when memory is short: layouts that give up a share of the time for a like share of it, or any time."""
-        found, known = [], [pipelines.layout for pipelines in self.usual]
-        totals = self._fastest[1] if self.space else None
-        for name, weight in {"less memory": 1.0, "least memory": 30.0}.items() if totals is not None else ():
-            assert totals is not None
+        if self.space is None:
+            return []
+        found, known, totals = [], [pipelines.layout for pipelines in self.usual], self._fastest[1]
+        for name, weight in {"less memory": 1.0, "least memory": 30.0}.items():
             layout, _ = self._solve({SECONDS: 1.0, MEMORY: weight * totals[SECONDS] / (totals[MEMORY] or 1)})
             if (pipelines := self._pipelines(layout, name)).layout not in known:
                 known.append(pipelines.layout)
@@ -108,7 +100,7 @@ class Layouts:
         return found
 
     def notes(self, pipelines: PipelineSearch) -> Notes:
-        """For each parameter, what its costliest op takes with its backward, and would take if it were not cut."""
+        """For each parameter, what its costliest op takes with its backward, and would take if it were replicated."""
         axes, folded, notes = self.mesh_candidate.model_axes, self.folded, dict[tuple[int, Value], str]()
         sizes = Sizes(folded, self.op_costs, pipelines.axes, self.mesh_candidate.data_ranks)
         users: dict[str, Op] = {}
@@ -118,19 +110,16 @@ class Layouts:
                     users[name] = max(users.get(name, op), op, key=lambda each: folded.flops[each.index])
         known: dict[tuple[Decision, int], tuple[float, float]] = {}
         for name, op in users.items():
-            value, cuts = folded.graph.parameters[name], tuple(option.choice for option in pipelines.layout[op])
+            value, choices = folded.graph.parameters[name], tuple(option.choice for option in pipelines.layout[op])
             for column, axis in enumerate(axes):
                 if (key := (folded.like[op], column)) not in known:
-                    whole = (*cuts[:column], folded.context.factoring.choices[op.index][0], *cuts[column + 1 :])
-                    known[key] = sizes.with_backward(op, cuts), sizes.with_backward(op, whole)
-                now, unshardable = map(format_seconds, known[key])
-                text = f"{op.name} in {op.where} computes for {now} a step"
-                text += (
-                    f", against {unshardable} uncut"
-                    if cuts[column].slot
-                    else ", and cutting it would not repay its transfers"
-                )
-                cut = pipelines.layout[value][column].gives[0][0] != REPLICATED
-                tensor = pipelines.axes[column].role is Role.TENSOR and cut and value.ndim > 1
-                notes[axis, value] = text + ("; 'tp' cuts every matrix, the way that sends least" if tensor else "")
+                    other = (*choices[:column], folded.context.factoring.choices[op.index][0], *choices[column + 1 :])
+                    known[key] = sizes.with_backward(op, choices), sizes.with_backward(op, other)
+                now, replicated = map(format_seconds, known[key])
+                gain = f"against {replicated} replicated"
+                verdict = gain if choices[column].slot else "and sharding it would not repay its transfers"
+                text = f"{op.name} in {op.where} computes for {now} a step, {verdict}"
+                sharded = pipelines.layout[value][column].gives[0][0] != REPLICATED
+                tensor = pipelines.axes[column].role is Role.TENSOR and sharded and value.ndim > 1
+                notes[axis, value] = text + ("; 'tp' shards every matrix, the way that sends least" if tensor else "")
         return notes

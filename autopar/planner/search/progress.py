@@ -13,11 +13,11 @@ _CLEAR = "\r\x1b[K"
 @contextmanager
 def showing_progress() -> Iterator[Callable[[str], None]]:
     start, shown = time.monotonic(), False
-    watched = sys.stderr.isatty() and os.environ.get("RANK", "0") == "0" and os.environ.get("AUTOPAR_PROGRESS") != "0"
+    visible = sys.stderr.isatty() and os.environ.get("RANK", "0") == "0" and os.environ.get("AUTOPAR_PROGRESS") != "0"
 
     def show(text: str) -> None:
         nonlocal shown
-        if watched and time.monotonic() - start >= QUIET_SECONDS:
+        if visible and time.monotonic() - start >= QUIET_SECONDS:
             shown = True
             print(f"{_CLEAR}autopar: {text}", end="", file=sys.stderr, flush=True)
 

@@ -26,9 +26,6 @@ class Searcher(Protocol):
 
 
 class Exact:
-    def __init__(self, strategy: Strategy) -> None:
-        pass
-
     def layout(self, model: Pairwise) -> list[int]:
         return minimise(model)
 
@@ -131,4 +128,4 @@ def _energy(candidate: Candidate) -> float:
     return math.log(max(measure, 1e-12)) + 100 * misfit
 
 
-SEARCHERS: dict[str, Callable[[Strategy], Searcher]] = {"exact": Exact, "mcmc": Metropolis}
+SEARCHERS: dict[str, Callable[[Strategy], Searcher]] = {"exact": lambda strategy: Exact(), "mcmc": Metropolis}

@@ -16,12 +16,8 @@ class Sizes:
     def __init__(
         self, folded: FoldedGraph, op_costs: OpCostModel, axes: Sequence[Axis], data_ranks: int, microbatches: int = 1
     ):
-        self.folded, self.op_costs, self.axes, self.batch_parts = (
-            folded,
-            op_costs,
-            tuple(axes),
-            data_ranks * microbatches,
-        )
+        self.folded, self.op_costs, self.axes = folded, op_costs, tuple(axes)
+        self.batch_parts = data_ranks * microbatches
         sizes = [*(axis.size for axis in axes), self.batch_parts]
         self.costs = InstructionCosts(folded.graph, folded.flops, op_costs, sizes, microbatches)
 
@@ -30,12 +26,11 @@ class Sizes:
 
     def nbytes(self, value: Value, layout: tuple[int, ...] = ()) -> float:
         layout = self.folded.with_batch(value, layout[: len(self.axes)] or (REPLICATED,) * len(self.axes))
-        return self.costs.elements(self.folded.context.dims(value), layout) * (
-            value.dtype.itemsize if value.dtype else 0
-        )
+        itemsize = value.dtype.itemsize if value.dtype else 0
+        return self.costs.elements(self.folded.context.dims(value), layout) * itemsize
 
     def seconds(self, op: Op, choices: Choices) -> float:
-        """Of the op's cheapest algorithm."""
+        """The time of the op's cheapest algorithm."""
         folded = self.folded
         if op in folded.views:
             return 0.0
@@ -47,6 +42,5 @@ class Sizes:
 
     def with_backward(self, op: Op, choices: Choices) -> float:
         others = (*self.folded.helpers[op], *self.folded.backward[op])
-        return self.seconds(op, choices) + sum(
-            self.seconds(each, self.folded.mirror(op, choices, each)) for each in others
-        )
+        mirrored = (self.seconds(each, self.folded.mirror(op, choices, each)) for each in others)
+        return self.seconds(op, choices) + sum(mirrored)

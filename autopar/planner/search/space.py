@@ -9,7 +9,7 @@ from typing import NamedTuple
 from autopar import schedules
 from autopar.completion.microbatches import complete_microbatches, interaction
 from autopar.completion.pins import pin_shardings, pin_stages
-from autopar.completion.stages import bounds, rough_work, segments
+from autopar.completion.stages import Limits, rough_work, segments, stage_limits
 from autopar.errors import PlanError
 from autopar.ir.context import DistributedContext
 from autopar.ir.graph import Op
@@ -18,7 +18,6 @@ from autopar.ir.mesh import PIPELINE, Mesh
 from autopar.ops.library import pin
 from autopar.planner.limits import MAX_PIPELINE_RANKS, MAX_SEARCHED_TP, pipeline_fault
 from autopar.planner.problem import Problem
-from autopar.planner.search.cuts import Limits
 from autopar.planner.search.folding import FoldedGraph
 from autopar.planner.search.segments import Segment, describe_segments
 from autopar.schedules import Schedule
@@ -28,7 +27,7 @@ _MOST_MICROBATCHES = 512
 
 
 class MeshCandidate(NamedTuple):
-    """A shaped mesh with the pins read into it, and which of its axes cut the batch."""
+    """A shaped mesh with the pins read into it, and which of its axes shard the batch."""
 
     context: DistributedContext
     batch_axes: tuple[int, ...]
@@ -86,12 +85,10 @@ class SearchSpace:
         self._errors.append(error)
 
     def refusal(self) -> PlanError:
+        if self._errors:
+            return self._errors[-1]
         advice = "Give the mesh's shape, or leave the schedule and the chunks to the planner."
-        return (
-            self._errors[-1]
-            if self._errors
-            else PlanError(f"No pipeline over ({self.problem.mesh}) suits the model. {advice}")
-        )
+        return PlanError(f"No pipeline over ({self.problem.mesh}) suits the model. {advice}")
 
     def context(self, mesh: Mesh) -> DistributedContext:
         """A fresh context, with the factors that are known already."""
@@ -103,7 +100,7 @@ class SearchSpace:
         return context
 
     def mesh_candidates(self) -> list[MeshCandidate]:
-        """A freely named dimension may cut the batch and take ZeRO, unless a pin has it cut something else."""
+        """A freely named dimension may shard the batch and take ZeRO, unless a pin has it shard something else."""
         found = []
         longest = max(self.blocks, self._demanded_stages) if self._shapes else 0
         # A mesh lists its ranks, so only those that will be tried are made.
@@ -116,8 +113,8 @@ class SearchSpace:
                 continue
             roles: list[tuple[bool, ...]] = []
             for axis, pins in zip(context.axes[:-1], context.pins):
-                cuts = (context.factoring.factors(v)[min(p.allowed)][1] for v, p in pins.items() if min(p.allowed) >= 0)
-                free = axis.role is Role.FREE and all(factor.batch for factor in cuts)
+                pinned = (context.factoring.factors(v)[min(p.allowed)] for v, p in pins.items() if min(p.allowed) >= 0)
+                free = axis.role is Role.FREE and all(factor.batch for _, factor in pinned)
                 roles.append((True, False) if free else (axis.role is Role.DATA,))
             for role in itertools.product(*roles):
                 found.append(MeshCandidate(context, tuple(axis for axis, data in enumerate(role) if data)))
@@ -128,15 +125,9 @@ class SearchSpace:
         schedule = self.problem.strategy.schedule
         return schedule.ranks if isinstance(schedule, Schedule) else max(2, self.base.mesh.size(PIPELINE))
 
-    @cached_property
-    def rows(self) -> int:
-        factoring, graph = self.base.factoring, self.base.graph
-        factors = (factor for value in graph.inputs.values() for _, factor in factoring.factors(value))
-        return max((graph.hint(factor.units) for factor in factors if factor.batch), default=1)
-
     def least_seconds(self, mesh_candidate: MeshCandidate) -> float:
-        """The matrix products alone, spread over all ranks that get rows."""
-        busy = min(self.rows / mesh_candidate.data_ranks, 1)
+        """A lower bound on the step time: the matmuls alone, spread over all ranks that get samples."""
+        busy = min(self.base.batch_size / mesh_candidate.data_ranks, 1)
         return self._arithmetic / (mesh_candidate.context.mesh.size() * busy)
 
     @cached_property
@@ -146,24 +137,25 @@ class SearchSpace:
     @cached_property
     def divisible(self) -> bool:
         """Whether several micro-batches keep the promise. Refuses a demand for them where they do not."""
-        if self.rows > 1 and interaction(self.base) is None:
+        if self.base.batch_size > 1 and interaction(self.base) is None:
             return True
         if self.problem.strict and (count := self.problem.strategy.demanded_microbatches):
             complete_microbatches(self.context(self.base.mesh), count)
         return False
 
     def microbatch_counts(self, mesh_candidate: MeshCandidate) -> list[int]:
-        """Ascending counts that deal a rank's rows with little waste, none close to the one before."""
-        demanded, rows = self.problem.strategy.demanded_microbatches, -(-self.rows // mesh_candidate.data_ranks)
-        if demanded == 1 or (not demanded and rows == 1) or not self.divisible:
+        """Ascending counts that split a rank's samples with little waste, none close to the one before."""
+        demanded = self.problem.strategy.demanded_microbatches
+        samples = -(-self.base.batch_size // mesh_candidate.data_ranks)
+        if demanded == 1 or (not demanded and samples == 1) or not self.divisible:
             return [1]
         if demanded:
             return [demanded]
         counts = [1]
-        for count in range(2, min(rows, _MOST_MICROBATCHES) + 1):
-            least = 2 if rows % count or counts[-1] > 3 else 1.3
-            even = rows % count == 0 or (-(-rows // count) * count <= 1.15 * rows and count >= 3 * counts[-1])
-            if count == rows or (even and count >= least * counts[-1]):
+        for count in range(2, min(samples, _MOST_MICROBATCHES) + 1):
+            least = 2 if samples % count or counts[-1] > 3 else 1.3
+            even = samples % count == 0 or (-(-samples // count) * count <= 1.15 * samples and count >= 3 * counts[-1])
+            if count == samples or (even and count >= least * counts[-1]):
                 counts.append(count)
         return counts
 
@@ -216,10 +208,7 @@ class SearchSpace:
             if pinned:
                 pin_stages(context, self.problem.pins.stages, stage_ranks)
             runs = self._runs(context, stages)
-            limits = [(0, stages)] * max(len(runs), 1)
-            if context.stage_pins and runs:
-                earliest, latest = bounds(context, stages)
-                limits = [(max(map(earliest.__getitem__, run)), min(map(latest.__getitem__, run))) for run in runs]
+            limits = stage_limits(context, runs, stages)
             lengths = tuple(map(len, runs))
             if lengths not in self._segments:
                 self._segments[lengths] = describe_segments(self.folded, runs, self.problem.strategy.recompute)

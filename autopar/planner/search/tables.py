@@ -3,8 +3,8 @@
 A variable is a class of forward ops or of parameters, and its states are its rule's choices along all of the searched
 axes at once. A value passes between two variables as a pair of placements an axis: its own, and its gradient's.
 
-    column-cut product    takes x as (replicated, partial)     gives y as (cut, cut)
-    row-cut product       takes y as (cut, cut)                gives z as (partial, replicated)
+    column-parallel matmul    takes x as (replicated, partial)     gives y as (sharded, sharded)
+    row-parallel matmul       takes y as (sharded, sharded)        gives z as (partial, replicated)
 
 A value with several users has a variable of its own, so that the queries, keys and values pay for one collective.
 """
@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from autopar.completion.layouts import collective_between
 from autopar.ir.context import DistributedContext
 from autopar.ir.factoring import Choice
 from autopar.ir.graph import Op, Value
@@ -27,11 +28,11 @@ from autopar.planner.search.blocks import layouts_of
 from autopar.planner.search.folding import Decision, FoldedGraph
 from autopar.planner.search.sizes import Sizes
 
-# What each table holds, for one micro-batch. BREACH counts the matrices that `tp` leaves whole or gathers.
+# What each table holds, for one micro-batch. BREACH counts the matrices that `tp` replicates or gathers.
 SECONDS, SENT, CALLS, MEMORY, BREACH = range(5)
 _KINDS = ("", "all_gather", "all_reduce", "reduce_scatter", "all_to_all")
-# From a partial, replicated or cut placement (the row) to one of those: the index in _KINDS.
-_MOVES = np.array([[2, 2, 3], [0, 0, 0], [1, 1, 4]])
+_PLACEMENTS = (PARTIAL, REPLICATED, 0)  # 0 stands for any sharded one
+_MOVES = np.array([[_KINDS.index(collective_between(have, need)) for need in _PLACEMENTS] for have in _PLACEMENTS])
 _STATE_COPIES = 4  # a trained weight, its gradient and two moments
 
 Flow = tuple[int, int]  # the placements of a value and of its gradient
@@ -64,6 +65,9 @@ class FanoutNode(NamedTuple):
     value: Value
 
 
+Variable = Decision | FanoutNode
+
+
 class LayoutTables:
     """`axes` are searched, except that the first of them keep the options in `settled`, if there are any."""
 
@@ -74,7 +78,7 @@ class LayoutTables:
         sizes: Sizes,
         axes: Sequence[int],
         microbatches: int,
-        settled: Mapping[Decision | FanoutNode, JointChoice] | None = None,
+        settled: Mapping[Variable, JointChoice] | None = None,
     ) -> None:
         self.folded, self.context, self.sizes, self.microbatches = folded, context, sizes, microbatches
         self.indices, self.axes = axes, [context.axes[axis] for axis in axes]
@@ -83,45 +87,39 @@ class LayoutTables:
         for use, count in folded.uses.items():
             takers[use.value] += count
         fanouts = [FanoutNode(value) for value, count in takers.items() if count > folded.values[value]]
-        self.sites: list[Decision | FanoutNode] = [*folded.copies, *fanouts]
+        self.sites: list[Variable] = [*folded.copies, *fanouts]
         self.number = {site: index for index, site in enumerate(self.sites)}
         self.states: list[list[JointChoice]] = []
         for site in self.sites:
             kept = settled[site] if settled else ()
-            self.states.append(
-                [kept + rest for rest in itertools.product(*(self._options(site, a) for a in axes[len(kept) :]))]
-            )
+            options = (self._options(site, axis) for axis in axes[len(kept) :])
+            self.states.append([kept + rest for rest in itertools.product(*options)])
         self.tables = Pairwise([self._single(site, states) for site, states in zip(self.sites, self.states)], {})
         for fanout in fanouts:
             self._link(fanout.value, fanout.value.producer or fanout.value, fanout, 0, folded.values[fanout.value])
         for (value, op, position), count in folded.uses.items():
-            self._link(
-                value,
-                FanoutNode(value) if FanoutNode(value) in self.number else value.producer or value,
-                op,
-                position,
-                count,
-            )
+            source = FanoutNode(value) if FanoutNode(value) in self.number else value.producer or value
+            self._link(value, source, op, position, count)
         for value, count in folded.outputs.items():
             assert value.producer is not None
             given = self._flows(value.producer, value)[..., 0]
-            whole = self._moves(value, given, np.full((1, len(axes)), REPLICATED))[..., 0]
-            self.tables.singles[self.number[value.producer]] += count * whole
+            moves = self._moves(value, given, np.full((1, len(axes)), REPLICATED))[..., 0]
+            self.tables.singles[self.number[value.producer]] += count * moves
 
     def weighed(self, weights: Sequence[float]) -> Pairwise:
         """The tables of one objective, which has a weight for SECONDS, SENT and so on."""
 
         def weigh(table: np.ndarray) -> np.ndarray:
-            # Not a matrix product, whose rounding may differ between the hosts of one job.
+            # Not a matmul, whose rounding may differ between the hosts of one job.
             return sum(weight * channel for weight, channel in zip(weights, table) if weight)  # type: ignore[return-value]
 
         tables = self.tables
         return Pairwise(list(map(weigh, tables.singles)), {pair: weigh(table) for pair, table in tables.pairs.items()})
 
-    def chosen(self, states: Sequence[int]) -> dict[Decision | FanoutNode, JointChoice]:
+    def chosen(self, states: Sequence[int]) -> dict[Variable, JointChoice]:
         return {site: options[state] for site, options, state in zip(self.sites, self.states, states)}
 
-    def _options(self, site: Decision | FanoutNode, axis: int) -> list[Option]:
+    def _options(self, site: Variable, axis: int) -> list[Option]:
         context, tensor = self.context, self.context.axes[axis].role is Role.TENSOR
         if isinstance(site, Op):
             choices = [choice for choice in context.factoring.choices[site.index] if not (tensor and choice.batch)]
@@ -134,27 +132,26 @@ class LayoutTables:
                 options.append(Option(choices[0], flow * len(site.operands), flow * len(site.results)))
             return options
         value = site.value if isinstance(site, FanoutNode) else site
-        cuts = [i for i, (_, factor) in enumerate(context.factoring.factors(value)) if not (tensor and factor.batch)]
-        flows = [(REPLICATED, REPLICATED), (REPLICATED, PARTIAL), *((cut, cut) for cut in cuts)]
+        legal = [i for i, (_, factor) in enumerate(context.factoring.factors(value)) if not (tensor and factor.batch)]
+        flows = [(REPLICATED, REPLICATED), (REPLICATED, PARTIAL), *((index, index) for index in legal)]
         if not isinstance(site, FanoutNode) and value in context.pins[axis]:
             flows = [flow for flow in flows if flow[0] in context.pins[axis][value].allowed]
         return [Option(Choice((), (flow[0],)), (flow,), (flow,)) for flow in flows]
 
-    def _single(self, site: Decision | FanoutNode, states: list[JointChoice]) -> np.ndarray:
+    def _single(self, site: Variable, states: list[JointChoice]) -> np.ndarray:
         table = np.zeros((5, len(states)))
         if isinstance(site, Value):
             self._parameter(site, states, table)
         elif isinstance(site, Op):
             folded, sizes, known = self.folded, self.sizes, dict[tuple[Choice, ...], tuple[float, float]]()
             for index, state in enumerate(states):
-                cuts = tuple([option.choice for option in state])
-                if cuts not in known:
-                    tensors = zip((*site.operands, *site.results), layouts_of(folded, site, cuts))
-                    kept = (
-                        sizes.nbytes(v, at) for v, at in tensors if v in folded.saved and v not in self.context.weights
-                    )
-                    known[cuts] = sizes.with_backward(site, cuts), 0.0 if site in folded.views else sum(kept) / 2
-                table[[SECONDS, MEMORY], index] = known[cuts]
+                picked = tuple([option.choice for option in state])
+                if picked not in known:
+                    tensors = zip((*site.operands, *site.results), layouts_of(folded, site, picked))
+                    saved = ((v, at) for v, at in tensors if v in folded.saved and v not in self.context.weights)
+                    kept = itertools.starmap(sizes.nbytes, saved)
+                    known[picked] = sizes.with_backward(site, picked), 0.0 if site in folded.views else sum(kept) / 2
+                table[[SECONDS, MEMORY], index] = known[picked]
         return table if isinstance(site, FanoutNode) else table * self.folded.copies[site]
 
     def _parameter(self, value: Value, states: list[JointChoice], table: np.ndarray) -> None:
@@ -174,14 +171,12 @@ class LayoutTables:
                 idle = 2 * units[placements] <= axis.size
                 table[BREACH] += np.where(placements < 0, 8.0, 0.25 * idle)
 
-    def _flows(self, site: Decision | FanoutNode, value: Value) -> np.ndarray:
+    def _flows(self, site: Variable, value: Value) -> np.ndarray:
         """By state and axis, the flow in which `site` gives `value`."""
         position = site.results.index(value) if isinstance(site, Op) else 0
         return np.array([[option.gives[position] for option in state] for state in self.states[self.number[site]]])
 
-    def _link(
-        self, value: Value, source: Decision | FanoutNode, target: Decision | FanoutNode, position: int, count: int
-    ) -> None:
+    def _link(self, value: Value, source: Variable, target: Variable, position: int, count: int) -> None:
         first, second = self.number[source], self.number[target]
         given = self._flows(source, value)
         taken = np.array([[option.takes[position] for option in state] for state in self.states[second]])
@@ -205,12 +200,12 @@ class LayoutTables:
         return self._moved[key]
 
     def _priced(self, value: Value, have: np.ndarray, need: np.ndarray, matrix: bool) -> np.ndarray:
-        op_costs, whole = self.sizes.op_costs, max(self.sizes.nbytes(value), 1.0)
+        op_costs, nbytes = self.sizes.op_costs, max(self.sizes.nbytes(value), 1.0)
         dims = np.array([*(dim for dim, _ in self.context.factoring.factors(value)), -1])
         units = np.array([*(max(count, 1) for count in self.sizes.units(value)), 1])
         sizes = np.array([axis.size for axis in self.axes])
         had, needed = np.maximum(have, REPLICATED), np.maximum(need, REPLICATED)
-        # An axis that cuts the value before or after moves first or last, so that the others move less.
+        # An axis that shards the value before or after moves first or last, so that the others move less.
         shares = np.minimum(np.ceil(units[had] / sizes) / units[had], np.ceil(units[needed] / sizes) / units[needed])
         kinds = np.where(have == need, 0, _MOVES[np.clip(have, PARTIAL, 0) + 2, np.clip(need, PARTIAL, 0) + 2])
         kinds[(kinds == 4) & (dims[had] == dims[needed])] = 1
@@ -225,10 +220,10 @@ class LayoutTables:
             kind, size = kinds[..., column], shares.prod(-1) / shares[..., column]
             size = np.where(kind == 4, size * shares[..., column], size)
             fixed = np.array([(name and op_costs.collective(name, 0, axis.name)) or 0.0 for name in _KINDS])
-            full = np.array([(name and op_costs.collective(name, whole, axis.name)) or 0.0 for name in _KINDS])
-            sent = np.array([(name and collective_traffic(name, whole, axis.size)[1]) or 0.0 for name in _KINDS])
+            full = np.array([(name and op_costs.collective(name, nbytes, axis.name)) or 0.0 for name in _KINDS])
+            sent = np.array([(name and collective_traffic(name, nbytes, axis.size)[1]) or 0.0 for name in _KINDS])
             changes = have[..., column] != need[..., column]
-            copied = op_costs.kernel(None, None, 0.0, 2 * whole / axis.size, 0.0) * (changes & (kind == 0))
+            copied = op_costs.kernel(None, None, 0.0, 2 * nbytes / axis.size, 0.0) * (changes & (kind == 0))
             table[SECONDS] += fixed[kind] + (full - fixed)[kind] * size + copied * size
             table[SENT] += sent[kind] * size
             table[CALLS] += kind > 0
@@ -238,9 +233,9 @@ class LayoutTables:
 
 
 def _option(choice: Choice) -> Option:
-    """An operand that stays whole while the op is cut, or that multiplies a partial sum, gets a partial gradient."""
-    whole = PARTIAL if choice.slot or PARTIAL in choice.needs else REPLICATED
-    takes = tuple((need, whole if need == REPLICATED else max(need, REPLICATED)) for need in choice.needs)
+    """A replicated operand of a sharded op, or one that multiplies a partial sum, gets a partial gradient."""
+    gradient = PARTIAL if choice.slot or PARTIAL in choice.needs else REPLICATED
+    takes = tuple((need, gradient if need == REPLICATED else max(need, REPLICATED)) for need in choice.needs)
     return Option(choice, takes, tuple((give, max(give, REPLICATED)) for give in choice.gives))
 
 

@@ -19,16 +19,12 @@ def without_search(problem: Problem) -> tuple[DistributedContext, Strategy]:
     if isinstance(schedule, Schedule):
         count, chunks = given.microbatches or schedule.microbatches, -(-schedule.stages // schedule.ranks)
     else:
-        factors = (factor for value in context.graph.inputs.values() for _, factor in context.factoring.factors(value))
-        rows = max((context.graph.hint(factor.units) for factor in factors if factor.batch), default=1)
-        rows //= math.prod(context.axes[axis].size for axis in usual_batch_axes(context))
-        count = given.microbatches or (max(1, min(rows, 4 * ranks)) if ranks > 1 else 1)
+        samples = context.batch_size // math.prod(context.axes[axis].size for axis in usual_batch_axes(context))
+        count = given.microbatches or (max(1, min(samples, 4 * ranks)) if ranks > 1 else 1)
         chunks = given.chunks or schedules.default_chunks(schedule)
     zero = given.zero if given.zero is not None else 3 if "dp_shard" in mesh.dim_names else 0
     decided = {"schedule": schedule, "chunks": chunks, "zero": zero, "recompute": given.recompute or False}
     strategy, demanded = given.model_copy(update=decided | {"microbatches": count}), given.demands_microbatches
-    guidance = Guidance(
-        stage_ranks(strategy, mesh), count, demanded and problem.strict, zero=zero, split_points=given.split_points
-    )
-    complete(context, problem.pins, guidance)
+    owners, strict = stage_ranks(strategy, mesh), demanded and problem.strict
+    complete(context, problem.pins, Guidance(owners, count, strict, zero=zero, split_points=given.split_points))
     return context, strategy if demanded else strategy.model_copy(update={"microbatches": context.state.microbatches})
