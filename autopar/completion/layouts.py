@@ -8,8 +8,8 @@
 """
 
 import heapq
-from collections.abc import Iterable, Mapping
-from functools import cache
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
 
 from autopar.completion.linearity import is_zero
 from autopar.ir.context import DistributedContext, Reason
@@ -45,6 +45,16 @@ def passes_partial(choice: Choice, placements: list[int]) -> bool:
     return (PARTIAL, PARTIAL) in pairs and all(have in (need, REPLICATED) for have, need in pairs)
 
 
+def allowed_choices(context: DistributedContext, axis: int, role: Role, op: Op) -> Sequence[Choice]:
+    """The op's choices that the axis's role and the pins leave."""
+    choices: Sequence[Choice] = context.factoring.choices[op.index]
+    if role is Role.TENSOR:
+        choices = [choice for choice in choices if not choice.batch]
+    if op.target is pin:
+        choices = [choice for choice in choices if choice.gives[0] in context.pins[axis][op.results[0]].allowed]
+    return choices
+
+
 def complete_axis(
     context: DistributedContext, axis: int, fixed: Mapping[Op | Value, Choice | int] | None = None
 ) -> None:
@@ -61,21 +71,13 @@ class _Completer:
         self.context, self.axis, self.graph = context, axis, context.graph
         _, self.ranks, self.role = context.axes[axis]
         self.shards_batch = axis in context.state.batch_axes
-        self.pins = context.pins[axis]
+        self.pins, self.allowed = context.pins[axis], partial(allowed_choices, context, axis, self.role)
         self.choices, self.placements = context.state.choices[axis], context.state.placements[axis]
         self.known: set[Value] = set()
         self.decided: set[Op] = set()
         self.forward: list[int] = []  # heaps of ops to look at
         self.backward: list[int] = []
         self.held: set[Op] = set()
-
-    def allowed(self, op: Op) -> Iterable[Choice]:
-        choices: Iterable[Choice] = self.context.factoring.choices[op.index]
-        if self.role is Role.TENSOR:
-            choices = [choice for choice in choices if not choice.batch]
-        if op.target is pin:
-            choices = [choice for choice in choices if choice.gives[0] in self.pins[op.results[0]].allowed]
-        return choices
 
     def place(self, value: Value, placement: int, reason: Reason) -> None:
         self.placements[value.index], self.context.state.reasons[self.axis][value.index] = placement, reason
@@ -122,7 +124,7 @@ class _Completer:
         held = {op: decision for op, decision in held.items() if decision[0] in self.allowed(op)}
         for value, pinned in self.pins.items():
             if value.producer and len(pinned.allowed) == 1:
-                held[value.producer] = next(iter(self.allowed(value.producer))), Reason("pin", pinned.text)
+                held[value.producer] = self.allowed(value.producer)[0], Reason("pin", pinned.text)
         self.held = set(held)
         self.decided |= self.held
         self.known.update(result for op in held for result in op.results)
@@ -231,7 +233,8 @@ class _Completer:
             if len(wanted) != 1 or min(wanted) < 0 or op.results[0] in final or op in self.context.state.early:
                 continue
             choice = next((choice for choice in self.allowed(op) if choice.gives == tuple(wanted)), None)
-            if choice and self.operand_cost(op, choice) <= self.operand_cost(op, choices[0]) + self.slices(op):
+            slices = _SLICE * sum(map(self.graph.nbytes, op.operands)) * 1.001 if choice else 0.0
+            if choice and self.operand_cost(op, choice) <= self.operand_cost(op, choices[0]) + slices:
                 self.context.choose(self.axis, op, choice, Reason("consumer", wanted[choice.gives[0]]))
 
     def shares_a_gather(self, view: Op) -> bool:
@@ -244,6 +247,3 @@ class _Completer:
                 return True
             op = op.operands[0].producer
         return False
-
-    def slices(self, op: Op) -> float:
-        return _SLICE * sum(map(self.graph.nbytes, op.operands)) * 1.001

@@ -120,6 +120,8 @@ function shardColour(axes, at) {
   return `hsl(${(210 + (at[last] * 330) / sizeOf(last)) % 360} 62% ${82 - 32 * depth}%)`;
 }
 
+const shardingOf = ({ axes }) => (axes.length ? `sharded by ${axes.join("+")}` : "replicated");
+
 function tensorPicture(tensor, splits, axes, chosen) {
   const dims = range(splits.length);
   const ranked = [
@@ -149,7 +151,7 @@ function tensorPicture(tensor, splits, axes, chosen) {
   const caption = (dim) =>
     dim === undefined
       ? ""
-      : `dim ${dim}: ${tensor.shape[dim]}, ${splits[dim].axes.length ? `sharded by ${splits[dim].axes.join("+")}` : "replicated"}`;
+      : `dim ${dim}: ${tensor.shape[dim]}, ${shardingOf(splits[dim])}`;
   const hidden = ranked
     .slice(2)
     .filter((dim) => splits[dim].axes.length)

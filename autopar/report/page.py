@@ -204,12 +204,11 @@ def _memory(plan: Plan) -> dict[str, Any]:
     mesh, rows = plan.mesh, []
     for index, memory in enumerate(plan.cost.memory):
         ranks = mesh.select(pp=index) if PIPELINE in mesh.dim_names else mesh
-        sizes = [size for _, size in memory]
         rows.append(
             {
                 "name": f"{PIPELINE}={index}" if len(plan.cost.memory) > 1 else "each rank",
                 "ranks": f"ranks {spans(ranks.process_ids)}",
-                "parts": [[size, format_bytes(size)] for size in sizes],
+                "parts": [[size, format_bytes(size)] for _, size in memory],
                 "total": [memory.total, format_bytes(memory.total)],
             }
         )

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from autopar.planner.plan import Plan
 
 Notes = Mapping[tuple[int, Value], str]  # by axis and value, the costs behind a choice of the search
+_MFU = "matmul FLOPs / the devices' peak FLOPs in that time"
 
 
 def format_bytes(size: float) -> str:
@@ -103,7 +104,7 @@ def explain_plan(plan: "Plan") -> str:
     figures = "were measured by `autopar calibrate`" if cluster.measured else "are nominal, not measured"
     lines = [
         f"{plan.model.name} on the mesh ({plan.mesh}): {describe_strategy(plan.strategy, pipelined)}",
-        f"Step: {format_seconds(cost.step_seconds)}, MFU {cost.utilisation:.1%}, bubble {cost.bubble:.1%}",
+        f"Step: {format_seconds(cost.step_seconds)}, bubble {cost.bubble:.1%}, MFU {cost.utilisation:.1%} ({_MFU})",
         f"  compute {format_seconds(cost.compute_seconds)}, optimizer update {format_seconds(cost.update_seconds)}",
         f"  exposed communication {format_seconds(cost.exposed_seconds)} of "
         f"{format_seconds(cost.communication_seconds)}; {format_bytes(cost.comm_bytes)} sent by a rank",

@@ -17,12 +17,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autopar.completion.layouts import collective_between
+from autopar.completion.layouts import allowed_choices, collective_between
 from autopar.ir.context import DistributedContext
 from autopar.ir.factoring import Choice
 from autopar.ir.graph import Op, Value
 from autopar.ir.layout import PARTIAL, REPLICATED, Role
-from autopar.ops.library import pin
 from autopar.planner.cost.cluster import collective_traffic
 from autopar.planner.search.blocks import layouts_of
 from autopar.planner.search.folding import Decision, FoldedGraph
@@ -120,11 +119,9 @@ class LayoutTables:
         return {site: options[state] for site, options, state in zip(self.sites, self.states, states)}
 
     def _options(self, site: Variable, axis: int) -> list[Option]:
-        context, tensor = self.context, self.context.axes[axis].role is Role.TENSOR
+        context, role = self.context, self.context.axes[axis].role
         if isinstance(site, Op):
-            choices = [choice for choice in context.factoring.choices[site.index] if not (tensor and choice.batch)]
-            if site.target is pin:
-                choices = [c for c in choices if c.gives[0] in context.pins[axis][site.results[0]].allowed]
+            choices = allowed_choices(context, axis, role, site)
             options = list(map(_option, choices))
             passes = site in self.folded.views or site.results[0] in context.weights
             if passes and choices[0] is context.factoring.choices[site.index][0]:
@@ -132,6 +129,7 @@ class LayoutTables:
                 options.append(Option(choices[0], flow * len(site.operands), flow * len(site.results)))
             return options
         value = site.value if isinstance(site, FanoutNode) else site
+        tensor = role is Role.TENSOR
         legal = [i for i, (_, factor) in enumerate(context.factoring.factors(value)) if not (tensor and factor.batch)]
         flows = [(REPLICATED, REPLICATED), (REPLICATED, PARTIAL), *((index, index) for index in legal)]
         if not isinstance(site, FanoutNode) and value in context.pins[axis]:
