@@ -1,67 +1,94 @@
 """Every private torch name that autopar uses, so that a new torch release is checked in one place."""
 
+# ruff: noqa: F401 (other modules import these names from here)
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
+from importlib import import_module
 from operator import attrgetter, methodcaller
 from typing import Any
-from unittest import mock
 
 import torch
-from torch._decomp import get_decompositions as get_decompositions
-from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
-from torch._dynamo.source import ConstantSource as ConstantSource
-from torch._ops import OpOverload as OpOverload
-from torch._subclasses.fake_tensor import DataDependentOutputException as DataDependentOutputException
-from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
-from torch._subclasses.functional_tensor import FunctionalTensor as FunctionalTensor
-from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
+from torch._decomp import get_decompositions
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.fx._lazy_graph_module import _LazyGraphModule
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import SUPPORTED_NODES, _get_node_type
-from torch.utils._pytree import GetAttrKey as GetAttrKey
-from torch.utils._pytree import register_pytree_node as register_pytree_node
-from torch.utils._pytree import tree_flatten as tree_flatten
-from torch.utils._pytree import tree_leaves as tree_leaves
-from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.fx.experimental import proxy_tensor
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import GetAttrKey, register_pytree_node, tree_flatten, tree_leaves, tree_map_only
 
-next_sequence_number = torch.autograd._get_sequence_nr
-replay_views = torch.autograd._force_original_view_tracking
-sync_functional = torch._sync
-foreach_add_ = torch._foreach_add_
-disable_dispatch_modes = _disable_current_modes
-disabled_torch_function = torch._C._disabled_torch_function_impl
-make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
-truncated_normal = torch.nn.init._no_grad_trunc_normal_
-
-
-@contextmanager
-def untraced() -> Iterator[None]:
-    """Within a trace: torch's functions make and take real tensors, and nothing is recorded."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
-        yield
-
-
+# Tensors and modules.
 HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"  # a tensor's tables of them
 hooks_of = attrgetter(*HOOKS)
 parameters_of, buffers_of, children_of = map(attrgetter, ("_parameters", "_buffers", "_modules"))
 unsaved_buffers_of = attrgetter("_non_persistent_buffers_set")
-sequence_number, is_zero_tensor = methodcaller("_sequence_nr"), methodcaller("_is_zerotensor")
+is_zero_tensor = methodcaller("_is_zerotensor")
+make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+
+# Kernels.
+foreach_add_, foreach_norm, is_all_true = torch._foreach_add_, torch._foreach_norm, torch._is_all_true
+truncated_normal = torch.nn.init._no_grad_trunc_normal_
+onednn_enabled = torch._C._get_mkldnn_enabled
+
+# Autograd.
+next_sequence_number, sequence_number = torch.autograd._get_sequence_nr, methodcaller("_sequence_nr")
+current_backward_pass = torch._C._current_graph_task_id  # the number of the one that this thread is in, or -1
+under_transform = torch._C._are_functorch_transforms_active  # whether the caller is inside a torch.func transform
+replay_views = torch.autograd._force_original_view_tracking
+profiling = torch.autograd._profiler_enabled
+
+# Modes and tracing.
+disable_dispatch_modes = _disable_current_modes
+disabled_torch_function = torch._C._disabled_torch_function_impl
+without_torch_function = torch._C.DisableTorchFunction
+DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
+to_functional, from_functional = torch._to_functional_tensor, torch._from_functional_tensor
+is_functional, sync_functional = torch._is_functional_tensor, torch._sync
+share_storage = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
+LazyGraphModule = _LazyGraphModule  # generates its code when that is first asked for
+_FUNCTIONALIZE = torch._C.DispatchKey.Functionalize
+
+# What a trace patches.
+CHECK_WITH = torch, "_check_with"  # what torch._check and its relatives call
+FX_TRACING_FLAG = torch.fx._symbolic_trace, "_is_fx_tracing_flag"
+# What torch.utils.checkpoint runs around a function, before torch 2.14 and since.
+CHECKPOINT_GENERATORS = "_checkpoint_without_reentrant_generator", "_checkpoint_without_reentrant_generator_impl"
 
 
-def pytree_node(value: Any) -> Any:
-    """The functions that take `value` apart and put it together again, or None if it is a leaf."""
-    return SUPPORTED_NODES.get(_get_node_type(value))
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
 
 
-def gloo_options(devices: list[Any], timeout: Any) -> Any:
-    options = torch.distributed.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    options._devices, options._timeout, options._threads = devices, timeout, 2 * len(devices)
-    return options
+def overload_of(op: Any) -> Any:
+    """The op behind what `torch.library.custom_op` returns; anything else as it is."""
+    return getattr(op, "_opoverload", op)
 
 
-def check_batch_norm_input(module: Any, tensor: torch.Tensor) -> None:
-    module._check_input_dim(tensor)
+def has_kernel(op: OpOverload, key: str) -> bool:
+    """Whether `op` has a kernel of its own for the dispatch key of that name."""
+    key = getattr(torch._C.DispatchKey, key)
+    return key in op.py_kernels or torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+
+def named_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Every argument of a call by its name in the schema, defaults included."""
+    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
+    return defaults | dict(zip(defaults, args)) | kwargs
+
+
+def written_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments of a call that `op`'s schema says it writes."""
+    values = named_arguments(op, args, kwargs)
+    return [values[argument.name] for argument in op._schema.arguments if argument.is_write]
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A count of the writes to a tensor and to its views."""
+    return tensor._version
 
 
 def mark_parameter(tensor: Any, is_one: bool) -> None:
@@ -72,37 +99,9 @@ def is_parameter(tensor: torch.Tensor) -> bool:
     return getattr(tensor, "_is_param", False)
 
 
-def under_transform() -> bool:
-    """Whether the caller is inside one of `torch.func`'s transforms."""
-    return torch._C._are_functorch_transforms_active()
-
-
-CHECK_WITH = torch, "_check_with"  # what torch._check and its relatives call
-FX_TRACING_FLAG = torch.fx._symbolic_trace, "_is_fx_tracing_flag"
-
-
 def storage_users(tensor: torch.Tensor) -> int:
     """How many tensors share `tensor`'s memory, plus a constant."""
     return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
-
-
-def replace_truncated_normal(function: Callable[..., torch.Tensor]) -> AbstractContextManager[Any]:
-    """Sends `nn.init.trunc_normal_`, however it was imported, to `function`; torch has no override hook for it."""
-    return mock.patch.object(torch.nn.init, "_no_grad_trunc_normal_", function)
-
-
-def written_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments of a call that `op`'s schema says it writes."""
-    values = dict(zip((argument.name for argument in op._schema.arguments), args)) | kwargs
-    return [values.get(argument.name) for argument in op._schema.arguments if argument.is_write]
-
-
-make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
-foreach_norm = torch._foreach_norm
-
-
-def schema_of(op: OpOverload) -> torch.FunctionSchema:
-    return op._schema
 
 
 def allow_foreach(kind: type[torch.Tensor]) -> None:
@@ -121,31 +120,54 @@ def dtensor_spec(tensor: torch.Tensor, device_mesh: object, placements: tuple[ob
     return DTensorSpec(device_mesh, placements, meta)  # type: ignore[arg-type]
 
 
-profiling = torch.autograd._profiler_enabled
-onednn_enabled = torch._C._get_mkldnn_enabled
+def global_module_hooks() -> list[dict[int, Any]]:
+    return [table for name, table in vars(torch.nn.modules.module).items() if name.endswith("_hooks")]
 
 
-def onednn_linear(*args: object) -> torch.Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default._op(*args)
+@contextmanager
+def calls_redirected(module: torch.nn.Module, target: Callable[..., Any]) -> Iterator[None]:
+    """Sends calls of `module` to `target`, but for those that `target` itself makes."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        del module._compiled_call_impl
+        try:
+            return target(*args, **kwargs)
+        finally:
+            module._compiled_call_impl = call
+
+    module._compiled_call_impl = call
+    try:
+        yield
+    finally:
+        del module._compiled_call_impl
 
 
-def inductor_compile(module: torch.fx.GraphModule, examples: list[torch.Tensor]) -> Callable[..., Any]:
-    """The generated code itself. Its caller checks shapes and strides, so it does not."""
-    from torch._inductor import compile
-
-    return compile(module, [*examples], {"size_asserts": False})
+def check_batch_norm_input(module: Any, tensor: torch.Tensor) -> None:
+    module._check_input_dim(tensor)
 
 
-_FUNCTIONALIZE = torch._C.DispatchKey.Functionalize
-to_functional, from_functional = torch._to_functional_tensor, torch._from_functional_tensor
-is_functional = torch._is_functional_tensor
-share_storage = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
+def pytree_node(value: Any) -> Any:
+    """The functions that take `value` apart and put it together again, or None if it is a leaf."""
+    return _pytree.SUPPORTED_NODES.get(_pytree._get_node_type(value))
 
 
-def has_kernel(op: OpOverload, key: str) -> bool:
-    """Whether `op` has a kernel of its own for the dispatch key of that name."""
-    key = getattr(torch._C.DispatchKey, key)
-    return key in op.py_kernels or torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Within a trace: torch's functions make and take real tensors, and nothing is recorded."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+@contextmanager
+def lean_tracing() -> Iterator[None]:
+    """Within make_fx: records no torch function on the nodes, and traces through `torch.compile`d code."""
+    with proxy_tensor._temp_remove_metadata_torch_function_mode(), torch.compiler.set_stance("force_eager"):
+        yield
+
+
+def control_flow_op(name: str) -> tuple[Any, str]:
+    """The module and the variable by which `cond`, `while_loop` or `scan` calls its op, once its arguments are flat."""
+    return import_module(f"torch._higher_order_ops.{name}"), f"{name}_op"
 
 
 def functionalized_view(op: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -177,7 +199,7 @@ def fake_like(example: Any, base: torch.Tensor | None) -> torch.Tensor:
 
 def proxy_slot(proxy: Any) -> Any:
     """What make_fx's tracer keeps for a tensor that is not a constant."""
-    return torch.fx.experimental.proxy_tensor._ProxyTensor(proxy, None)
+    return proxy_tensor._ProxyTensor(proxy, None)
 
 
 def is_folded(tensor: torch.Tensor) -> bool:
@@ -189,84 +211,24 @@ def is_folded(tensor: torch.Tensor) -> bool:
 
 def tensor_of(node: torch.fx.Node) -> torch.Tensor:
     """Within make_fx and functionalization: a tensor that stands for a node of the graph."""
-    tracer: Any = torch.fx.experimental.proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
+    tracer: Any = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
     fake = fake_like(node.meta["val"], None)
     tracer.tensor_tracker[fake] = proxy_slot(torch.fx.Proxy(node, tracer))
     return FunctionalTensor.to_functional(fake)
 
 
-@contextmanager
-def lean_tracing() -> Iterator[None]:
-    """Within make_fx: notes no torch function on the nodes, and traces through `torch.compile`d code."""
-    with (
-        torch.fx.experimental.proxy_tensor._temp_remove_metadata_torch_function_mode(),
-        torch.compiler.set_stance("force_eager"),
-    ):
-        yield
+def gloo_options(devices: list[Any], timeout: Any) -> Any:
+    options = torch.distributed.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._devices, options._timeout, options._threads = devices, timeout, 2 * len(devices)
+    return options
 
 
-def global_module_hooks() -> list[dict[int, Any]]:
-    return [table for name, table in vars(torch.nn.modules.module).items() if name.endswith("_hooks")]
+def onednn_linear(*args: object) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default._op(*args)
 
 
-def control_flow_op(name: str) -> tuple[Any, str]:
-    """The module and the variable by which `cond`, `while_loop` or `scan` calls its op, once its arguments are flat."""
-    from importlib import import_module
+def inductor_compile(module: torch.fx.GraphModule, examples: list[torch.Tensor]) -> Callable[..., Any]:
+    """The generated code itself. Its caller checks shapes and strides, so it does not."""
+    from torch._inductor import compile
 
-    return import_module(f"torch._higher_order_ops.{name}"), f"{name}_op"
-
-
-@contextmanager
-def calls_redirected(module: torch.nn.Module, target: Callable[..., Any]) -> Iterator[None]:
-    """Sends calls of `module` to `target`, but for those that `target` itself makes."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        del module._compiled_call_impl
-        try:
-            return target(*args, **kwargs)
-        finally:
-            module._compiled_call_impl = call
-
-    module._compiled_call_impl = call
-    try:
-        yield
-    finally:
-        del module._compiled_call_impl
-
-
-def overload_of(op: Any) -> Any:
-    """The op behind what `torch.library.custom_op` returns; anything else as it is."""
-    return getattr(op, "_opoverload", op)
-
-
-BatchNorm = torch.nn.modules.batchnorm._BatchNorm
-
-
-def named_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Every argument of a call by its name in the schema, defaults included."""
-    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
-    return defaults | dict(zip(defaults, args)) | kwargs
-
-
-is_all_true = torch._is_all_true
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    """A count of the writes to a tensor and to its views."""
-    return tensor._version
-
-
-without_torch_function = torch._C.DisableTorchFunction
-
-
-DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
-LazyGraphModule = _LazyGraphModule  # generates its code when that is first asked for
-
-
-# What torch.utils.checkpoint runs around a function, before torch 2.14 and since.
-CHECKPOINT_GENERATORS = "_checkpoint_without_reentrant_generator", "_checkpoint_without_reentrant_generator_impl"
-
-
-def current_backward_pass() -> int:
-    """The number of the backward pass that this thread is in, or -1."""
-    return torch._C._current_graph_task_id()
+    return compile(module, [*examples], {"size_asserts": False})
