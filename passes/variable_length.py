@@ -1,13 +1,13 @@
 """Lets each data rank run one symbolic program at lengths of its own, or says why that would be wrong.
 
-Rank 0 brings 3 rows of 5 and rank 1 brings 2 rows of 9. Both bind `rows` to 5, and `length` to their own. Then:
+Rank 0 has 3 samples of length 5, and rank 1 has 2 of length 9. Both bind `batch` to 5, and `length` to their own:
 
-    x.sum() / (rows * length)       a count over the batch becomes the sum over the ranks: 3 * 5 + 2 * 9
-    an output [rows, length]        is padded with zeros to the longest before it is gathered
-    dropout on [rows * length]      draws from a stream of the rank's own, since the ranks' indices overlap
+    x.sum() / (batch * length)      a count over the batch becomes the sum over the ranks: 3 * 5 + 2 * 9
+    an output [batch, length]       is padded with zeros to the longest before it is gathered
+    dropout on [batch * length]     draws from a stream of the rank's own, since the ranks' indices overlap
     arange(length)                  is private: said to be replicated, but different on each rank
 
-A private value may take part in a rank's own rows. It may not be sent to another data rank or end up in a result.
+A private value may take part in a rank's own samples. It may not be sent to another data rank or end up in a result.
 """
 
 import math
@@ -46,7 +46,7 @@ _STREAMS = 1 << 32  # that a data rank may use
 
 
 def repadded(x: Tensor, have: Sequence[int], want: Sequence[int], shape: Sequence[int]) -> Tensor:
-    """`x`, seen with the extents `have`, cut or padded with zeros to `want`."""
+    """`x`, seen with the extents `have`, cropped or padded with zeros to `want`."""
     padding = [amount for old, new in zip(have[::-1], want[::-1]) for amount in (0, new - old)]
     return F.pad(x.reshape(have), padding).reshape(shape) if any(padding) else x
 
@@ -65,10 +65,10 @@ def _replaced(argument: Any, mapping: Mapping[Any, Any]) -> Any:
 
 
 class VariableLength:
-    """Making one checks the instructions, and raises a `PlanError` if `lengths` may not differ. `apply` edits them."""
+    """Checks that the symbols `lengths` may differ between data ranks, or raises. `apply` edits the instructions."""
 
-    def __init__(self, lowered: Lowered, rows: Any, lengths: frozenset[Any]) -> None:
-        self.lowered, self.rows, self.lengths = lowered, rows, lengths
+    def __init__(self, lowered: Lowered, batch_size: Any, lengths: frozenset[Any]) -> None:
+        self.lowered, self.batch_size, self.lengths = lowered, batch_size, lengths
         axes = lowered.context.axes
         self._data = {axis.name: index for index, axis in enumerate(axes) if axis.role is Role.DATA}
         self._longest = {symbol: _named(f"longest_{symbol}") for symbol in sorted(lengths, key=str)}
@@ -81,39 +81,36 @@ class VariableLength:
         for instruction in lowered.instructions:
             self._check(instruction)
 
-    def bind(self, symbols: Sequence[Mapping[Any, int]], rows: Sequence[int], mine: int) -> dict[Any, int]:
+    def bind(self, symbols: Sequence[Mapping[Any, int]], counts: Sequence[int], mine: int) -> dict[Any, int]:
         """The symbols' values on one data rank, from those of all."""
-        own = [{**each, self.rows: count} for each, count in zip(symbols, rows)]
+        own = [{**each, self.batch_size: count} for each, count in zip(symbols, counts)]
         totals = {name: sum(int(count.xreplace(each)) for each in own) for count, name in self._totals.items()}
         longest = {name: max(each[symbol] for each in symbols) for symbol, name in self._longest.items()}
         alike = all(each == symbols[0] for each in symbols)  # Then the draws are those of every other mesh.
         return {**symbols[mine], **totals, **longest, _STREAM_OFFSET: 0 if alike else mine * _STREAMS}
 
-    def cropped(self, whole: Tensor, dims: Dims, grid: Grid) -> Tensor:
+    def cropped(self, full: Tensor, dims: Dims, grid: Grid) -> Tensor:
         """A tensor that was padded to the longest, at this rank's lengths."""
         factors = [factor.size for _, factor in factors_of(dims)]
         have = [grid.evaluate(_replaced(size, self._longest)) for size in factors]
         shape = [grid.evaluate(math.prod(factor.size for factor in each)) for each in dims]
-        return repadded(whole, have, list(map(grid.evaluate, factors)), shape)
+        return repadded(full, have, list(map(grid.evaluate, factors)), shape)
 
-    def _is_ragged(self, argument: Any) -> bool:
+    def _varies(self, argument: Any) -> bool:
         return not self.lengths.isdisjoint(_symbols(argument))
 
     def _refuse(self, instruction: Instruction, why: str) -> PlanError:
         place = f"{op.name} in {op.where}" if (op := instruction.op) else "the model"
         return PlanError(
-            f"The data ranks' rows have different lengths, but {place} {why}. Pad all ranks' rows to one length."
+            f"The data ranks' samples have different lengths, but {place} {why}. Pad all ranks' samples to one length."
         )
 
     def _check(self, instruction: Instruction) -> None:
         operands = instruction.operands
         if instruction in self._padded:
             return
-        if (
-            isinstance(instruction, Collective)
-            and instruction.mesh_dim in self._data
-            and self._is_ragged(operands[0].dims)
-        ):
+        between_data_ranks = isinstance(instruction, Collective) and instruction.mesh_dim in self._data
+        if between_data_ranks and self._varies(operands[0].dims):
             return self._pad_output(instruction)
         origin = next((self._private[local] for local in operands if local in self._private), None)
         if isinstance(instruction, Nested) and (origin or self._mentions_length(instruction)):
@@ -124,21 +121,20 @@ class VariableLength:
             self._kept[instruction.key] = origin
         elif origin and self._shares(instruction):
             raise self._refuse(origin, "makes a value from one rank's length that should be the same on all")
-        if (isinstance(instruction, Compute) and self._uses_length(instruction)) or any(
-            self._is_ragged(local.dims) for local in instruction.results
-        ):
+        uses_length = isinstance(instruction, Compute) and self._uses_length(instruction)
+        if uses_length or any(self._varies(local.dims) for local in instruction.results):
             origin = origin or instruction
         for local in instruction.results if origin else ():
-            cut = [local.layout[axis] for axis in self._data.values()]
-            if any(placement >= 0 and not factors_of(local.dims)[placement][1].batch for placement in cut):
-                raise self._refuse(instruction, "cuts something other than the rows over the data ranks")
-            if REPLICATED in cut:
+            placements = [local.layout[axis] for axis in self._data.values()]
+            if any(p >= 0 and not factors_of(local.dims)[p][1].batch for p in placements):
+                raise self._refuse(instruction, "shards something other than the samples over the data ranks")
+            if REPLICATED in placements:
                 self._private[local] = origin  # type: ignore[assignment]
 
     def _mentions_length(self, instruction: Instruction) -> bool:
         inner = instruction.body if isinstance(instruction, Nested) else ()
         dims = [local.dims for local in (*instruction.operands, *instruction.results)]
-        return self._is_ragged((dims, instruction.arguments)) or any(map(self._mentions_length, inner))
+        return self._varies((dims, instruction.arguments)) or any(map(self._mentions_length, inner))
 
     def _shares(self, instruction: Instruction) -> bool:
         """Whether an instruction takes one data rank's copy of its operand for that of all."""
@@ -155,15 +151,15 @@ class VariableLength:
         computes = op is not None and (
             torch.Tag.pointwise in getattr(op.target, "tags", ()) or op.target is torch.ops.aten.full.default
         )
-        sized = not computes and any(self.rows in _symbols(local.dims) for local in instruction.results)
+        sized = not computes and any(self.batch_size in _symbols(local.dims) for local in instruction.results)
 
         def visit(argument: Any) -> Any:
             number = argument.args[0] if isinstance(argument, Query) and argument.function is _SCALAR else argument
-            if not isinstance(number, sympy.Basic) or not self._is_ragged(number):
+            if not isinstance(number, sympy.Basic) or not self._varies(number):
                 return argument
             if not (sized and number.is_integer):
                 number = self._summed(number, instruction)
-            own.append(self._is_ragged(number))
+            own.append(self._varies(number))
             return number
 
         args, kwargs = tuple(map(visit, instruction.args)), {k: visit(v) for k, v in instruction.kwargs.items()}
@@ -172,18 +168,18 @@ class VariableLength:
         return any(own)
 
     def _summed(self, number: Any, instruction: Instruction) -> Any:
-        if not self._is_ragged(number) or self.rows not in number.free_symbols:
+        if not self._varies(number) or self.batch_size not in number.free_symbols:
             return number
-        if number.is_integer and self.rows not in sympy.cancel(number / self.rows).free_symbols:
+        if number.is_integer and self.batch_size not in sympy.cancel(number / self.batch_size).free_symbols:
             return self._totals.setdefault(number, _named(f"total{len(self._totals)}"))
-        if number.is_Mul and self.rows in number.args:
+        if number.is_Mul and self.batch_size in number.args:
             factors = [factor for factor in number.args if factor.is_integer]
             if len(factors) < len(number.args):
                 return self._summed(sympy.Mul(*factors), instruction) * (number / sympy.Mul(*factors))
-        if number.is_Mul and any(self.rows in a.free_symbols and not self._is_ragged(a) for a in number.args):
+        if number.is_Mul and any(self.batch_size in a.free_symbols and not self._varies(a) for a in number.args):
             raise self._refuse(instruction, f"uses the number {number}, which is no count of the batch's elements")
         if number.is_Add:
-            counts = sympy.Add(*(term for term in number.args if self._is_ragged(term) and term.has(self.rows)))
+            counts = sympy.Add(*(term for term in number.args if self._varies(term) and term.has(self.batch_size)))
             if counts != number:
                 return self._summed(counts, instruction) + (number - counts)
         return number.func(*(self._summed(part, instruction) for part in number.args))
@@ -191,15 +187,15 @@ class VariableLength:
     def _pad_output(self, gather: Instruction) -> None:
         source, chain = gather.operands[0], [gather]
         factors = factors_of(source.dims)
-        whole = all(p < 0 or not self._is_ragged(factors[p][1]) for p in source.layout)
-        if not isinstance(gather, AllGather) or any(self._is_ragged(factor.widths) for _, factor in factors):
-            raise self._refuse(gather, "combines all ranks' rows position by position")
+        unsharded = all(p < 0 or not self._varies(factors[p][1]) for p in source.layout)
+        if not isinstance(gather, AllGather) or any(self._varies(factor.widths) for _, factor in factors):
+            raise self._refuse(gather, "combines all ranks' samples position by position")
         for instruction in chain:
-            if not isinstance(instruction, AllGather | AllReduce | Output) or not whole:
-                raise self._refuse(instruction, "needs other ranks' rows together with its own")
+            if not isinstance(instruction, AllGather | AllReduce | Output) or not unsharded:
+                raise self._refuse(instruction, "needs other ranks' samples together with its own")
             chain += [user for result in instruction.results for user in self._users.get(result, ())]
         if any(isinstance(each, Output) and each.role not in ("output", "input", "input_gradient") for each in chain):
-            raise self._refuse(gather, "needs other ranks' rows together with its own")
+            raise self._refuse(gather, "needs other ranks' samples together with its own")
         self._padded += chain
 
     def _draws_by_own_index(self, instruction: Compute) -> bool:
@@ -208,7 +204,7 @@ class VariableLength:
         if op is None or op.target not in (random_bits, sample) or instruction.target not in (hashed_bits, sample):
             return False
         sizes = op.results[0].shape if op.target is random_bits else [op.results[0].numel]
-        return any(self._is_ragged(size) and self.rows in _symbols(size) for size in sizes)
+        return any(self._varies(size) and self.batch_size in _symbols(size) for size in sizes)
 
     def apply(self) -> None:
         for counting, (args, kwargs) in self._counted.items():
@@ -223,9 +219,8 @@ class VariableLength:
             if source not in made:
                 padded = Local(source.value, _replaced(source.dims, self._longest), source.layout, source.dtype)
                 extents = (Query(Grid.extents, (local.dims, local.layout)) for local in (source, padded))
-                pad = Compute(repadded, (source, *extents, padded.shape), {}).at(
-                    instruction.place, instruction.op, [padded]
-                )
+                pad = Compute(repadded, (source, *extents, padded.shape), {})
+                pad = pad.at(instruction.place, instruction.op, [padded])
                 self.lowered.instructions.insert(self.lowered.instructions.index(instruction), pad)
                 instruction.rewire(lambda _, padded=padded: padded)  # type: ignore[misc]
         for local in made:

@@ -1,4 +1,8 @@
-"""From a model and one way of calling it to the joint graph."""
+"""Traces a model, for one way of calling it, into the joint graph of forward, loss and backward.
+
+tensors, template = flatten({"x": x})
+graph = capture(model, Request(template, ("x",), tensors, x.device)).graph
+"""
 
 import gc
 from collections.abc import Iterator
@@ -9,9 +13,10 @@ from torch import nn
 
 from autopar.capture.convert import convert
 from autopar.capture.guards.history import check_history
+from autopar.capture.patches import LOCK
 from autopar.capture.request import Key, Request
 from autopar.capture.shapes import Shapes
-from autopar.capture.trace import trace
+from autopar.capture.trace import Trace
 from autopar.capture.trees import Template
 from autopar.ir.graph import Graph
 
@@ -42,9 +47,10 @@ def without_collection() -> Iterator[None]:
 
 @without_collection()
 def capture(model: nn.Module, request: Request) -> Captured:
-    traced = trace(model, request)
+    with LOCK:
+        traced = Trace(model, request).run()
     graph = convert(traced, request.device)
     check_history(model, request, traced)
     if request.guards:
-        request.guards.record(traced.reads, request.held, traced.values_read, traced.changed_state)
+        request.guards.record(traced.state.reads, request.held, traced.values_read(), traced.changed_state)
     return Captured(graph, traced.shapes, traced.template, traced.differentiable, traced.differentiated)

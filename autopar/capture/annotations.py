@@ -14,7 +14,7 @@ from autopar.ops.library import pin
 TRACING: ContextVar[bool] = ContextVar("tracing", default=False)
 
 
-class _Pin(torch.autograd.Function):
+class _PinFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, *options: Any) -> torch.Tensor:
         return pin(x, *options)
@@ -30,7 +30,7 @@ def _pinned(x: torch.Tensor, spec: Sequence[Any], mesh: Mesh | None, barrier: bo
     if not isinstance(spec, (tuple, list)):
         raise PlanError(f"The spec {spec!r} must be a tuple with one entry a dimension, such as ('dp', None).")
     text = json.dumps(spec, default=lambda entry: "..." if entry is ... else repr(entry))
-    return _Pin.apply(x, text, barrier, list(mesh.process_ids) if mesh else [])
+    return _PinFunction.apply(x, text, barrier, list(mesh.process_ids) if mesh else [])
 
 
 def shard_tensor(x: torch.Tensor, spec: Sequence[Any], mesh: Mesh | None = None) -> torch.Tensor:

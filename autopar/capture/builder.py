@@ -10,7 +10,7 @@ from autopar.rules.registry import is_opaque
 
 
 def _freeze(argument: Any, operands: list[Value]) -> Hashable:
-    """An argument as a key, with the type and shape of each value, which is noted in `operands`."""
+    """An argument as a key, with the type and shape of each value, which is added to `operands`."""
     if isinstance(argument, Value):
         operands.append(argument)
         return argument.shape, argument.dtype
@@ -27,7 +27,7 @@ def signature_of(target: Any, args: Any, kwargs: Any, results: list[Value], oper
 
 
 def linked(sources: list[Value], ops: list[Op]) -> list[Value]:
-    """All values. They and the ops are numbered, and each value is linked to its users."""
+    """Numbers the values and the ops, links each value to its users, and returns all values."""
     values, present = [*sources, *(result for op in ops for result in op.results)], set(ops)
     for index, value in enumerate(values):
         value.index, value.users = index, []

@@ -10,8 +10,10 @@ import torch
 from torch import fx
 
 from autopar.capture.builder import Builder
+from autopar.capture.control_flow.assertions import ASSERTIONS
 from autopar.capture.control_flow.scopes import Loop, Scope, scope_of_result, scopes_of
-from autopar.capture.simplify import REWRITES
+from autopar.capture.guards.tables import SYMBOLIC
+from autopar.capture.simplify import SIMPLIFIERS
 from autopar.capture.trace import Trace
 from autopar.errors import CaptureError
 from autopar.ir.graph import Graph, Op, Source, Value, ancestors, made_by, where
@@ -19,21 +21,15 @@ from autopar.ir.sizes import plain
 from autopar.rules.control_flow import MARKS, carried, carry, total
 
 aten = torch.ops.aten
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_ASSERTIONS = (aten._assert_async.default, aten._assert_async.msg)
 _VIEWS = (aten.view.default, aten._unsafe_view.default)
 _SEED_STEP = 0x2545F4914F6CDD1D  # added to the seed on each trip of a loop, times an odd number a loop
 _SEED_SLOT = 1 << 30  # after all that the user's loop carries
 
 
-def _size(size: Any) -> Any:
-    return size if isinstance(size, int) else plain(size.node.expr)
-
-
 def _value(name: str, example: Any) -> Value:
     if not isinstance(example, torch.Tensor):
         return Value(name, (), None)
-    shape = tuple([_size(size) for size in example.shape])
+    shape = tuple([size if isinstance(size, int) else plain(size.node.expr) for size in example.shape])
     contiguous = all(isinstance(size, int) for size in shape) and example.is_contiguous()
     return Value(name, shape, example.dtype, contiguous=contiguous)
 
@@ -47,7 +43,7 @@ class _Converter:
         self.forward: dict[int | None, list[Op]] = defaultdict(list)  # by autograd sequence number
         self.places: dict[int | None, tuple[str, str]] = {}
         self.place = ("", "")
-        self.scopes = scopes_of(trace.module.graph)
+        self.scopes = scopes_of(trace.tracer.graph)
         self.checks: dict[tuple[str, str], Value] = {}
         self._seeds: dict[int, Value] = {}  # by loop
 
@@ -57,11 +53,11 @@ class _Converter:
             return self._source(*self.trace.sources[node], example)
         if node.op == "get_attr":
             return self._attribute(str(node.target))
-        if isinstance(example, _SYMBOLIC) and example.node.expr.free_symbols <= self.trace.shapes.hints.keys():
+        if isinstance(example, SYMBOLIC) and example.node.expr.free_symbols <= self.trace.shapes.hints.keys():
             return _number(example)
         if node.target is operator.getitem:
             return self.converted[node.args[0]][node.args[1]]  # type: ignore[index]
-        if node.op != "call_function" or (example is None and node.target not in _ASSERTIONS):
+        if node.op != "call_function" or (example is None and node.target not in ASSERTIONS):
             return None
         tag = self.trace.provenance.tags[node]
         if tag.backward:
@@ -83,7 +79,7 @@ class _Converter:
                     "Take it inside the body, or write the loop in Python."
                 )
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), look_up)
-        if node.target in _ASSERTIONS:
+        if node.target in ASSERTIONS:
             return self._check(*_thaw(args))
         result = self._call(node, _thaw(args), {key: _thaw(value) for key, value in kwargs.items()}, example)
         first = result[0] if isinstance(result, list) and result else result
@@ -129,17 +125,17 @@ class _Converter:
 
     def _call(self, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any], example: Any) -> Any:
         if isinstance(example, (tuple, list)):
-            slots = tuple(slot for slot, item in enumerate(example) if isinstance(item, (torch.Tensor, *_SYMBOLIC)))
+            slots = tuple(slot for slot, item in enumerate(example) if isinstance(item, (torch.Tensor, *SYMBOLIC)))
             results = [_value(f"{node.name}_{slot}", example[slot]) for slot in slots]
             found = dict(zip(slots, self.builder.add(node.target, args, kwargs, results, slots)))
             return [found.get(slot, item) for slot, item in enumerate(example)]
         result = _value(node.name, example)
-        known = all(
-            isinstance(size, int) or size.free_symbols <= self.trace.shapes.hints.keys() for size in result.shape
-        )
-        rewritten = known and node.target in REWRITES and REWRITES[node.target](self.builder, result, *args, **kwargs)
+        hints = self.trace.shapes.hints
+        known = all(isinstance(size, int) or size.free_symbols <= hints.keys() for size in result.shape)
+        simplify = SIMPLIFIERS.get(node.target) if known else None
         target = aten.reshape.default if node.target in _VIEWS else node.target  # strides need not be the traced ones
-        return rewritten or self.builder.add(target, args, kwargs, [result])[0]
+        simpler = simplify and simplify(self.builder, result, *args, **kwargs)
+        return simpler or self.builder.add(target, args, kwargs, [result])[0]
 
     def _source(self, source: Source, name: str, example: torch.Tensor) -> Value:
         value = self.sources[source].setdefault(name, _value(name or source.value, example))
@@ -147,7 +143,7 @@ class _Converter:
         return value
 
     def _attribute(self, name: str) -> Any:
-        attribute = operator.attrgetter(name)(self.trace.module)
+        attribute = operator.attrgetter(name)(self.trace.tracer.root)
         if not isinstance(attribute, torch.Tensor):
             return attribute
         if attribute.requires_grad and self.trace.differentiated:
@@ -204,7 +200,7 @@ def _thaw(argument: Any) -> Any:
     if isinstance(argument, (list, tuple)):
         items = [_thaw(item) for item in argument]
         return items if isinstance(argument, list) else tuple(items)
-    return _number(argument) if isinstance(argument, _SYMBOLIC) else argument
+    return _number(argument) if isinstance(argument, SYMBOLIC) else argument
 
 
 def _terms(gradient: Value) -> list[Value]:
@@ -223,7 +219,7 @@ def _terms(gradient: Value) -> list[Value]:
 
 def convert(trace: Trace, device: torch.device) -> Graph:
     converter = _Converter(trace, device)
-    for node in trace.module.graph.nodes:
+    for node in trace.tracer.graph.nodes:
         converter.converted[node] = converter.convert(node)
     for (kind, name), node in trace.outputs.items():
         if scope_of_result(node, converter.scopes) and not kind.endswith("gradient"):
@@ -241,16 +237,5 @@ def convert(trace: Trace, device: torch.device) -> Graph:
     links = converter.gradient_links()
     links |= {term: converter.sources[Source.PARAMETER][name] for name, terms in gradients.items() for term in terms}
     links = {gradient: value for gradient, value in links.items() if gradient.index >= 0 and value.index >= 0}
-    modules = tuple(trace.provenance.names.values())
-    return Graph(
-        ops,
-        values,
-        converter.sources,
-        outputs,
-        gradients,
-        links,
-        converter.constants,
-        trace.shapes.hints,
-        modules,
-        device,
-    )
+    modules, hints = tuple(trace.provenance.names.values()), trace.shapes.hints
+    return Graph(ops, values, converter.sources, outputs, gradients, links, converter.constants, hints, modules, device)

@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 
 from autopar.errors import Error
 
-Gradients = Sequence[Tensor | None]
+OptionalTensors = Sequence[Tensor | None]
 
 
 def is_transformed(x: Tensor) -> bool:
@@ -23,7 +23,7 @@ def is_transformed(x: Tensor) -> bool:
 
 class _FirstDerivative(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, compute: Callable[[], Gradients], refusal: Callable[[], Error], *_: Any) -> Any:
+    def forward(ctx: Any, compute: Callable[[], OptionalTensors], refusal: Callable[[], Error], *_: Any) -> Any:
         ctx.refusal = refusal
         return tuple(compute())
 
@@ -33,8 +33,8 @@ class _FirstDerivative(torch.autograd.Function):
 
 
 def first_derivative(
-    compute: Callable[[], Gradients], depends_on: Gradients, refusal: Callable[[], Error]
-) -> Gradients:
+    compute: Callable[[], OptionalTensors], depends_on: OptionalTensors, refusal: Callable[[], Error]
+) -> OptionalTensors:
     """The gradients that `compute` returns. Differentiating them by any of `depends_on` raises the `refusal`."""
     if not torch.is_grad_enabled():  # In a backward pass, only create_graph=True turns it on.
         return compute()

@@ -49,7 +49,7 @@ class Failures:
         self.provenance = provenance
         self._raised: dict[int, Raised] = {}
 
-    def note(self, error: BaseException, frame: FrameType, below: Any) -> None:
+    def record(self, error: BaseException, frame: FrameType, below: Any) -> None:
         """`error` has reached `frame`, which has a handler. `below` is its traceback."""
         if id(error) not in self._raised:
             frames = [(frame, frame.f_lineno), *traceback.walk_tb(below)]
@@ -88,14 +88,10 @@ class Failures:
             "with these arguments. Code that needs a tensor's memory can be wrapped in torch.library.custom_op."
         )
 
-    def _values_read(
-        self, error: BaseException, graph: fx.Graph | None, sources: Mapping[fx.Node, Any]
-    ) -> Iterator[str]:
+    def _values_read(self, error: BaseException, graph: Any, sources: Mapping[fx.Node, Any]) -> Iterator[str]:
         """A sentence on the inputs whose values became the Python numbers that `error` is about."""
         symbols: Any = getattr(getattr(error, "cond", None), "free_symbols", set())
-        nodes = [
-            node for node in (graph.nodes if graph else ()) if symbols & set(node.meta.get("unbacked_bindings", ()))
-        ]
+        nodes = [n for n in (graph.nodes if graph else ()) if symbols & set(n.meta.get("unbacked_bindings", ()))]
         found = [sources[node] for node in sorted(origins(nodes)) if node in sources]
         if found and all(source is Source.INPUT for source, _ in found):
             yield (
@@ -127,9 +123,8 @@ def _fails_in_eager_mode(raised: Raised) -> bool:
         shape, strides = [int(size) for size in x.shape], [int(stride) for stride in x.stride()]
         dtype, device, requires_grad = x.dtype, x.device, x.requires_grad
         with untraced():
-            return (
-                torch.empty_strided(shape, strides, dtype=dtype, device=device).fill_(1).requires_grad_(requires_grad)
-            )
+            ones = torch.empty_strided(shape, strides, dtype=dtype, device=device).fill_(1)
+            return ones.requires_grad_(requires_grad)
 
     try:
         args, kwargs = tree_map_only(Tensor, real, (call["args"], call["kwargs"] or {}))

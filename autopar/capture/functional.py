@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from autopar.capture.constants import READS, Constants
 from autopar.capture.overlap import overlaps_itself
-from autopar.capture.provenance import stack, users_line
+from autopar.capture.provenance import users_line
 from autopar.capture.recorder import Recorder
 from autopar.errors import CaptureError
 from autopar.ir.graph import where
@@ -72,7 +72,7 @@ class Functionalizer(FunctionalTensorMode):
         self.__torch_dispatch__ = self._dispatch  # type: ignore[method-assign,assignment]
 
     def _dispatch(self, op: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, watcher = kwargs or {}, gettrace()
+        kwargs, trace_function = kwargs or {}, gettrace()
         if id(op) not in self._kinds:
             self._kinds[id(op)] = _short_cut(op)
         kind = self._kinds[id(op)]
@@ -81,7 +81,7 @@ class Functionalizer(FunctionalTensorMode):
             kwargs = kwargs and {name: self._lifted(argument) for name, argument in kwargs.items()}
         if not kind and op.namespace != "aten":
             return super().__torch_dispatch__(op, classes, args, kwargs)
-        # No code of the user's runs below an ATen op, and Python is much slower while it is watched.
+        # No code of the user's runs below an ATen op, and Python is much slower under a trace function.
         settrace(None)
         try:
             result = self._short(kind, op, args, kwargs) if kind else None
@@ -91,7 +91,7 @@ class Functionalizer(FunctionalTensorMode):
                 self._viewed.update({id(x.elem): (x.elem, args[0].elem) for x in views if x.elem is not args[0].elem})
             return result
         finally:
-            settrace(watcher)
+            settrace(trace_function)
 
     def _long(self, op: Any, classes: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op is aten._linalg_check_errors.default:  # Functionalization has no place for its effect.
@@ -114,7 +114,7 @@ class Functionalizer(FunctionalTensorMode):
                 return
             x = self._viewed[id(x)][1]
         raise CaptureError(
-            f"{where('', users_line(stack()))} writes with {op.overloadpacket.__name__} to a tensor whose elements "
+            f"{where('', users_line())} writes with {op.overloadpacket.__name__} to a tensor whose elements "
             "share memory, as after expand() or unfold(). Clone it first, or write to the tensor that it was made from."
         )
 

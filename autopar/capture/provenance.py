@@ -1,12 +1,13 @@
 """Tags each traced node with its module and source line, and each backward node with its forward nodes.
 
-A forward node notes autograd's sequence number. Hooks on autograd's own nodes then say which number is being
+A forward node records autograd's sequence number. Hooks on autograd's own nodes then say which number is being
 differentiated, and which gradients it was given.
 """
 
 import itertools
 import sys
 import threading
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,6 +21,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from autopar.capture.guards.tables import is_users
 from autopar.capture.patches import patched, swapped
+from autopar.ir.graph import where
 from autopar.torch_private import (
     CHECKPOINT_GENERATORS,
     FunctionalTensor,
@@ -37,10 +39,10 @@ class Tag(NamedTuple):
     sequence: int | None  # of the autograd node that it made, or that it runs
 
 
-def users_line(frames: Iterable[tuple[Any, int]]) -> str:
-    """The innermost line outside torch, of frames from the inside out up to the traced call; else torch.nn's."""
+def users_line(frames: Iterable[tuple[Any, int]] = ()) -> str:
+    """The user's innermost line, or else torch.nn's, in `frames` (innermost first) or in the present stack."""
     in_torch = ""
-    for frame, line in frames:
+    for frame, line in frames or stack():
         code = frame.f_code
         if code is traced_call.__code__:
             break
@@ -57,10 +59,7 @@ def traced_call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def stack() -> Iterator[tuple[Any, int]]:
-    frame: Any = sys._getframe(2)
-    while frame is not None:
-        yield frame, frame.f_lineno
-        frame = frame.f_back
+    return traceback.walk_stack(sys._getframe(1))
 
 
 @contextmanager
@@ -98,15 +97,19 @@ class Provenance:
         self._differentiating: int | None = None
         self._checkpoint, self._checkpoints = 0, itertools.count(1)
 
+    def place(self) -> str:
+        """Where the traced code now is, for a message."""
+        return where(self.modules[-1], users_line())
+
     def tag(self, node: fx.Node) -> None:
         if self.backward:
             self.tags[node] = Tag("", "", True, 0, self._differentiating)
         else:
-            line, sequence = users_line(stack()), next_sequence_number() - 1
+            line, sequence = users_line(), next_sequence_number() - 1
             self.tags[node] = Tag(self.modules[-1], line, False, self._checkpoint, sequence)
 
     @contextmanager
-    def watching(self, graph: fx.Graph, made: Callable[[fx.Node], None]) -> Iterator[None]:
+    def tagging(self, graph: fx.Graph, made: Callable[[fx.Node], None]) -> Iterator[None]:
         """`made` is called with each new node that fetches a constant."""
         create = graph.create_node
 

@@ -117,8 +117,8 @@ class Recorder:
         """`node` is the first that the call made."""
         tensors = list(result) if isinstance(result, tuple | list) else [result]
         schema, view = schema_of(op), op.is_view
-        if node.target is not op or schema.is_mutable or "val" not in node.meta or not _same(node.args, node_args):
-            return None
+        if node.target is not op or schema.is_mutable or "val" not in node.meta or repr(node.args) != repr(node_args):
+            return None  # With other arguments, the node is part of a decomposition.
         if not tensors or not all(isinstance(x, Tensor) and x in self._slots for x in tensors):
             return None
         made = [self._slots[x].proxy.node for x in tensors]
@@ -154,8 +154,3 @@ class Recorder:
         fake = fake_like(example, base)
         self._slots[fake] = proxy_slot(fx.Proxy(node, self.tracer))
         return fake
-
-
-def _same(first: Any, second: Any) -> bool:
-    """Whether a node has the arguments of the call, so that it is not part of a decomposition."""
-    return repr(first) == repr(second)

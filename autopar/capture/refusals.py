@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from autopar.capture.control_flow.assertions import passing_outcome, raised_text
+from autopar.capture.control_flow.assertions import check_branch, raised_text
 from autopar.capture.decompositions.overrides import Overrides
-from autopar.capture.guards.memory import CONSTRUCTORS, Memory
+from autopar.capture.guards.memory import CONSTRUCTORS, RealMemory
 from autopar.capture.guards.tables import MISSING, contents, is_users, is_users_module, walk
 from autopar.capture.overlap import overlaps_itself
 from autopar.errors import CaptureError
@@ -30,7 +30,7 @@ def check_traceable(source: Source, name: str, tensor: Tensor) -> None:
     if nn.parameter.is_lazy(tensor):
         raise CaptureError(f"{what} has no shape yet. Call the model once before compile(), so that it gets one.")
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise CaptureError(f"{what} is sparse, nested or quantized, and cannot be cut. Make it a dense tensor.")
+        raise CaptureError(f"{what} is sparse, nested or quantized, and cannot be sharded. Make it a dense tensor.")
     own = [member for cls in type(tensor).__mro__ if is_users_module(cls.__module__) for member in vars(cls)]
     if any(hasattr(Tensor, member) and not _HARMLESS.fullmatch(member) for member in own):
         raise CaptureError(
@@ -81,8 +81,8 @@ def _overlap(first: Any, second: Any) -> bool:
     return a is not None and b is not None and a[0] == b[0] and max(a[1], b[1]) < min(a[2], b[2])
 
 
-def watch_arguments(arguments: Mapping[str, Any], place_of: Callable[[set[str]], str]) -> Callable[[Any], None]:
-    """Gives a check, to call with the model's output, that the forward stored nothing in a dict or list it was given.
+def guard_arguments(arguments: Mapping[str, Any], place_of: Callable[[set[str]], str]) -> Callable[[Any], None]:
+    """Returns a check, to call with the model's output, that the forward stored nothing in a dict or list it was given.
 
     The trace sees copies, so the caller would never get it. Removing entries is harmless, and so is filling the very
     dict that is returned.
@@ -105,8 +105,10 @@ def watch_arguments(arguments: Mapping[str, Any], place_of: Callable[[set[str]],
 
 
 class Guarded(Overrides):
-    def __init__(self, memory: Memory, *args: Any) -> None:
-        super().__init__(*args)
+    """The overrides, with refusals of the torch calls that a program would drop."""
+
+    def __init__(self, memory: RealMemory) -> None:
+        super().__init__()
         self.memory, self.place = memory, memory.place
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -135,10 +137,11 @@ class Guarded(Overrides):
 
     def _truth(self, tensor: Tensor, frame: Any) -> Any:
         value = tensor.item()
-        if isinstance(value, bool | int | float) or (outcome := passing_outcome(frame)) is None:
+        if isinstance(value, bool | int | float) or (branch := check_branch(frame)) is None:
             return value
+        outcome, text = branch[0], raised_text(frame, branch[1])
         holds = tensor != 0 if outcome else tensor == 0
-        torch.ops.aten._assert_async.msg(holds.reshape(()), f"The check in {self.place()} failed{raised_text(frame)}")
+        torch.ops.aten._assert_async.msg(holds.reshape(()), f"The check in {self.place()} failed{text}")
         return outcome
 
     def _set_data(self, tensor: Any, value: Tensor) -> None:

@@ -1,6 +1,6 @@
-"""Rewrites applied as each op is added: one op for each kind of view, and no op that does nothing.
+"""Simplifications applied as each op is added: one op for each kind of view, and no op that does nothing.
 
-A rewrite gets the builder, the op's result, and its arguments. It returns the value to use, or None to keep the op.
+Each gets the builder, the op's result, and its arguments. It returns the value to use, or None to keep the op.
 """
 
 import itertools
@@ -14,14 +14,14 @@ from autopar.ir.graph import Value, made_by
 from autopar.rules.registry import overloads
 
 aten = torch.ops.aten
-Rewrite = Callable[..., Value | None]
-R = TypeVar("R", bound=Rewrite)
-REWRITES: dict[Any, Rewrite] = {}
+Simplifier = Callable[..., Value | None]
+R = TypeVar("R", bound=Simplifier)
+SIMPLIFIERS: dict[Any, Simplifier] = {}
 
 
-def rewrite(*targets: Any) -> Callable[[R], R]:
+def simplifies(*targets: Any) -> Callable[[R], R]:
     def register(function: R) -> R:
-        REWRITES.update({overload: function for target in targets for overload in overloads(target)})
+        SIMPLIFIERS.update({overload: function for target in targets for overload in overloads(target)})
         return function
 
     return register
@@ -31,24 +31,22 @@ def _same(x: Value, result: Value) -> bool:
     return x.shape == result.shape and x.dtype == result.dtype
 
 
-@rewrite(aten.alias, aten.detach, aten.lift_fresh_copy, aten.lift_fresh)
+@simplifies(aten.alias, aten.detach, aten.lift_fresh_copy, aten.lift_fresh)
 def _identity(builder: Builder, result: Value, x: Value) -> Value:
     return x
 
 
-@rewrite(aten.clone)
+@simplifies(aten.clone)
 def _clone(builder: Builder, result: Value, x: Value, memory_format: Any = None) -> Value | None:
     return x if memory_format in (None, torch.preserve_format) else None
 
 
-@rewrite(aten._to_copy)
+@simplifies(aten._to_copy)
 def _convert(builder: Builder, result: Value, x: Value, **options: Any) -> Value | None:
-    if x.dtype == result.dtype and not options.get("device") and not options.get("memory_format"):
-        return x
-    return None
+    return None if x.dtype != result.dtype or options.get("device") or options.get("memory_format") else x
 
 
-@rewrite(aten.view.default, aten._unsafe_view, aten.unsqueeze, aten.squeeze, aten._reshape_alias)
+@simplifies(aten.view.default, aten._unsafe_view, aten.unsqueeze, aten.squeeze, aten._reshape_alias)
 def reshape(builder: Builder, result: Value, x: Value, *_: Any) -> Value:
     """Local tensors need not have the traced strides, so every view becomes a reshape, which copies if it must."""
     while op := made_by(x, aten.reshape.default, aten.clone.default):
@@ -56,7 +54,7 @@ def reshape(builder: Builder, result: Value, x: Value, *_: Any) -> Value:
     return x if _same(x, result) else builder.call(aten.reshape.default, result, x, list(result.shape))
 
 
-@rewrite(aten.permute)
+@simplifies(aten.permute)
 def permute(builder: Builder, result: Value, x: Value, order: list[int]) -> Value:
     order = [dim % x.ndim for dim in order]
     if op := made_by(x, aten.permute.default):
@@ -64,7 +62,7 @@ def permute(builder: Builder, result: Value, x: Value, order: list[int]) -> Valu
     return x if order == sorted(order) else builder.call(aten.permute.default, result, x, order)
 
 
-@rewrite(aten.transpose.int, aten.t)
+@simplifies(aten.transpose.int, aten.t)
 def _transpose(builder: Builder, result: Value, x: Value, first: int = 0, second: int = -1) -> Value:
     order = list(range(x.ndim))
     if order:
@@ -72,22 +70,22 @@ def _transpose(builder: Builder, result: Value, x: Value, first: int = 0, second
     return permute(builder, result, x, order)
 
 
-@rewrite(aten.expand)
+@simplifies(aten.expand)
 def _expand(builder: Builder, result: Value, x: Value, *_: Any, **__: Any) -> Value:
     return x if _same(x, result) else builder.call(aten.expand.default, result, x, list(result.shape))
 
 
-@rewrite(aten.slice.Tensor, aten.slice_backward)
+@simplifies(aten.slice.Tensor, aten.slice_backward)
 def _slice(builder: Builder, result: Value, x: Value, *_: Any) -> Value | None:
     return x if _same(x, result) else None
 
 
-@rewrite(aten.slice_scatter)
+@simplifies(aten.slice_scatter)
 def _slice_scatter(builder: Builder, result: Value, x: Value, source: Value, *_: Any) -> Value | None:
     return source if _same(source, result) else None
 
 
-@rewrite(aten.cat.default)
+@simplifies(aten.cat.default)
 def _cat(builder: Builder, result: Value, pieces: list[Value], dim: int = 0) -> Value | None:
     kept = [piece for piece in pieces if piece.ndim == result.ndim and piece.shape[dim] != 0]
     if not kept:
@@ -103,7 +101,7 @@ def _cast(builder: Builder, x: Value, dtype: torch.dtype) -> Value:
     return x if x.dtype == dtype else builder.call(aten._to_copy.default, Value(x.name, x.shape, dtype), x, dtype=dtype)
 
 
-@rewrite(aten.copy.default)
+@simplifies(aten.copy.default)
 def _copy(builder: Builder, result: Value, destination: Value, source: Value, *_: Any) -> Value:
     source = _cast(builder, source, result.dtype)
     if source.ndim > result.ndim:
@@ -111,17 +109,16 @@ def _copy(builder: Builder, result: Value, destination: Value, source: Value, *_
     return _expand(builder, result, source)
 
 
-def _scaling(target: Any) -> Rewrite:
-    """A product, quotient or power is taken before its operands are broadcast, as in the gradient of a mean."""
+def _scaling(target: Any) -> Simplifier:
+    """A multiplication, division or power is taken before its operands are broadcast, as in the gradient of a mean."""
 
     def scale(builder: Builder, result: Value, x: Any, other: Any) -> Value | None:
         neutral = isinstance(other, (int, float)) and other == 1 and not result.dtype.is_complex  # inf * 0j is NaN
         if neutral and isinstance(x, Value) and _same(x, result):
             return x
         tensors = [each for each in (x, other) if isinstance(each, Value)]
-        if not any(made_by(each, aten.expand.default) for each in tensors) or {t.dtype for t in tensors} != {
-            result.dtype
-        }:
+        expanded = any(made_by(each, aten.expand.default) for each in tensors)
+        if not expanded or any(each.dtype != result.dtype for each in tensors):
             return None
         x, other = (op.operands[0] if (op := made_by(each, aten.expand.default)) else each for each in (x, other))
         if target is aten.mul.Tensor:
@@ -144,7 +141,7 @@ def _constant_on_smaller(builder: Builder, small: Any, large: Any) -> tuple[Any,
 
 
 for _target in (aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar, aten.pow.Tensor_Scalar):
-    rewrite(_target)(_scaling(_target))
+    simplifies(_target)(_scaling(_target))
 
 
 def _halves(builder: Builder, result: Value, first: Any, second: Any) -> Value | None:
@@ -159,7 +156,7 @@ def _halves(builder: Builder, result: Value, first: Any, second: Any) -> Value |
     return builder.call(aten.cat.default, result, [head.operands[0], tail.operands[0]], dim)
 
 
-@rewrite(aten.add.Tensor)
+@simplifies(aten.add.Tensor)
 def _add(builder: Builder, result: Value, x: Any, other: Any, alpha: Any = 1) -> Value | None:
     if alpha != 1 or not isinstance(x, Value):
         return None
@@ -168,16 +165,10 @@ def _add(builder: Builder, result: Value, x: Any, other: Any, alpha: Any = 1) ->
         # term an element: several small ones would each be lost in rounding.
         op = made_by(sparse, aten.scatter_add.default)
         zeros = op and made_by(op.operands[0], aten.full.default)
-        if (
-            op
-            and zeros
-            and zeros.args[1] == 0
-            and op.operands[1].ndim
-            and op.operands[1].shape[op.args[1]] == 1
-            and isinstance(dense, Value)
-            and _same(dense, result)
-            and _same(sparse, result)
-        ):
+        if not (op and zeros and zeros.args[1] == 0 and isinstance(dense, Value)):
+            continue
+        index = op.operands[1]
+        if index.ndim and index.shape[op.args[1]] == 1 and _same(dense, result) and _same(sparse, result):
             return builder.call(aten.scatter_add.default, result, dense, *op.args[1:])
     return _halves(builder, result, x, other)
 
@@ -190,13 +181,11 @@ def _full(builder: Builder, result: Value, fill: Any, **options: Any) -> Value |
     return builder.call(aten.full.default, result, list(result.shape), fill, dtype=result.dtype, device=device)
 
 
-def _filled(fill: Any) -> Rewrite:
-    return lambda builder, result, *args, **options: _full(
-        builder, result, args[-1] if fill is None else fill, **options
-    )
+def _filled(fill: Any) -> Simplifier:
+    return lambda builder, result, *args, **kwargs: _full(builder, result, args[-1] if fill is None else fill, **kwargs)
 
 
-rewrite(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor)(_filled(0))
-rewrite(aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided)(_filled(0))
-rewrite(aten.ones, aten.ones_like, aten.new_ones)(_filled(1))
-rewrite(aten.full, aten.full_like, aten.new_full, aten.fill.Scalar, aten.scalar_tensor)(_filled(None))
+simplifies(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor)(_filled(0))
+simplifies(aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided)(_filled(0))
+simplifies(aten.ones, aten.ones_like, aten.new_ones)(_filled(1))
+simplifies(aten.full, aten.full_like, aten.new_full, aten.fill.Scalar, aten.scalar_tensor)(_filled(None))

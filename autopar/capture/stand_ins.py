@@ -109,6 +109,10 @@ def plain_numbers(place: Callable[[], str]) -> Iterator[None]:
         yield
 
 
+class StandIn:
+    """The base of objects that pass for their `__class__`, also when the user's code calls `type` on them."""
+
+
 class _ActsAsType(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if cls is not EagerType:
@@ -119,6 +123,8 @@ class _ActsAsType(type):
         kind = type(args[0])
         if kind is FunctionalTensor:
             return nn.Parameter if is_parameter(args[0]) else Tensor
+        if issubclass(kind, StandIn):
+            return args[0].__class__
         return cls if kind is type else SYMBOLS.get(kind, kind)
 
     def __instancecheck__(cls, value: Any) -> bool:

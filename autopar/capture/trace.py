@@ -5,12 +5,11 @@ import operator
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 
@@ -21,15 +20,14 @@ from autopar.capture.decompositions.randomness import Randomness
 from autopar.capture.decompositions.table import decompositions
 from autopar.capture.failures import Failures
 from autopar.capture.functional import Functionalizer
-from autopar.capture.guards.memory import Memory
-from autopar.capture.guards.reads import Reads
+from autopar.capture.guards.memory import RealMemory
 from autopar.capture.guards.repetition import check_repeats, value_numbers
-from autopar.capture.guards.state import Change, State, traced_values
+from autopar.capture.guards.state import Change, PythonState, traced_values
 from autopar.capture.guards.tables import user_attributes
-from autopar.capture.patches import LOCK, patched, swapped
-from autopar.capture.provenance import Provenance, stack, traced_call, users_line
+from autopar.capture.patches import patched, swapped
+from autopar.capture.provenance import Provenance, traced_call
 from autopar.capture.recorder import Recorder
-from autopar.capture.refusals import Guarded, check_no_views, check_traceable, check_unshared, watch_arguments
+from autopar.capture.refusals import Guarded, check_no_views, check_traceable, check_unshared, guard_arguments
 from autopar.capture.request import LOSS, TARGET, Key, Request
 from autopar.capture.shapes import Shapes
 from autopar.capture.stand_ins import plain_numbers
@@ -47,27 +45,6 @@ from autopar.torch_private import (
     under_transform,
     untraced,
 )
-
-Tensor = torch.Tensor
-
-
-@dataclass
-class Trace:
-    """An fx graph, and what its nodes stand for."""
-
-    module: Any  # holds the fx graph as `graph`, and its constants
-    provenance: Provenance
-    shapes: Shapes
-    sources: dict[fx.Node, tuple[Source, str]]
-    outputs: dict[Key, fx.Node]  # gradients of parameters are of the kind "gradient"
-    given: dict[int, list[fx.Node]]  # by autograd sequence number, the gradients of that op's results
-    template: Template | None  # of the model's output
-    differentiable: tuple[Key, ...]
-    differentiated: tuple[Key, ...]
-    reads: Reads
-    values_read: list[Tensor]  # real tensors whose values Python saw
-    changed_state: bool
-    cache: str  # says where the forward fills a cache that no program keeps, if it does
 
 
 class _Finished(BaseException):
@@ -93,8 +70,16 @@ def _tracing() -> Iterator[None]:
         yield
 
 
-class Tracer:
+class Trace:
+    """One trace of a model. After `run`, it holds an fx graph and says what the graph's nodes stand for."""
+
     def __init__(self, model: nn.Module, request: Request) -> None:
+        if under_transform():
+            raise CaptureError(
+                "The compiled model is called inside a torch.func transform (jvp, vmap, grad or the like), which "
+                "cannot see into a program. Apply the transform inside forward, or use backward() on the compiled "
+                "model's output."
+            )
         self.model, self.request = model, request
         self.provenance, self.randomness = Provenance(model), Randomness()
         self.shapes = Shapes(ShapeEnv(), request)
@@ -107,19 +92,19 @@ class Tracer:
         }
         for key, tensor in self.real.items():
             check_traceable(*key, tensor)
-        self.state = State(model, request.held)
-        self.failures, self.memory = Failures(self.provenance), Memory(self._place)
-        self.tracer: Any = None
+        self.state = PythonState(model, request.held)
+        self.failures, self.memory = Failures(self.provenance), RealMemory(self.provenance.place)
+        self.tracer: Any = None  # make_fx's: it has the `graph`, and the constants on its `root`
         self.changes: list[Change] = []
         self.stashes: list[Change] = []  # those that hold tensors that differ from call to call
         self.sources: dict[fx.Node, tuple[Source, str]] = {}
-        self.outputs: dict[Key, fx.Node] = {}
-        self.given: dict[int, list[fx.Node]] = {}
-        self.template: Template | None = None
+        self.outputs: dict[Key, fx.Node] = {}  # gradients of parameters are of the kind "gradient"
+        self.given: dict[int, list[fx.Node]] = {}  # by autograd sequence number, the gradients of that op's results
+        self.template: Template | None = None  # of the model's output
         self.differentiable: tuple[Key, ...] = ()
         self.differentiated: tuple[Key, ...] = ()
 
-    def run(self) -> Trace:
+    def run(self) -> Self:
         table = decompositions() | self.randomness.decompositions()
         try:
             with _tracing(), self.mode, suppress(_Finished):
@@ -133,30 +118,21 @@ class Tracer:
             raise refusal from error
         finally:
             self.state.restore()
-        changed = self.state.keep(self.changes, self.stashes)
+        self.changed_state = self.state.keep(self.changes, self.stashes)
+        return self
+
+    def values_read(self) -> list[Tensor]:
+        """The real tensors whose values Python saw."""
+        evaluated = (x for key, x in self.functional.constants.read.items() if key in self.functional.outside)
+        return [*evaluated, *self.memory.read.values()]
+
+    def cache(self) -> str:
+        """Says where the forward fills a cache that no program keeps, if it does."""
         stashed = {id(change) for change in self.stashes}
-        dropped = [] if changed else [c for c in self.changes if id(c) not in stashed and c.key != "training"]
-        module = self.tracer.root
-        module.graph = self.tracer.graph
-        outside = self.functional.outside
-        return Trace(
-            module,
-            self.provenance,
-            self.shapes,
-            self.sources,
-            self.outputs,
-            self.given,
-            self.template,
-            self.differentiable,
-            self.differentiated,
-            self.state.reads,
-            values_read=[
-                *(x for key, x in self.functional.constants.read.items() if key in outside),
-                *self.memory.read.values(),
-            ],
-            changed_state=changed,
-            cache=f"{self.state.place(dropped[0])} caches a value in {dropped[0].name!r}" if dropped else "",
-        )
+        for change in () if self.changed_state else self.changes:
+            if id(change) not in stashed and change.key != "training":
+                return f"{self.state.place(change)} caches a value in {change.name!r}"
+        return ""
 
     def _fake(self, source: Source, name: str, tensor: Tensor) -> Tensor:
         dtype, request = tensor.dtype, self.request
@@ -176,10 +152,10 @@ class Tracer:
             swapped(*FX_TRACING_FLAG, False),  # Under it, torch.compile raises in every thread.
             lean_tracing(),
             self.functional,
-            self.provenance.watching(self.tracer.graph, self._note_constant),
+            self.provenance.tagging(self.tracer.graph, self._record_constant),
             control_flow(self.provenance),
-            plain_numbers(self._place),
-            self.memory.watching(),
+            plain_numbers(self.provenance.place),
+            self.memory.recording(),
         ):
             self.steps(fakes)
         raise _Finished
@@ -201,8 +177,8 @@ class Tracer:
         if self.changes:
             self._check_repeats()
 
-    def _note_constant(self, node: fx.Node) -> None:
-        self.memory.note_constant(operator.attrgetter(str(node.target))(self.tracer.root))
+    def _record_constant(self, node: fx.Node) -> None:
+        self.memory.record_constant(operator.attrgetter(str(node.target))(self.tracer.root))
 
     def _step(self, tensors: dict[tuple[Source, str], Tensor]) -> dict[Key, fx.Node]:
         for key, tensor in tensors.items():
@@ -211,7 +187,7 @@ class Tracer:
             vars(tensor).update(user_attributes(real) | vars(tensor))
         self.state.lend({id(self.real[key]): x for key, x in tensors.items() if key[0] is not Source.INPUT})
         self.provenance.backward = False
-        with self.state.reads.recording(self.provenance.modules, self.failures.note):
+        with self.state.reads.recording(self.provenance.modules, self.failures.record):
             with torch.set_grad_enabled(self.request.grad_enabled), Guarded(self.memory):
                 outputs = self._forward({name: tensors[Source.INPUT, name] for name in self.request.inputs})
             nodes = {key: self._node(tensor) for key, tensor in outputs.items()}
@@ -244,18 +220,16 @@ class Tracer:
 
     def _check_repeats(self) -> None:
         graph, sources, kept = self.tracer.graph, dict(self.sources), len(self.tracer.graph.nodes)
-        keys, again = self.varying(), self.step_again
+        keys = self.varying()
         numbers = partial(value_numbers, self.tracer.root, graph, self.sources)
-        check_repeats(self.state, self.outputs, again, {n for n in sources if sources[n] in keys}, self._nodes, numbers)
+        varying = {node for node, key in sources.items() if key in keys}
+        check_repeats(self.state, self.outputs, self.step_again, varying, self._nodes, numbers)
         self.changes = self.state.changes()
         varying = {node for node, key in self.sources.items() if key in keys}
         self.stashes = [c for c in self.changes if not varying.isdisjoint(origins(self._nodes(c.value)))]
         for node in list(graph.nodes)[: kept - 1 : -1]:
             graph.erase_node(node)
         self.sources = sources
-
-    def _place(self) -> str:
-        return where(self.provenance.modules[-1], users_line(stack()))
 
     def _node(self, tensor: Tensor) -> fx.Node:
         return self.functional.node(tensor) or self._node(tensor.clone())
@@ -275,7 +249,7 @@ class Tracer:
             cast = [n for n, x in inputs.items() if x.is_floating_point() and not n.startswith(kept)]
             inputs = inputs | {name: inputs[name].to(request.param_dtype) for name in cast}
         kwargs = unflatten(request.template, inputs)
-        check_arguments = watch_arguments(kwargs, self.state.reads.place_of)
+        check_arguments = guard_arguments(kwargs, self.state.reads.place_of)
         args = [kwargs.pop(name) for name in request.positional]
         target = kwargs.pop(TARGET, None) if request.loss else None
         output = traced_call(self.model, *args, **kwargs)
@@ -336,9 +310,7 @@ class Tracer:
         if wanted is None or (wanted and not self.request.loss and not set(wanted) <= set(self.differentiable)):
             wanted = tuple(key for key in self.differentiable if key[1] == "loss") or self.differentiable
         if LOSS in wanted and LOSS not in self.differentiable:
-            raise CaptureError(
-                "The loss does not depend on a trainable parameter. To compute it alone, use evaluate()."
-            )
+            raise CaptureError("The loss does not depend on a trainable parameter. To just compute it, use evaluate().")
         self.differentiated = wanted
         if not wanted:
             return {}
@@ -372,13 +344,3 @@ def loss_of(output: Any) -> Tensor:
             "and must be one number. Pass the labels to the model, or compile with loss_fn= and pass target=."
         )
     return loss
-
-
-def trace(model: nn.Module, request: Request) -> Trace:
-    if under_transform():
-        raise CaptureError(
-            "The compiled model is called inside a torch.func transform (jvp, vmap, grad or the like), which cannot "
-            "see into a program. Apply the transform inside forward, or use backward() on the compiled model's output."
-        )
-    with LOCK:
-        return Tracer(model, request).run()

@@ -21,17 +21,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from autopar.capture.guards.tables import IMMUTABLE_TYPE, SYMBOLIC
 from autopar.capture.refusals import check_traceable
 from autopar.errors import CaptureError
 from autopar.ir.graph import Source
 from autopar.torch_private import pytree_node
 
 _MAX_DEPTH = 32
-_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE, which no class written in Python has
 _SCALARS = frozenset({type(None), bool, int, str, bytes, torch.dtype, torch.device})
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _HANDLES = ("torch", "_thread")  # the packages of memory formats, process groups and locks
-# These stand for themselves. The guards watch what the forward reads of them.
+# These stand for themselves. The guards check what the forward reads of them.
 _BY_IDENTITY = (
     *(type, enum.Enum, torch.nn.Module, logging.Logger, types.ModuleType),
     *(types.FunctionType, types.MethodType, type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor)),
@@ -55,6 +54,8 @@ _CONSTRUCTOR_ARGUMENTS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
 
 
 class Template(NamedTuple):
+    """The structure of a value, with names in place of its tensors."""
+
     kind: str
     type: Any
     keys: Any
@@ -62,7 +63,7 @@ class Template(NamedTuple):
 
 
 class _Original:
-    """An object without tensors, which the forward gets as it is. Its attributes are compared, so it need not be."""
+    """An object without tensors, which the forward gets as it is. Templates compare its attributes, not it."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -98,7 +99,7 @@ def _built_in_base(cls: type) -> type:
     return next(
         base
         for base in cls.__mro__
-        if base.__flags__ & _IMMUTABLE_TYPE or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+        if base.__flags__ & IMMUTABLE_TYPE or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
     )
 
 
@@ -173,7 +174,7 @@ class _Flattener:
             return Template("dict", None, tuple(node), self._children(node.items(), path, depth))
         if issubclass(kind, _BY_IDENTITY):
             return Template("leaf", kind, node)
-        if issubclass(kind, _SYMBOLIC):
+        if issubclass(kind, SYMBOLIC):
             raise self._refusal(path, "is a number that differs from call to call")
         if is_cache(node):
             if self.output:
@@ -189,9 +190,8 @@ class _Flattener:
             items, context = registered.flatten_fn(node)
             keys = node if isinstance(node, dict) else range(len(items)) if base is not object else None
             named = zip(keys, items) if keys is not None else self._named(registered, node, items)
-            return Template(
-                "pytree", registered.unflatten_fn, None, self._children([("", context), *named], path, depth)
-            )
+            children = self._children([("", context), *named], path, depth)
+            return Template("pytree", registered.unflatten_fn, None, children)
         if base in _CONSTRUCTOR_ARGUMENTS and not issubclass(kind, Iterator):
             return self._object(node, base, path, depth)
         return self._leaf(node, path)

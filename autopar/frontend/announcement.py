@@ -13,18 +13,18 @@ from autopar.errors import ExecutionError
 from autopar.frontend.batch_split import BatchSplit
 
 if TYPE_CHECKING:
-    from autopar.frontend.dispatch import Arguments, Mode
+    from autopar.frontend.dispatch import CallArguments, Mode
 
 _FEED_GLOBAL = (
-    'With inputs="global" every rank passes the same whole batch: seed the loaders alike. If each data rank loads its '
-    'own rows, as with a DistributedSampler, compile with Strategy(inputs="local").'
+    'With inputs="global" every rank passes the same global batch: seed the loaders alike. If each data rank loads its '
+    'own samples, as with a DistributedSampler, compile with Strategy(inputs="local").'
 )
-_FEED_LOCAL = "Ranks of one data rank must pass the same rows: give the sampler model.data_rank and model.data_size."
+_FEED_LOCAL = "Ranks of one data rank must pass equal samples: give the sampler model.data_rank and model.data_size."
 
 
 def announce(
     what: str,
-    arguments: "Arguments",
+    arguments: "CallArguments",
     mode: "Mode",
     training: bool,
     factors: Sequence[Tensor],
@@ -72,8 +72,8 @@ def check_shared_inputs(tensors: Mapping[str, Tensor], batch_split: BatchSplit, 
         if name in batch_split.dims:
             continue
         advice = (
-            f"{name!r} has no rows, so it belongs to the whole batch, but its values differ between the ranks. "
-            "Pass the same on all (sum a count over model.data_group), or give its rows' dimension in batch_dims."
+            f"{name!r} holds no samples, so it belongs to the global batch, but its values differ between the ranks. "
+            "Pass the same on all (sum a count over model.data_group), or give its batch dimension in batch_dims."
         )
         if len(set(each)) > 1:
             raise ExecutionError(advice)

@@ -89,7 +89,7 @@ class Invocation:
                 run.rank.sources.update(launcher.cotangents(call, given))
         outputs, gradients = launcher.complete(call, runs, part)
         found = {
-            name: launcher.as_brought(call, name, x) for (kind, name), x in outputs.items() if kind == "input_gradient"
+            name: launcher.local_part(call, name, x) for (kind, name), x in outputs.items() if kind == "input_gradient"
         }
         return [*map(gradients.get, self.parameters), *map(found.get, self.inputs)]
 

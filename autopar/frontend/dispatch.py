@@ -22,7 +22,7 @@ from autopar.distributed.agreement import Exchange, digest
 from autopar.distributed.peers import peers
 from autopar.errors import Error, ExecutionError
 from autopar.frontend.announcement import announce, check_shared_inputs
-from autopar.frontend.batch_split import BatchSplit, data_ranks, sample_dims, split_batch
+from autopar.frontend.batch_split import BatchSplit, data_ranks, split_batch
 from autopar.frontend.input_strides import StridePattern, example_input, stride_pattern
 from autopar.frontend.interrupts import interruptible
 from autopar.frontend.numbers import as_tensors, may_be_tensor, numbers_in
@@ -30,14 +30,12 @@ from autopar.frontend.sample_order import check_sample_order
 from autopar.frontend.shape_variants import Bound, ShapeVariants
 from autopar.ir.mesh import FakeMesh
 
-__all__ = ["Arguments", "Bound", "BoundCall", "Dispatcher", "Mode"]
-
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _REMEMBERED = 64
 _SIMPLIFIED = (0, 1, 2)  # Ops on these numbers may be traced as simpler ones.
 
 
-class Arguments(NamedTuple):
+class CallArguments(NamedTuple):
     """A call's arguments, with the keywords sorted by name. `order` is the caller's, in which the forward gets them."""
 
     tensors: dict[str, Tensor]
@@ -60,7 +58,7 @@ class Mode(NamedTuple):
 class BoundCall(NamedTuple):
     """A call that is ready to run."""
 
-    arguments: Arguments
+    arguments: CallArguments
     bound: Bound
     batch_split: BatchSplit
     seed: int  # this process's draw
@@ -68,6 +66,8 @@ class BoundCall(NamedTuple):
 
 
 class Dispatcher:
+    """Keeps a model's programs, and turns each call into a `BoundCall`."""
+
     def __init__(
         self, compiler: Compiler, loss_fn: Callable[..., Tensor] | None, metrics: Mapping[str, Callable[..., Tensor]]
     ) -> None:
@@ -82,7 +82,7 @@ class Dispatcher:
         self._varied: dict[Hashable, list[BatchSplit]] = {}
         self._numbers: dict[str, Any] = {}  # each numeric argument's value at the latest compile
         self._lifted: dict[str, bool] = {}  # for those that have changed, whether they are passed as tensors
-        self._strides: dict[Hashable, dict[str, StridePattern]] = {}  # of the whole batch, by the ranks' checksums
+        self._strides: dict[Hashable, dict[str, StridePattern]] = {}  # of the global batch, by the ranks' checksums
         self.real = not isinstance(compiler.mesh, FakeMesh)
         ranks = data_ranks(compiler.mesh) if self.real else [0]
         self.data_rank, self.data_size = ranks[peers().rank if self.real else 0], max(ranks) + 1
@@ -90,7 +90,7 @@ class Dispatcher:
         self.leaders = [ranks.index(index) for index in range(self.data_size)]  # each data rank's first process
         self._alike = [self.leaders[index] for index in ranks] if self.local else None
 
-    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any = None) -> Arguments:
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any = None) -> CallArguments:
         if target is not None and self.loss_fn is None:
             args, kwargs = self._with_target(args, kwargs, target)
         names = (*self._names[: len(args)], *(f"arg{index}" for index in range(len(self._names), len(args))))
@@ -120,16 +120,16 @@ class Dispatcher:
 
     def _flattened(
         self, named: dict[str, Any], positional: tuple[str, ...], order: tuple[str, ...], lifted: Sequence[str]
-    ) -> Arguments:
+    ) -> CallArguments:
         tensors, template = flatten(as_tensors(named, lifted) if lifted else named)
         strides = {name: pattern for name, x in tensors.items() if (pattern := stride_pattern(x))}
-        return Arguments(tensors, template, positional, named, order, strides)
+        return CallArguments(tensors, template, positional, named, order, strides)
 
-    def _with_lifted(self, arguments: Arguments, lifted: Sequence[str]) -> Arguments:
+    def _with_lifted(self, arguments: CallArguments, lifted: Sequence[str]) -> CallArguments:
         return self._flattened(arguments.named, arguments.positional, arguments.order, lifted)
 
     def open(
-        self, what: str, arguments: Arguments, mode: Mode, factors: Sequence[Tensor] = (), checked: bool = False
+        self, what: str, arguments: CallArguments, mode: Mode, factors: Sequence[Tensor] = (), checked: bool = False
     ) -> BoundCall:
         """`what` is the user's name for the call, and `factors` are the cotangents or the loss's scale.
 
@@ -153,13 +153,13 @@ class Dispatcher:
         draws = what not in ("prepare", "backward")
         seed = _draw() if draws and variants.random else 0
         exchange = self._announce(what, arguments, mode, factors, variants.digest, seed)
-        sizes, strides = self._brought(arguments, exchange)
-        brought = sizes, *strides.items()
-        if found := variants.bound.get(brought):
+        sizes, strides = self._passed_sizes(arguments, exchange)
+        passed = sizes, *strides.items()
+        if found := variants.bound.get(passed):
             bound, batch_split = found
         else:
             batch_split = replace(self._split_batch(tensors, sizes), strides=strides)
-            bound = variants.find(brought, batch_split)  # type: ignore[assignment]
+            bound = variants.find(passed, batch_split)  # type: ignore[assignment]
         if self.local and exchange and len(batch_split.dims) < len(tensors):
             check_shared_inputs(tensors, batch_split, exchange)
         if bound is None:
@@ -173,7 +173,7 @@ class Dispatcher:
             self._compile(variants, self._request(arguments, mode, batch_split), batch_split, arguments.order)
             if key not in self._variants and len(self._variants) == _REMEMBERED:
                 del self._variants[next(iter(self._variants))]
-            self._variants[key], bound = variants, variants.find(brought, batch_split)
+            self._variants[key], bound = variants, variants.find(passed, batch_split)
             if draws and variants.random and not drawn:
                 seed = _draw()
                 exchange = self._announce(what, arguments, mode, factors, variants.digest, seed)
@@ -182,7 +182,7 @@ class Dispatcher:
         return BoundCall(arguments, bound, batch_split, seed, exchange)
 
     def _announce(
-        self, what: str, arguments: Arguments, mode: Mode, factors: Sequence[Tensor], programs: int, seed: int
+        self, what: str, arguments: CallArguments, mode: Mode, factors: Sequence[Tensor], programs: int, seed: int
     ) -> Exchange | None:
         if not self.real:
             return None
@@ -202,10 +202,10 @@ class Dispatcher:
             exchange.sizes()
         return exchange
 
-    def _brought(
-        self, arguments: Arguments, exchange: Exchange | None
+    def _passed_sizes(
+        self, arguments: CallArguments, exchange: Exchange | None
     ) -> tuple[tuple[tuple[int, ...], ...], dict[str, StridePattern]]:
-        """Each data rank's sizes, end to end, and the strides of the whole batch."""
+        """Each data rank's sizes, end to end, and the strides of the global batch."""
         mine = tuple([size for tensor in arguments.tensors.values() for size in tensor.shape])
         if not (self.local and exchange):
             return (mine,), arguments.strides
@@ -217,17 +217,15 @@ class Dispatcher:
             self._strides[checksums] = {name: pattern for part in parts for name, pattern in part.items()}
         return tuple([tuple(sizes[leader][1 : 1 + len(mine)]) for leader in self.leaders]), self._strides[checksums]
 
-    def _split_batch(self, tensors: Mapping[str, Tensor], brought: Sequence[Sequence[int]]) -> BatchSplit:
+    def _split_batch(self, tensors: Mapping[str, Tensor], passed: Sequence[Sequence[int]]) -> BatchSplit:
         given = self.compiler.pins.batch_dims
         shapes = [
             {name: tuple(itertools.islice(sizes, tensor.ndim)) for name, tensor in tensors.items()}
-            for sizes in map(iter, brought)
+            for sizes in map(iter, passed)
         ]
-        if self.local:
-            return split_batch(shapes, sample_dims(tensors, given), given)
-        return BatchSplit(tuple(shapes), batch_dims(shapes[0], given))
+        return split_batch(shapes, given) if self.local else BatchSplit(tuple(shapes), batch_dims(shapes[0], given))
 
-    def _lift(self, arguments: Arguments, mode: Mode, batch_split: BatchSplit) -> list[str]:
+    def _lift(self, arguments: CallArguments, mode: Mode, batch_split: BatchSplit) -> list[str]:
         """The numbers to pass as tensors. Each new program is checked, as it may take another path through Python."""
         numbers, module = numbers_in(arguments.named), self.compiler.module
         changing = [n for n, x in numbers.items() if self._lifted.get(n, self._numbers.get(n, x) != x)]
@@ -249,19 +247,15 @@ class Dispatcher:
     def _compile(
         self, variants: ShapeVariants, request: Request, batch_split: BatchSplit, order: tuple[str, ...]
     ) -> None:
-        """If it fails on one rank, or gives another program there, all ranks raise."""
+        """Compiles a program. If that fails on one rank, or gives another program there, all ranks raise."""
         compiler, weights = self.compiler, self.compiler.weights
         before = compiler.plan, weights.storage, compiler.compiles
         rank = peers().rank if self.real else compiler.mesh.process_ids[0]
+        request = replace(request, guards=self._guards)
         weights.refresh()
         try:
             try:
-                executable, request = variants.compile(
-                    compiler,
-                    replace(request, guards=self._guards),
-                    batch_split,
-                    lambda b: b.executable.for_rank(rank).sized(b.grid),
-                )
+                executable, request = variants.compile(compiler, request, batch_split, rank)
                 check_sample_order(executable.context)
             except Exception as error:
                 if self.real:
@@ -269,9 +263,8 @@ class Dispatcher:
                 raise
             if self.real:
                 assert compiler.plan is not None
-                _check_compiled(
-                    peers().objects((None, executable.digest, compiler.plan.digest() if not before[1] else ""))
-                )
+                plan = "" if before[1] else compiler.plan.digest()
+                _check_compiled(peers().objects((None, executable.digest, plan)))
         except BaseException:
             compiler.plan, weights.storage, compiler.compiles = before
             raise
@@ -279,8 +272,8 @@ class Dispatcher:
         variants.add(executable, request, batch_split, order)
         variants.digest = digest(variants.digest, executable.digest) if self.real else 0
 
-    def as_now(self, arguments: Arguments) -> Callable[[Mode, Sequence[Tensor]], BoundCall]:
-        """A way to open later, in the backward pass, under the autocast and training flags that hold now."""
+    def as_now(self, arguments: CallArguments) -> Callable[[Mode, Sequence[Tensor]], BoundCall]:
+        """Returns a function that opens the call again in the backward pass, under the present flags."""
         device = self.compiler.weights.device.type
         autocast = torch.autocast(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
         training, state = [module.training for module in self._modules], self._guards.fingerprint()
@@ -304,24 +297,21 @@ class Dispatcher:
         for module, flag in zip(self._modules, flags):
             module.training = flag
 
-    def _request(self, arguments: Arguments, mode: Mode, batch_split: BatchSplit) -> Request:
+    def _request(self, arguments: CallArguments, mode: Mode, batch_split: BatchSplit) -> Request:
         inputs = {
             name: example_input(x, batch_split.longest.get(name, x.shape), batch_split.strides.get(name, ()))
             for name, x in arguments.tensors.items()
         }
-        request = Request(
-            _in_callers_order(arguments), arguments.positional, inputs, self.compiler.weights.device, *mode
-        )
-        return replace(
-            request, loss_fn=self.loss_fn, metrics=self.metrics, param_dtype=self.compiler.strategy.param_dtype
-        )
+        template, compiler = _in_callers_order(arguments), self.compiler
+        options = self.loss_fn, self.metrics, compiler.strategy.param_dtype
+        return Request(template, arguments.positional, inputs, compiler.weights.device, *mode, *options)
 
 
-def _in_callers_order(arguments: Arguments) -> Template:
+def _in_callers_order(arguments: CallArguments) -> Template:
     return reordered(arguments.template, arguments.order)
 
 
-def _without_repeats(arguments: Arguments) -> Arguments:
+def _without_repeats(arguments: CallArguments) -> CallArguments:
     """Programs read a tensor that was passed twice by its first name, so a write to it cannot be missed."""
     first = {id(x): name for name, x in reversed(arguments.tensors.items())}
     tensors = {name: x if first[id(x)] == name else x.clone() for name, x in arguments.tensors.items()}

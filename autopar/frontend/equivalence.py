@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from autopar.capture import Captured
-from autopar.ir.graph import Value, substitute
+from autopar.ir.graph import Op, Value, substitute
 
 
 def same_computation(first: Captured, second: Captured, numbers: Mapping[str, Any] | None = None) -> bool:
@@ -21,22 +21,17 @@ def _same_constant(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def _listing(captured: Captured, numbers: Mapping[str, Any]) -> list[Any]:
     graph = captured.graph
-    spelled: dict[Value, Any] = {
-        value: (kind.value, n) for kind, each in graph.sources.items() for n, value in each.items()
-    }
+    spelled: dict[Value, Any] = {x: (kind.value, n) for kind, each in graph.sources.items() for n, x in each.items()}
     spelled |= {graph.inputs[name]: number for name, number in numbers.items()}
     spelled |= {result: f"%{op.index}.{slot}" for op in graph.ops for slot, result in enumerate(op.results)}
 
     def spell(arguments: Any) -> str:
         return repr(substitute(arguments, Value, spelled.__getitem__))
 
-    ops = [
-        (
-            getattr(op.target, "overloadpacket", op.target),
-            spell((op.args, op.kwargs, op.guard)),
-            [(result.shape, result.dtype) for result in op.results],
-        )
-        for op in graph.ops
-    ]
+    def describe(op: Op) -> Any:
+        results = [(result.shape, result.dtype) for result in op.results]
+        return getattr(op.target, "overloadpacket", op.target), spell((op.args, op.kwargs, op.guard)), results
+
+    ops = list(map(describe, graph.ops))
     conditions = {guard.expr for guard in captured.shapes.environment.guards}
     return [ops, spell((graph.outputs, graph.gradients)), list(graph.constants), captured.template, conditions]

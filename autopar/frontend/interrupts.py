@@ -18,11 +18,10 @@ def _hold(*_: Any) -> None:
 
 @contextmanager
 def _handled(before: Any, meanwhile: Any) -> Iterator[None]:
-    """A handler of the user's own is left alone."""
+    """Swaps the handler `before` for `meanwhile`. A handler of the user's own is left alone."""
     several = dist.is_initialized() and dist.get_world_size() > 1
-    ours = (
-        several and threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGINT) is before
-    )
+    main = threading.current_thread() is threading.main_thread()
+    ours = several and main and signal.getsignal(signal.SIGINT) is before
     if ours:
         signal.signal(signal.SIGINT, meanwhile)
     try:

@@ -1,4 +1,4 @@
-"""Runs a call on the ranks that this process has, and brings back what they made."""
+"""Runs a call on the ranks that this process has, and collects their results."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -60,8 +60,8 @@ class Launcher:
                 call.exchange.check()
             weights.materialize()
         sources = {("input", name): x.detach().to(weights.device) for name, x in call.arguments.tensors.items()}
-        if call.batch_split.rows is not None:
-            self._fit_rows(call, sources)
+        if call.batch_split.counts is not None:
+            self._fit_local_inputs(call, sources)
         sources |= {("buffer", name): weights.get(name) for name in weights.buffer_names}
         for (kind, name), value in executable.written_inputs.items():
             tensors = {(Source(source), each): x for (source, each), x in sources.items()}
@@ -72,36 +72,36 @@ class Launcher:
             sources["seed", "seed"] = torch.full((), seed, device=weights.device)
         return sources
 
-    def _fit_rows(self, call: BoundCall, sources: Sources) -> None:
-        """Local inputs, as the program reads them. It takes whole a batch of one row, or one that it cannot cut."""
-        batch_split, cut, mine = call.batch_split, call.bound.executable.sharded_inputs, self.dispatcher.data_rank
-        assert batch_split.rows is not None
+    def _fit_local_inputs(self, call: BoundCall, sources: Sources) -> None:
+        """Lays local inputs out as the program reads them: in full, if it has one sample or cannot shard them."""
+        batch_split, sharded, mine = call.batch_split, call.bound.executable.sharded_inputs, self.dispatcher.data_rank
+        assert batch_split.counts is not None
         for name in call.arguments.tensors:
             tensor, dim = sources["input", name], batch_split.dims.get(name)
-            if dim is not None and not batch_split.rows[mine]:
+            if dim is not None and not batch_split.counts[mine]:
                 tensor = tensor.new_empty([size * (i != dim) for i, size in enumerate(batch_split.shapes[mine][name])])
-            if dim != cut.get(name):
+            if dim != sharded.get(name):
                 if dim is not None:
                     parts = peers().objects(tensor.cpu())
                     tensor = torch.cat([parts[leader] for leader in self.dispatcher.leaders], dim).to(tensor.device)
                 tensor = self._own_part(call, name, tensor, peers().rank)
             sources["input", name] = tensor
 
-    def _own_part(self, call: BoundCall, name: str, whole: Tensor, rank: int) -> Tensor:
+    def _own_part(self, call: BoundCall, name: str, full: Tensor, rank: int) -> Tensor:
         executable, grid = call.bound
         context = executable.context
         at, value = locate(context.mesh, rank), executable.graph.inputs[name]
         for axis, split in grid.splits(context.dims(value), context.input_layout(value), at):
-            whole = split.take(whole, at[axis])
-        return whole
+            full = split.take(full, at[axis])
+        return full
 
     def cotangents(self, call: BoundCall, given: Mapping[Key, Tensor]) -> Sources:
         executable, grid = call.bound
         sources = {("cotangent", ":".join(key)): cotangent for key, cotangent in given.items()}
         for name, value in executable.graph.sources[Source.COTANGENT].items() if executable.variable_length else ():
             assert executable.variable_length is not None
-            whole = sources["cotangent", name]
-            sources["cotangent", name] = executable.variable_length.cropped(whole, executable.context.dims(value), grid)
+            full = sources["cotangent", name]
+            sources["cotangent", name] = executable.variable_length.cropped(full, executable.context.dims(value), grid)
         return sources
 
     def start(self, call: BoundCall, sources: Sources) -> dict[int, StepExecutor]:
@@ -110,7 +110,7 @@ class Launcher:
             own: Any = sources
             if call.exchange:
                 communicator = CheckedCommunicator(communicator, call.exchange)  # type: ignore[assignment]
-            elif executable.sharded_inputs:  # this process has brought the rows of all fake ranks
+            elif executable.sharded_inputs:  # this process holds the samples of all fake ranks
                 parts = {n: self._own_part(call, n, sources["input", n], rank) for n in executable.sharded_inputs}
                 own = sources | {("input", name): part for name, part in parts.items()}
             shards = self.weights.shards(rank)
@@ -143,19 +143,20 @@ class Launcher:
         outputs, gradients = zip(*self._run(call, lambda rank: part(runs[rank])))
         return _agreed(outputs), self.weights.gradients(call.bound.executable.graph.gradients, gradients)
 
-    def as_brought(self, call: BoundCall, name: str, whole: Tensor) -> Tensor:
+    def local_part(self, call: BoundCall, name: str, full: Tensor) -> Tensor:
         """A fresh copy of the part of an input's gradient, or of its new value, that belongs to this process."""
-        like = call.arguments.tensors[name]
-        if call.batch_split.rows is not None and name in call.batch_split.dims:
-            rows = call.batch_split.own_samples(name, whole, self.dispatcher.data_rank)
-            whole = rows[tuple(map(slice, like.shape))] if like.numel() else torch.empty_like(like)
-        return whole.to(like.device, copy=True)
+        like, counts, dim = call.arguments.tensors[name], call.batch_split.counts, call.batch_split.dims.get(name)
+        if counts is not None and dim is not None:
+            mine = self.dispatcher.data_rank
+            samples = full.narrow(dim, sum(counts[:mine]), counts[mine])
+            full = samples[tuple(map(slice, like.shape))] if like.numel() else torch.empty_like(like)
+        return full.to(like.device, copy=True)
 
     def write_back(self, call: BoundCall, outputs: dict[Key, Tensor]) -> None:
         """Updates the buffers and arguments that the forward changed."""
         changed = [(self.weights.get(name), x.clone()) for (kind, name), x in outputs.items() if kind == "buffer"]
         changed += [
-            (call.arguments.tensors[name], self.as_brought(call, name, x))
+            (call.arguments.tensors[name], self.local_part(call, name, x))
             for (kind, name), x in outputs.items()
             if kind == "input"
         ]

@@ -13,12 +13,14 @@ from autopar.capture.refusals import check_unshared
 from autopar.capture.request import LOSS, Key
 from autopar.capture.trees import unflatten
 from autopar.compiler import Compiler
+from autopar.distributed.peers import peers
 from autopar.errors import CheckpointError, ExecutionError, PlanError
 from autopar.frontend.autograd import Invocation
 from autopar.frontend.batch_split import data_group
-from autopar.frontend.dispatch import Bound, BoundCall, Dispatcher, Mode
+from autopar.frontend.dispatch import BoundCall, Dispatcher, Mode
 from autopar.frontend.interrupts import uninterrupted
 from autopar.frontend.launcher import Launcher
+from autopar.frontend.shape_variants import Bound
 from autopar.ir.graph import Source
 from autopar.planner.plan import Plan
 from autopar.runtime.executable import Executable
@@ -29,7 +31,7 @@ _SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 
 
 class CompiledModel(nn.Module):
-    """Has the original's parameters, buffers and children under their own names; its other attributes show through."""
+    """A model on a mesh. It shares the original's parameters, buffers and children; other attributes show through."""
 
     module: nn.Module
     metrics: dict[str, Tensor]
@@ -49,7 +51,7 @@ class CompiledModel(nn.Module):
         own.update({name: vars(compiler.module)[name] for name in _SHARED})
         own.update(module=compiler.module, compiler=compiler, metrics={})
         own.update(_dispatcher=dispatcher, _launcher=Launcher(dispatcher), _latest=None, _guess=None)
-        group = data_group(compiler.mesh) if dispatcher.real else None
+        group = data_group(compiler.mesh, peers()) if dispatcher.real else None
         own.update(data_rank=dispatcher.data_rank, data_size=dispatcher.data_size, data_group=group)
 
     @uninterrupted
@@ -62,7 +64,7 @@ class CompiledModel(nn.Module):
         loss_scale: Any = None,
         **kwargs: Any,
     ) -> Any:
-        """Forward and backward under the schedule, adding into `.grad`. Returns the unscaled whole-batch loss."""
+        """Forward and backward under the schedule, adding into `.grad`. Returns the global batch's unscaled loss."""
         if not torch.is_grad_enabled():
             raise ExecutionError("step() computes gradients, but they are turned off. Under no_grad, use evaluate().")
         factors = () if loss_scale is None else (self._scale(loss_scale),)
@@ -74,13 +76,9 @@ class CompiledModel(nn.Module):
     def _scale(self, scale: Any) -> Tensor:
         if hasattr(scale, "scale"):
             return scale.scale(torch.ones((), dtype=torch.float64, device=self.compiler.weights.device))
-        if not (
-            isinstance(scale, Real) or (isinstance(scale, Tensor) and scale.numel() == 1 and not scale.requires_grad)
-        ):
-            raise ExecutionError(
-                f"loss_scale must be one number that needs no gradient, or a GradScaler, not {scale!r}."
-            )
-        return torch.as_tensor(scale, dtype=torch.float64).reshape(())
+        if isinstance(scale, Real) or (isinstance(scale, Tensor) and scale.numel() == 1 and not scale.requires_grad):
+            return torch.as_tensor(scale, dtype=torch.float64).reshape(())
+        raise ExecutionError(f"loss_scale must be one number that needs no gradient, or a GradScaler, not {scale!r}.")
 
     @uninterrupted
     def evaluate(
@@ -172,7 +170,7 @@ class CompiledModel(nn.Module):
         outputs, gradients = launcher.complete(call, runs, StepExecutor.whole)
         # A result may be a view of an input, a buffer or a parameter, or lie in memory that the next call uses again.
         kept = {key: x.clone() for key, x in outputs.items() if key[0] in ("output", "metric", "loss", "losses")}
-        found = {n: launcher.as_brought(call, n, x) for (kind, n), x in outputs.items() if kind == "input_gradient"}
+        found = {n: launcher.local_part(call, n, x) for (kind, n), x in outputs.items() if kind == "input_gradient"}
         launcher.write_back(call, outputs)
         launcher.weights.add_gradients(gradients)
         if found:

@@ -1,31 +1,25 @@
 """Python numbers among a call's arguments that change from call to call, such as a count of labels or a temperature.
 
 A trace freezes them, so each value would need a program. If the forward only hands a number to torch, it is passed as
-a tensor. A `Number` takes its place in the trace: torch sees the tensor, and Python code that asks for the value fails.
+a tensor. A `TensorNumber` takes its place: torch sees the tensor, and Python code that asks for the value fails.
 
     logits / temperature            one program for all temperatures
     {5: 3.0}.get(epoch, 1.0)        one program an epoch
 """
 
-import dis
 import gc
-import itertools
-import sys
-import types
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from autopar.capture import Captured, capture
-from autopar.capture.guards.tables import is_users
 from autopar.capture.request import Request
+from autopar.capture.stand_ins import StandIn
 from autopar.errors import CaptureError, Error
 from autopar.frontend.equivalence import same_computation
 from autopar.ir.graph import substitute
@@ -48,10 +42,8 @@ class _Trial:
 _TRIAL: ContextVar[_Trial | None] = ContextVar("trial", default=None)
 
 
-class Number:
-    """Passes for an `int` or a `float` with `isinstance`, but has no value."""
-
-    __slots__ = ("__weakref__", "_kind", "_tensor")
+class TensorNumber(StandIn):
+    """Passes for an `int` or a `float` with `isinstance` and `type`, but has no value."""
 
     def __init__(self, tensor: Tensor, kind: type) -> None:
         self._tensor, self._kind = tensor, kind
@@ -67,7 +59,7 @@ class Number:
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = substitute((args, kwargs or {}), Number, lambda number: number._tensor)
+        args, kwargs = substitute((args, kwargs or {}), TensorNumber, lambda number: number._tensor)
         return function(*args, **kwargs)
 
 
@@ -77,26 +69,26 @@ def _read_value(*_: Any) -> None:
     raise CaptureError("The forward reads the value of a number that was passed to it as a tensor.")
 
 
-def _operator(number: Number, other: Any, *_: Any) -> Any:
+def _operator(number: TensorNumber, other: Any, *_: Any) -> Any:
     """As a real number does, it leaves a tensor to the tensor's own method, and equals no text and not None."""
     return NotImplemented if other is None or isinstance(other, Tensor | str) else _read_value()
 
 
 for _name in [*_COMPARISONS.split(), *(side + name for name in _BINARY.split() for side in ("", "r"))]:
-    setattr(Number, f"__{_name}__", _operator)
+    setattr(TensorNumber, f"__{_name}__", _operator)
 for _name in _UNARY.split():
-    setattr(Number, f"__{_name}__", _read_value)
+    setattr(TensorNumber, f"__{_name}__", _read_value)
 
 
-def _traced_number(tensors: Any, kind: type) -> Number:
-    number = Number(tensors[0], kind)
+def _traced_number(tensors: Any, kind: type) -> TensorNumber:
+    number = TensorNumber(tensors[0], kind)
     if trial := _TRIAL.get():
         trial.numbers.append(weakref.ref(number))
     return number
 
 
 register_pytree_node(
-    Number,
+    TensorNumber,
     lambda number: ([number._tensor], number._kind),
     _traced_number,
     # With an empty key, the tensor has the argument's name.
@@ -110,15 +102,14 @@ def numbers_in(named: Mapping[str, Any]) -> dict[str, Any]:
 
 def as_tensors(named: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
     chosen = {name: value for name, value in numbers_in(named).items() if name in names}
-    return {**named, **{n: Number(torch.tensor(x, dtype=_TYPES[type(x)]), type(x)) for n, x in chosen.items()}}
+    return {**named, **{n: TensorNumber(torch.tensor(x, dtype=_TYPES[type(x)]), type(x)) for n, x in chosen.items()}}
 
 
 def may_be_tensor(module: nn.Module, plain: Captured, request: Request, name: str, value: Any) -> bool:
     """Whether the number `name`, a tensor in `request`, is only handed to torch, which does with it as in `plain`."""
     token = _TRIAL.set(trial := _Trial())
     try:
-        with _noticing_type_calls(trial):
-            same = same_computation(plain, capture(module, request), {name: value})
+        same = same_computation(plain, capture(module, request), {name: value})
     except Error:
         return False
     finally:
@@ -127,34 +118,3 @@ def may_be_tensor(module: nn.Module, plain: Captured, request: Request, name: st
         gc.collect()
     # One that is still there was stored, for Python to read later.
     return same and not trial.value_read and all(number() is None for number in trial.numbers)
-
-
-@contextmanager
-def _noticing_type_calls(trial: _Trial) -> Iterator[None]:
-    """`type(number)` gives a `Number` away unseen, and so can hide a test of its value."""
-
-    def on_event(frame: types.FrameType, event: str, _: Any) -> None:
-        if event == "return" and (names := _asked_for_type(frame.f_code)):
-            trial.value_read |= any(type(frame.f_locals.get(name)) is Number for name in names)
-
-    if sys.getprofile() is not None:  # a profiler written in C could not be put back
-        yield
-        return
-    sys.setprofile(on_event)
-    try:
-        yield
-    finally:
-        sys.setprofile(None)
-
-
-@cache
-def _asked_for_type(code: types.CodeType) -> list[str]:
-    """The variables on which the user's code calls `type`."""
-    if "type" not in code.co_names or not is_users(code.co_filename):
-        return []
-    steps = dis.get_instructions(code)
-    return [
-        after.argval
-        for step, after in itertools.pairwise(steps)
-        if (step.opname, step.argval) == ("LOAD_GLOBAL", "type")
-    ]

@@ -32,7 +32,7 @@ _WINDOWED = ("pool", "upsample", "_pad")
 _SCANS = {"cumsum", "cumprod", "logcumsumexp"}  # of integers, they find where each sample's elements begin
 _LOOKUPS = {"index", "_unsafe_index", "index_put", "index_select", "index_add", "index_copy", "index_fill", "embedding"}
 _LOOKUPS |= {"index_reduce", "gather", "scatter", "scatter_add", "scatter_reduce", "class_log_prob"}
-# Ops that find positions in the whole batch, which are then good for indexing it.
+# Ops that find positions in the global batch, which are then good for indexing it.
 _SEARCHES = {"sort", "topk", "argmax", "argmin", "max", "min", "nonzero", "searchsorted", "kthvalue", "median"}
 _ARITHMETIC = {"remainder", "fmod", "floor_divide", "div", "bitwise_and", "bitwise_xor", "lt", "le", "gt", "ge"}
 _SHIFTS = {"add", "sub", "rsub"}
@@ -47,7 +47,7 @@ def check_sample_order(context: DistributedContext) -> None:
             "all data ranks' samples end to end, so a position is not one in this rank's own. Positions in each "
             'rank\'s batch would take inputs="per_rank", if your version of autopar has it. In any version, pass each '
             "part (such as the chosen and the rejected samples) as an argument of its own, or give every rank the "
-            'whole batch with inputs="global".'
+            'global batch with inputs="global".'
         )
 
 
@@ -68,7 +68,7 @@ class _Samples:
     def ops_by_position(self) -> Iterator[Op]:
         needed = ancestors(value for (kind, _), value in self.graph.outputs.items() if kind != "check")
         for op in self.graph.ops if self.count else ():
-            if op in needed and not op.backward and (self._cuts(op) or self._counts(op) or self._has_table(op)):
+            if op in needed and not op.backward and (self._picks(op) or self._counts(op) or self._has_table(op)):
                 yield op
 
     def _dims(self, value: Value) -> dict[int, int]:
@@ -86,12 +86,12 @@ class _Samples:
         sharded = {(choice.needs + choice.gives)[position] for choice in self.factoring.choices[op.index]}
         return any(f.batch and i not in sharded for i, (_, f) in enumerate(self.factoring.factors(value)))
 
-    def _cuts(self, op: Op) -> bool:
+    def _picks(self, op: Op) -> bool:
         name, rule, hint = _name(op), self.context.rules[op.index], self.graph.hint
         if rule is None:
             return False
         if rule.sections:
-            return self._cuts_sections(op, [hint(piece[0]) for piece in rule.sections.pieces])
+            return self._splits_sections(op, [hint(piece[0]) for piece in rule.sections.pieces])
         if op.target is aten.reshape.default:
             return self._splits_samples(op.operands[0], op.results[0])
         if name in _LOOKUPS:
@@ -102,21 +102,21 @@ class _Samples:
             return self._needs_all(op, 0 if op.operands and name != "stack" else len(op.operands))
         return False
 
-    def _cuts_sections(self, op: Op, starts: list[int]) -> bool:
-        """For a slice, a split or a `cat`."""
+    def _splits_sections(self, op: Op, starts: list[int]) -> bool:
+        """Whether a slice, a split or a `cat` has a boundary among the samples."""
         is_cat = op.target is aten.cat.default
-        whole = op.results[0] if is_cat else op.operands[0]
+        full = op.results[0] if is_cat else op.operands[0]
         pieces = op.operands if is_cat else op.operands[1:] or op.results
-        dim = op.arguments["dim"] % whole.ndim
+        dim = op.arguments["dim"] % full.ndim
         if is_cat and all(dim in self._dims(piece).values() for piece in pieces):
-            factors = zip(self.factoring.factors(whole), self.factoring.families[whole.index])
+            factors = zip(self.factoring.factors(full), self.factoring.families[full.index])
             if all(len(self.context.dims(piece)[dim]) == 1 for piece in pieces):  # not flattened with a length
-                self.joined.update(variants for (each, _), variants in factors if each == dim)
+                self.joined.update(family for (each, _), family in factors if each == dim)
             return False
-        if dim not in self._dims(whole).values():
+        if dim not in self._dims(full).values():
             return False
-        # With the samples outermost, any cut runs between them. Otherwise it must run between whole batches.
-        outermost = self.context.dims(whole)[dim][0]
+        # With the samples outermost, any boundary runs between them. Otherwise it must run between whole batches.
+        outermost = self.context.dims(full)[dim][0]
         if outermost.batch and len(outermost.widths) == 1:
             return True
         bounds = [*starts, *(self.graph.hint(piece.shape[dim]) for piece in pieces)]
@@ -142,7 +142,7 @@ class _Samples:
         return [(index, table.shape[dim]) for dim in self._dims(table).values() if (index := indices.get(dim))]
 
     def _finds_positions(self, index: Value, length: Size) -> bool:
-        """Whether an index comes from the whole batch, and not from the caller or from a list in the code."""
+        """Whether an index comes from the global batch, and not from the caller or from a list in the code."""
         ops, hint = ancestors([index]), self.graph.hint
         if any(_name(op) in _SEARCHES | _SCANS for op in ops):
             return True

@@ -1,11 +1,11 @@
 """The programs for calls that differ only in their tensors' sizes and strides, or in the order of their keywords.
 
-The first shape is traced statically. From the second on, the sizes that have varied are symbols, and so are the rows:
+The first shape is traced statically. From the second on, the sizes that have varied are symbols, as is the batch size:
 
-    input_ids, labels: (8, 12), then (8, 20)        ->      (rows, length) for both
+    input_ids, labels: (8, 12), then (8, 20)        ->      (batch, length) for both
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -32,23 +32,21 @@ class Bound(NamedTuple):
     grid: Grid
 
 
-def generalise(batch_splits: Sequence[BatchSplit], rows: Mapping[str, int], fixed: set[tuple[str, int]]) -> Symbolic:
-    """Symbols for the last deal. Sizes that were always equal share one; 0 and 1 broadcast, so they get none."""
+def generalise(splits: Sequence[BatchSplit], batch_dims: Mapping[str, int], fixed: set[tuple[str, int]]) -> Symbolic:
+    """Symbols for the last of `splits`. Sizes that were always equal share one; 0 and 1 broadcast, so they get none."""
     numbers: dict[Hashable, int] = {}
     symbolic = {}
-    for name, shape in batch_splits[-1].longest.items():
+    for name, shape in splits[-1].longest.items():
         for dim, size in enumerate(shape):
-            seen, is_rows = (
-                tuple(each[name][dim] for batch_split in batch_splits for each in batch_split.shapes),
-                rows.get(name) == dim,
-            )
-            if size > 1 and (is_rows or len(set(seen)) > 1) and (name, dim) not in fixed:
-                symbolic[name, dim] = numbers.setdefault((is_rows, seen), len(numbers))
+            seen = tuple(each[name][dim] for split in splits for each in split.shapes)
+            is_batch = batch_dims.get(name) == dim
+            if size > 1 and (is_batch or len(set(seen)) > 1) and (name, dim) not in fixed:
+                symbolic[name, dim] = numbers.setdefault((is_batch, seen), len(numbers))
     return symbolic
 
 
 class ShapeVariants:
-    """`varied` is shared by the families that take these inputs: the deals of those whose sizes have changed."""
+    """The programs of one kind of call. `varied`, shared by all kinds with these inputs, has the sizes seen so far."""
 
     def __init__(self, varied: list[BatchSplit], data_rank: int) -> None:
         self.varied, self.data_rank = varied, data_rank
@@ -98,30 +96,26 @@ class ShapeVariants:
         symbols: list[Any] = [executable.captured.shapes.bind(shapes) for shapes in batch_split.shapes]
         if None in symbols or (batch_split.variable_length and executable.sharded_inputs != batch_split.dims):
             return None
-        variable_length, mine = executable.variable_length, self.data_rank if batch_split.rows else 0
+        variable, counts = executable.variable_length, batch_split.counts
         differing = {symbol for each in symbols for symbol, size in each.items() if size != symbols[0][symbol]}
-        if not differing <= (variable_length.lengths if variable_length else frozenset()):
+        if not differing <= (variable.lengths if variable else frozenset()):
             return None
-        own = (
-            variable_length.bind(symbols, batch_split.rows, mine)
-            if variable_length and batch_split.rows
-            else symbols[mine]
-        )
-        uneven = batch_split.rows if batch_split.rows and len(set(batch_split.rows)) > 1 else None
-        return Bound(executable, executable.bound(own, uneven))
+        mine = self.data_rank if counts else 0
+        own = variable.bind(symbols, counts, mine) if variable and counts else symbols[mine]
+        return Bound(executable, executable.bound(own, counts if counts and len(set(counts)) > 1 else None))
 
     def compile(
-        self, compiler: Compiler, request: Request, batch_split: BatchSplit, emit: Callable[[Bound], object]
+        self, compiler: Compiler, request: Request, batch_split: BatchSplit, rank: int
     ) -> tuple[Executable, Request]:
-        """The most general program, and its request. `emit` makes a rank's code, which may yet fail on symbols."""
+        """The most general program that compiles, and its request."""
         failed, refusal = [], None
         for symbolic in self._attempts(batch_split):
             try:
                 executable = compiler.compile(general := replace(request, symbolic=symbolic))
-                self._allow_ragged(executable, batch_split, symbolic)
+                self._allow_variable_length(executable, batch_split, symbolic)
                 if bound := self._bind(executable, batch_split):
-                    emit(bound)
-                    self._note_specialised(executable, batch_split, symbolic)
+                    executable.for_rank(rank).sized(bound.grid)  # Emitting the code may yet fail on symbols.
+                    self._record_specialised(executable, batch_split, symbolic)
                     return executable, general
             except Exception as error:  # whatever is wrong with the call itself is raised by the static trace
                 refusal = refusal or error
@@ -141,37 +135,32 @@ class ShapeVariants:
         general, narrow = generalise(batch_splits, batch_split.dims, fixed), generalise(batch_splits, {}, fixed)
         if general and general not in self._failed:
             yield general
-        if (
-            narrow
-            and narrow.keys() != general.keys()
-            and narrow not in self._failed
-            and not batch_split.variable_length
-        ):
+        differs = narrow and narrow.keys() != general.keys()
+        if differs and narrow not in self._failed and not batch_split.variable_length:
             yield narrow
 
-    def _note_specialised(self, executable: Executable, batch_split: BatchSplit, symbolic: Symbolic) -> None:
+    def _record_specialised(self, executable: Executable, batch_split: BatchSplit, symbolic: Symbolic) -> None:
         for name, dim in symbolic:
             if isinstance(executable.graph.inputs[name].shape[dim], int):
                 self._specialised.setdefault((name, dim), set()).add(batch_split.longest[name][dim])
 
-    def _allow_ragged(self, executable: Executable, batch_split: BatchSplit, symbolic: Symbolic) -> None:
+    def _allow_variable_length(self, executable: Executable, batch_split: BatchSplit, symbolic: Symbolic) -> None:
         """Lets every length differ between data ranks if the program allows that, or else those that differ now."""
-        if batch_split.rows is None:
+        if batch_split.counts is None:
             return
         inputs, (name, dim) = executable.graph.inputs, next(iter(batch_split.dims.items()))
-        rows = inputs[name].shape[dim]
-        if not isinstance(rows, sympy.Symbol):
+        if not isinstance(batch_size := inputs[name].shape[dim], sympy.Symbol):
             return
-        shared = {
-            s for n, d in symbolic if n not in batch_split.dims for s in sympy.sympify(inputs[n].shape[d]).free_symbols
-        }
-        possible = frozenset(executable.graph.hints) - {rows} - shared
-        needed = possible & {
-            s for n, d in batch_split.variable_length for s in sympy.sympify(inputs[n].shape[d]).free_symbols
-        }
+
+        def symbols(places: Iterable[tuple[str, int]]) -> set[Any]:
+            return {symbol for name, dim in places for symbol in sympy.sympify(inputs[name].shape[dim]).free_symbols}
+
+        shared = symbols(place for place in symbolic if place[0] not in batch_split.dims)
+        possible = frozenset(executable.graph.hints) - {batch_size} - shared
+        needed = possible & symbols(batch_split.variable_length)
         for lengths in filter(None, dict.fromkeys([possible, needed])):
             try:
-                executable.variable_length = VariableLength(executable.lowered, rows, lengths)
+                executable.variable_length = VariableLength(executable.lowered, batch_size, lengths)
             except PlanError:
                 if lengths == needed:
                     raise

@@ -157,7 +157,7 @@ def an_argument_without_rows_is_the_same_on_all_ranks():
     model = compiled(Regression(torch.mean), ProcessMesh(dp=2), inputs="local")
     # The weights are as long as the whole batch, which must not pass for rows.
     assert_close(model.step(x.split(2)[rank], weights), Regression(torch.mean)(x, weights).detach(), "loss", 1e-9)
-    with pytest.raises(autopar.Error, match="'weights' has no rows"):
+    with pytest.raises(autopar.Error, match="'weights' holds no samples"):
         model.step(x.split(2)[rank], weights + rank)
 
 

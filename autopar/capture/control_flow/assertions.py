@@ -8,25 +8,22 @@ import dis
 import itertools
 import types
 
+import torch
 
-def passing_outcome(frame: types.FrameType) -> bool | None:
-    """For a frame that is asking for a truth value: the one with which it goes on, if with the other it must raise."""
-    branch = _branch(frame)
-    return None if branch is None else branch[0]
+ASSERTIONS = (torch.ops.aten._assert_async.default, torch.ops.aten._assert_async.msg)
 
 
-def raised_text(frame: types.FrameType) -> str:
-    """The end of a message: the exception that the frame's check raises, with "..." for what is computed."""
-    instructions, branch = list(dis.get_instructions(frame.f_code)), _branch(frame)
-    path = [each for each in instructions if branch and each.offset >= branch[1]]
+def raised_text(frame: types.FrameType, start: int) -> str:
+    """The end of a message: the exception that is raised from offset `start` on, with "..." for what is computed."""
+    path = [each for each in dis.get_instructions(frame.f_code) if each.offset >= start]
     path = list(itertools.takewhile(lambda each: each.opname != "RAISE_VARARGS", path))
     names = [each.argval for each in path if each.opname == "LOAD_GLOBAL" and each.argval.endswith("Error")]
     texts = [each.argval for each in path if each.opname == "LOAD_CONST" and isinstance(each.argval, str)]
     return "".join(f": {part}" for part in (*names[:1], "...".join(texts)) if part) or "."
 
 
-def _branch(frame: types.FrameType) -> tuple[bool, int] | None:
-    """The passing outcome, and the offset at which the other goes on."""
+def check_branch(frame: types.FrameType) -> tuple[bool, int] | None:
+    """If the truth value that `frame` asks for is a check: the outcome that passes, and the offset of the other."""
     instructions = list(dis.get_instructions(frame.f_code))
     ahead = [each for each in instructions if each.offset >= frame.f_lasti]
     while ahead and ahead[0].opname in ("TO_BOOL", "EXTENDED_ARG"):

@@ -1,4 +1,4 @@
-"""Traces `cond`, `while_loop` and `scan` inline: each body once, under plain autograd, with its nodes' scope noted.
+"""Traces `cond`, `while_loop` and `scan` inline: each body once, under plain autograd, with its nodes' scope recorded.
 
 Both branches of a `cond` are traced and merged by `where`; the one not taken is skipped when it runs, and gives zeros.
 A loop's body lies between the marks of `rules.control_flow`, whose gradients mark the backward loop.
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from autopar.capture.control_flow.assertions import ASSERTIONS
 from autopar.capture.control_flow.scopes import Loop, Scopes
 from autopar.capture.patches import patched
 from autopar.capture.provenance import Provenance
@@ -22,7 +23,6 @@ from autopar.torch_private import control_flow_op, is_folded, tensor_of, tree_fl
 
 aten = torch.ops.aten
 Function = Callable[..., Any]
-_ASSERTIONS = (aten._assert_async.default, aten._assert_async.msg)
 
 
 @dataclass
@@ -129,20 +129,19 @@ class _Inliner:
     def while_loop(self, test: Function, body: Function, initial: Sequence[Any], extra: Sequence[Any]) -> Any:
         device = next((x.device for x in initial if isinstance(x, Tensor)), None)
 
-        def tensors(values: Any) -> list[Tensor]:
-            return [
-                x if isinstance(x, Tensor) else torch.scalar_tensor(x, dtype=torch.int64, device=device) for x in values
-            ]
+        def tensor(x: Any) -> Tensor:
+            return x if isinstance(x, Tensor) else torch.scalar_tensor(x, dtype=torch.int64, device=device)
 
-        def tested(values: list[Tensor]) -> list[Tensor]:
-            return [tensors([test(*values, *extra)])[0].reshape(()) != 0, *values]
+        def tested(given: Sequence[Any]) -> list[Tensor]:
+            values = list(map(tensor, given))
+            return [tensor(test(*values, *extra)).reshape(()) != 0, *values]
 
         def trip(_: Tensor, *values: Tensor) -> list[Tensor]:
             returned.append(tree_flatten(body(*values, *extra)))
-            return tested(tensors(returned[0][0]))
+            return tested(returned[0][0])
 
         returned: list[Any] = []
-        results = self._loop(trip, tested(tensors(initial)), [], -1)[1:]
+        results = self._loop(trip, tested(initial), [], -1)[1:]
         return returned[0][1].unflatten([x if isinstance(y, Tensor) else x.item() for x, y in zip(results, initial)])
 
     def scan(self, step: Function, initial: Any, sequences: Any, additional_inputs: Sequence[Any] = ()) -> Any:
@@ -185,7 +184,7 @@ class _Inliner:
     def _checks_since(self, start: fx.Node) -> list[tuple[Tensor, str]]:
         """For each assertion after `start`, whether it failed and its message. A program checks none inside a loop."""
         newer = itertools.takewhile(lambda node: node is not start, reversed(self.scopes.graph.nodes))
-        nodes = sorted(node for node in newer if node.target in _ASSERTIONS and node not in self._taken)
+        nodes = sorted(node for node in newer if node.target in ASSERTIONS and node not in self._taken)
         self._taken.update(nodes)
         checks = []
         for node in nodes:

@@ -10,14 +10,15 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from autopar.rules.pointwise import checked
 from autopar.rules.random import random_bits, sample
+from autopar.rules.registry import overloads
 from autopar.torch_private import current_backward_pass, named_arguments
 
 aten = torch.ops.aten
-Tensor = torch.Tensor
-Arguments = dict[str, Any]
+ByName = dict[str, Any]
 
 
 def _digits(dtype: torch.dtype) -> int:
@@ -81,13 +82,8 @@ class Randomness:
         return torch.erfinv(self.inside(shape, dtype) * 2 - 1) * math.sqrt(2)
 
     def decompositions(self) -> dict[Any, Callable[..., Any]]:
-        table = {
-            getattr(packet, name): draw
-            for draw, packets in _DRAWS.items()
-            for packet in packets
-            for name in packet.overloads()
-        }
-        return {op: partial(self._call, op, draw) for op, draw in table.items()}
+        ops = ((op, draw) for draw, packets in _DRAWS.items() for packet in packets for op in overloads(packet))
+        return {op: partial(self._call, op, draw) for op, draw in ops}
 
     def _call(self, op: Any, draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         arguments = named_arguments(op, args, kwargs)
@@ -107,13 +103,13 @@ class Randomness:
         return sample(self.seed, self._stream(), name, list(parameters))
 
 
-def _dropout(source: Randomness, a: Arguments, shape: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _dropout(source: Randomness, a: ByName, shape: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     p = 0.0 if a["train"] is False else a["p"]
     kept = source.mask(shape, 1 - p)
     return a["input"] * kept * (1 / (1 - p) if p < 1 else 0.0), kept
 
 
-def _bernoulli(source: Randomness, a: Arguments, shape: Any, dtype: torch.dtype) -> Tensor:
+def _bernoulli(source: Randomness, a: ByName, shape: Any, dtype: torch.dtype) -> Tensor:
     p: Any = a.get("p", a["self"])
     if not isinstance(p, Tensor):
         return source.mask(shape, p).to(dtype)
@@ -121,14 +117,14 @@ def _bernoulli(source: Randomness, a: Arguments, shape: Any, dtype: torch.dtype)
     return (source.uniform(shape, _precise(p.dtype)) < p).to(dtype)
 
 
-def _uniform(source: Randomness, a: Arguments, shape: Any, dtype: torch.dtype) -> Tensor:
+def _uniform(source: Randomness, a: ByName, shape: Any, dtype: torch.dtype) -> Tensor:
     low, high = a.get("from", 0), a.get("to", 1)
     _require(low <= high, f"from <= to, not {low} and {high}")
     shift = complex(low, low) if dtype.is_complex else low
     return source.uniform(shape, dtype) * (high - low) + shift
 
 
-def _normal(source: Randomness, a: Arguments, shape: Any, dtype: torch.dtype) -> Tensor:
+def _normal(source: Randomness, a: ByName, shape: Any, dtype: torch.dtype) -> Tensor:
     mean, deviation = a.get("mean", 0), a.get("std", 1)
     if isinstance(deviation, Tensor):
         deviation = checked(deviation, deviation >= 0, "A standard deviation given to normal is negative.")
@@ -138,38 +134,37 @@ def _normal(source: Randomness, a: Arguments, shape: Any, dtype: torch.dtype) ->
     return (drawn.exp() if a["name"] == "log_normal" else drawn).to(dtype)
 
 
-def _exponential(source: Randomness, a: Arguments, shape: Any, dtype: torch.dtype) -> Tensor:
+def _exponential(source: Randomness, a: ByName, shape: Any, dtype: torch.dtype) -> Tensor:
     _require(a["lambd"] > 0, f"lambd > 0, not {a['lambd']}")
     return (source.inside(shape, dtype).log() / -a["lambd"]).to(dtype)
 
 
-def _geometric(source: Randomness, a: Arguments, shape: Any, dtype: torch.dtype) -> Tensor:
+def _geometric(source: Randomness, a: ByName, shape: Any, dtype: torch.dtype) -> Tensor:
     _require(0 < a["p"] < 1, f"0 < p < 1, not {a['p']}")
     return (source.inside(shape, dtype).log() / math.log1p(-a["p"])).ceil().to(dtype)
 
 
-def _cauchy(source: Randomness, a: Arguments, shape: Any, dtype: torch.dtype) -> Tensor:
+def _cauchy(source: Randomness, a: ByName, shape: Any, dtype: torch.dtype) -> Tensor:
     _require(a["sigma"] > 0, f"sigma > 0, not {a['sigma']}")
     return (((source.inside(shape, dtype) - 0.5) * math.pi).tan() * a["sigma"] + a["median"]).to(dtype)
 
 
-def _integers(source: Randomness, a: Arguments, shape: Any, dtype: torch.dtype) -> Tensor:
+def _integers(source: Randomness, a: ByName, shape: Any, dtype: torch.dtype) -> Tensor:
     low: Any = a.get("low", a.get("from", 0))
     high: Any = a.get("high", a.get("to"))
-    if high is None:
-        largest = (
-            2 ** _digits(dtype) if dtype.is_floating_point else 1 if dtype == torch.bool else torch.iinfo(dtype).max
-        )
-        high = min(largest + 1, 2**63 - 1)
+    if high is None and dtype.is_floating_point:
+        high = 2 ** _digits(dtype) + 1
+    elif high is None:
+        high = 2 if dtype == torch.bool else min(torch.iinfo(dtype).max + 1, 2**63 - 1)
     _require(isinstance(high, Tensor) or low < high, f"low < high, not {low} and {high}")
     return (source.below(shape, 63) % (high - low) + low).to(dtype)
 
 
-def _permutation(source: Randomness, a: Arguments, shape: Any, dtype: torch.dtype) -> Tensor:
+def _permutation(source: Randomness, a: ByName, shape: Any, dtype: torch.dtype) -> Tensor:
     return source.bits([a["n"]], wide=True).argsort(stable=True).to(dtype)
 
 
-def _multinomial(source: Randomness, a: Arguments, shape: Any, dtype: torch.dtype) -> Tensor:
+def _multinomial(source: Randomness, a: ByName, shape: Any, dtype: torch.dtype) -> Tensor:
     weights, count = a["self"].double(), a["num_samples"]
     valid = (weights >= 0) & weights.isfinite() & (weights.amax(-1, keepdim=True) > 0)
     weights = checked(weights, valid, "The weights given to multinomial are negative, not finite, or all zero.")
@@ -180,7 +175,7 @@ def _multinomial(source: Randomness, a: Arguments, shape: Any, dtype: torch.dtyp
     return (weights / -source.inside(shape, torch.float64).log()).topk(count).indices
 
 
-def _randomised_relu(source: Randomness, a: Arguments, shape: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _randomised_relu(source: Randomness, a: ByName, shape: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     x, lower, upper = a["self"], a["lower"], a["upper"]
     if not a["training"]:
         return aten.leaky_relu(x, (lower + upper) / 2), a["noise"].clone()
@@ -188,7 +183,7 @@ def _randomised_relu(source: Randomness, a: Arguments, shape: Any, dtype: torch.
     return x * slopes, slopes
 
 
-def _by_rejection(source: Randomness, a: Arguments, shape: Any, dtype: torch.dtype) -> Tensor:
+def _by_rejection(source: Randomness, a: ByName, shape: Any, dtype: torch.dtype) -> Tensor:
     return source.sample(a["name"], [x.expand(shape) for x in a.values() if isinstance(x, Tensor)])
 
 

@@ -1,6 +1,6 @@
-"""Variances, norms and batch normalisation in terms of sums, so that what they reduce over may be cut.
+"""Variances, norms and batch normalisation in terms of sums, so that what they reduce over may be sharded.
 
-mean = x.mean(dims)                          a partial sum where `dims` are cut
+mean = x.mean(dims)                          a partial sum where `dims` are sharded
 variance = variance_about(x, mean, dims)     and another
 """
 
@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from autopar.rules.normalisations import channel_sums, normalise
 from autopar.rules.reductions import variance_about
 from autopar.torch_private import BatchNorm, check_batch_norm_input
 
 aten = torch.ops.aten
-Tensor = torch.Tensor
 _plain_forward = BatchNorm.forward
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx.experimental.proxy_tensor import (
     disable_proxy_modes_tracing,
     get_proxy_mode,
@@ -16,7 +17,6 @@ from torch.fx.experimental.proxy_tensor import (
 )
 
 aten = torch.ops.aten
-Tensor = torch.Tensor
 
 
 def _is_itself(x: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None) -> bool:
@@ -58,7 +58,7 @@ def _address(
             f"as_strided({tuple(size)}, {tuple(stride)}) may reach memory that is not part of its tensor, which no "
             "rank has. Call it on a contiguous tensor that holds all of those elements, or use unfold"
         )
-    # Rows that the view keeps apart stay a dimension, so the batch can still be cut.
+    # Rows that the view keeps apart stay a dimension, so the batch can still be sharded.
     by_row = bool(x.ndim and size) and (size[0], stride[0]) == (memory.shape[0], memory.stride(0))
     by_row = by_row and start + sum(reach[1:]) < stride[0]
     index = aten.full.default([], start, dtype=torch.int64, device=x.device)

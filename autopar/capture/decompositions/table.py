@@ -5,6 +5,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from autopar.capture.decompositions.losses import REDUCED_LOSSES
 from autopar.capture.decompositions.statistics import STATISTICS
@@ -14,23 +15,14 @@ from autopar.rules.registry import overloads
 from autopar.torch_private import get_decompositions, tree_map_only
 
 aten = torch.ops.aten
-Tensor = torch.Tensor
 
 _FROM_TORCH = [
     # Decomposed, a loss's count depends on the labels alone.
     *(aten.nll_loss_forward, aten.nll_loss_backward, aten.nll_loss2d_forward, aten.nll_loss2d_backward),
     # Torch's kernels for these do the same, step by step.
-    *(
-        aten.logsumexp,
-        aten.trace,
-        aten.addr,
-        aten.norm,
-        aten.dist,
-        aten.renorm,
-        aten.block_diag,
-        aten.affine_grid_generator,
-    ),
-    *(aten.pixel_shuffle, aten.pixel_unshuffle, aten.channel_shuffle, aten.glu, aten.glu_backward),
+    *(aten.logsumexp, aten.trace, aten.addr, aten.norm, aten.dist, aten.renorm, aten.block_diag),
+    *(aten.pixel_shuffle, aten.pixel_unshuffle, aten.channel_shuffle, aten.affine_grid_generator),
+    *(aten.glu, aten.glu_backward),
     *(aten._unsafe_masked_index, aten._unsafe_masked_index_put_accumulate, aten.cudnn_batch_norm_backward),
 ]
 _VIEWS = "alias diagonal expand narrow permute split_with_sizes squeeze t transpose unbind unfold unsqueeze view"
@@ -42,7 +34,7 @@ def _copied_view(view: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *rest: Any) -> Any:
-    """One op a gradient: they are cut differently, and a schedule may run the weight's later."""
+    """One op a gradient: they are sharded differently, and a schedule may run the weight's later."""
     *options, (of_x, of_weight, of_bias) = rest
     if of_x != of_weight and not of_bias:
         return NotImplemented
@@ -55,12 +47,11 @@ def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, bias_size
 
 
 def _repeat(x: Tensor, counts: list[int]) -> Tensor:
-    """A broadcast and a reshape, so that the copies are a factor that can be cut."""
+    """A broadcast and a reshape, so that the copies are a factor that can be sharded."""
     shape = [1] * (len(counts) - x.ndim) + list(x.shape)
     spaced = x.reshape([n for size in shape for n in (1, size)])
-    copies = spaced.expand([n for pair in zip(counts, shape) for n in pair]).clone(
-        memory_format=torch.contiguous_format
-    )
+    copies = spaced.expand([n for pair in zip(counts, shape) for n in pair])
+    copies = copies.clone(memory_format=torch.contiguous_format)
     return copies.reshape([count * size for count, size in zip(counts, shape)])
 
 

@@ -1,10 +1,10 @@
 """Notices, on every step, whether Python state that a trace read has changed.
 
-    watch = Watch(model)
-    key = watch.fingerprint()           # the same number again whenever the model is back in this state
-    capture(model, Request(..., watch=watch))
+    guards = Guards(model)
+    key = guards.fingerprint()          # the same number again whenever the model is back in this state
+    capture(model, Request(..., guards=guards))
 
-Only what the traced code read is watched, so a counter that the training loop keeps on the model costs nothing.
+Only what the traced code read is guarded, so a counter that the training loop keeps on the model costs nothing.
 """
 
 import collections
@@ -34,43 +34,40 @@ _LEVELS = frozenset({"level", "isEnabledFor", "getEffectiveLevel"})
 _SETTINGS = frozenset(
     {"get_float32_matmul_precision", "are_deterministic_algorithms_enabled", "is_anomaly_enabled", "initial_seed"}
 )
+_ALL_MISSING = itertools.repeat(MISSING)
 _flat = itertools.chain.from_iterable
+_metadata = operator.attrgetter("shape", "dtype", "requires_grad")
 
 
 class Guard:
-    """Entries of tables, whole tables and values of arrays, as they were. The usual check runs no Python loop."""
+    """One state of Python: table entries, entire tables and arrays' values. The usual check runs no Python loop."""
 
     def __init__(self) -> None:
         self._seen: set[Any] = set()
-        self._tables: list[Any] = []
-        self._names: list[Any] = []
-        self._values: list[Any] = []
+        # Single entries of dicts and of classes, each as three columns: the tables, the names and the values.
+        self._entries: tuple[list[Any], list[Any], list[Any]] = ([], [], [])
         self._classes: tuple[list[Any], list[Any], list[Any]] = ([], [], [])
-        self._whole: list[Any] = []  # lists, sets, and the keys and values of dicts
-        self._lengths: list[int] = []
-        self._items: list[Any] = []
+        self._entire: tuple[list[Any], list[Any]] = ([], [])  # lists, sets and dicts' views, and their items end to end
+        self._sized: tuple[list[Any], list[int]] = ([], [])  # those and the tables of attributes, and their lengths
         self._empty: list[Any] = []
-        self._counted: tuple[list[Any], list[int]] = ([], [])  # tables of attributes, and their lengths
         self._cells: tuple[list[Any], list[Any]] = ([], [])  # closures' cells, and what they held
         self._others: list[tuple[Callable[[], Any], Any]] = []
         self._checks: list[Callable[[], bool]] = []
         self._texts: dict[int, str] = {}  # of plain data, by id: an equal list in a list's place is no change
         # Programs read parameters and buffers by name, so one may be replaced: everywhere at once, by a new tensor.
         self._weights: dict[int, Tensor] = {}
-        self._places = collections.Counter[int]()  # by id, how many of the watched places hold each tensor
+        self._places = collections.Counter[int]()  # by id, how many of the guarded places hold each tensor
 
     def holds(self) -> bool:
-        views, names, values = self._classes
         replaced: list[tuple[Tensor, Tensor]] = []
         same = partial(self._same, replaced)
         return (
-            same(list(map(dict.get, self._tables, self._names, itertools.repeat(MISSING))), self._values)
+            same(list(map(dict.get, *self._entries[:2], _ALL_MISSING)), self._entries[2])
             and not any(self._empty)
-            and list(map(len, self._whole)) == self._lengths
-            and list(map(len, self._counted[0])) == self._counted[1]
+            and list(map(len, self._sized[0])) == self._sized[1]
             and same(_in_cells(self._cells[0]), self._cells[1])
-            and same(list(_flat(self._whole)), self._items)
-            and same(list(map(types.MappingProxyType.get, views, names, itertools.repeat(MISSING))), values)
+            and same(list(_flat(self._entire[0])), self._entire[1])
+            and same(list(map(types.MappingProxyType.get, *self._classes[:2], _ALL_MISSING)), self._classes[2])
             and same([read() for read, _ in self._others], [value for _, value in self._others])
             and (not replaced or self._tied_as_before(replaced))
             and all(check() for check in self._checks)
@@ -114,14 +111,12 @@ class Guard:
 
     def add_entries(self, table: Any, names: Iterable[Any]) -> None:
         names = [name for name in names if self._new(id(table), name)]
-        values = self._held(map(contents(table).get, names, itertools.repeat(MISSING)))
+        values = self._held(map(contents(table).get, names, _ALL_MISSING))
         if isinstance(table, Slots):
             self._others += zip([partial(getattr, table.owner, name, MISSING) for name in names], values)
             return
-        columns = self._classes if isinstance(table, type) else (self._tables, self._names, self._values)
-        for column, added in zip(
-            columns, ([vars(table) if isinstance(table, type) else table] * len(names), names, values)
-        ):
+        columns, view = (self._classes, vars(table)) if isinstance(table, type) else (self._entries, table)
+        for column, added in zip(columns, ([view] * len(names), names, values)):
             column += added
 
     def add_table(self, table: Any) -> None:
@@ -135,9 +130,13 @@ class Guard:
         else:
             base: Any = collections.OrderedDict if isinstance(table, collections.OrderedDict) else dict
             for view in (base.keys(table), base.values(table)) if isinstance(table, dict) else (table,):
-                self._whole.append(view)
-                self._lengths.append(len(view))
-                self._items += self._held(view)
+                self._add_length(view)
+                self._entire[0].append(view)
+                self._entire[1].extend(self._held(view))
+
+    def _add_length(self, table: Any) -> None:
+        self._sized[0].append(table)
+        self._sized[1].append(len(table))
 
     def add_values(self, array: Any) -> None:
         if self._new(id(array), "values"):
@@ -148,7 +147,7 @@ class Guard:
                 self._checks.append(lambda: array.tobytes() == then)
 
     def add(self, model: nn.Module, reads: Reads, roots: Iterable[Any], values: Iterable[Tensor]) -> None:
-        """Watches what was read, what that and `roots` reach, and the values of the tensors `values`."""
+        """Guards what was read, what that and `roots` reach, and the values of the tensors `values`."""
         roots, seen = [*roots, *map(type, model.modules()), *global_module_hooks()], dict[int, Any]()
         self._weights |= {id(weight): weight for weight in (*model.parameters(), *model.buffers())}
         for table in reads.modules.values():
@@ -161,12 +160,10 @@ class Guard:
             self.add_entries(table, names)
             roots += [table[name] for name in names if name in table]
         used = reads.mentioned.union(*(names for _, names in reads.entries.values()))
+        names_near = reads.mentioned | reads.near_objects
         for value, _, named in _flat(walk(root, seen, follow=reads.follows, ran=reads.ran) for root in roots):
-            if (
-                is_opaque(value)
-                and may_be_read(value, reads.mentioned | reads.near_objects)
-                and snapshot(value) is not None
-            ):
+            kind: Any = type(value)
+            if is_opaque(kind) and may_be_read(value, names_near) and snapshot(value) is not None:
                 self._add_call(snapshot, value)
             if isinstance(value, type):
                 self.add_entries(value, filter(used.__contains__, contents(value)))
@@ -174,8 +171,7 @@ class Guard:
                 self.add_entries(value, filter(reads.follows, contents(value)))
                 # A new attribute may hide the class's, or a default.
                 if isinstance(value, dict) and self._new(id(value), len):
-                    self._counted[0].append(value)
-                    self._counted[1].append(len(value))
+                    self._add_length(value)
             elif is_table(value):
                 self.add_table(value)
             else:
@@ -191,7 +187,7 @@ class Guard:
             self.add_values(tensor)
 
     def _add_leaf(self, value: Any, reads: Reads) -> None:
-        """Watches what can change in a value that is no table."""
+        """Guards what can change in a value that is no table."""
         if isinstance(value, ContextVar):
             self._add_call(value.get, None)
         elif isinstance(value, np.ndarray):
@@ -203,7 +199,7 @@ class Guard:
         elif isinstance(value, logging.Logger) and not reads.mentioned.isdisjoint(_LEVELS):
             self._add_call(logging.Logger.getEffectiveLevel, value)
         elif isinstance(value, Tensor) and id(value) not in self._weights:
-            self._add_call(_outside_of, value)
+            self._add_call(_metadata, value)
             self.add_entries(vars(value), filter(reads.mentioned.__contains__, vars(value)))
         elif isinstance(value, torch.Generator) and "initial_seed" in reads.mentioned:
             self._add_call(torch.Generator.initial_seed, value)
@@ -219,10 +215,6 @@ class Guard:
 
 def _is_gone(reference: weakref.ref[Any]) -> bool:
     return reference() is None
-
-
-def _outside_of(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.dtype, tensor.requires_grad
 
 
 def _in_cells(cells: list[types.CellType]) -> list[Any]:
@@ -244,9 +236,8 @@ class Guards:
 
     def fingerprint(self) -> int:
         """Changes when a program traced under the present number may no longer be right."""
-        self._current = next(
-            (number for number in reversed(self._guards) if self._guards[number].holds()), self._unused
-        )
+        holding = (number for number in reversed(self._guards) if self._guards[number].holds())
+        self._current = next(holding, self._unused)
         if self._current in self._guards:
             self._guards[self._current] = self._guards.pop(self._current)
         return self._current

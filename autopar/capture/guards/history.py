@@ -20,7 +20,7 @@ from autopar.capture.constants import Constants, origins
 from autopar.capture.guards.repetition import IDENTITIES, value_numbers
 from autopar.capture.request import Key, Request
 from autopar.capture.shapes import Shapes
-from autopar.capture.trace import Trace, Tracer
+from autopar.capture.trace import Trace
 from autopar.errors import CaptureError
 from autopar.torch_private import untraced
 
@@ -36,7 +36,7 @@ def check_history(model: nn.Module, request: Request, traced: Trace) -> None:
         return
     earlier = [inputs for inputs in guards.inputs if _kinds(inputs) == _kinds(request.inputs)]
     earlier = [*earlier[:1], *sorted(earlier, key=lambda inputs: sum(x.numel() for x in inputs.values()))[-1:]]
-    if cache := traced.cache or guards.cache:
+    if cache := traced.cache() or guards.cache:
         calls = {_shapes(x): x for x in (*earlier, request.inputs, *_another_size(request, traced.shapes))}
         if len(calls) > 1:
             _Replayer(model, replace(request, symbolic={}, differentiate=()), list(calls.values()), cache).run()
@@ -64,10 +64,10 @@ def _another_size(request: Request, shapes: Shapes) -> Iterator[Inputs]:
             return
 
 
-class _Replayer(Tracer):
+class _Replayer(Trace):
     def __init__(self, model: nn.Module, request: Request, calls: list[Inputs], cache: str) -> None:
         super().__init__(model, request)
-        self.calls, self.cache = calls, cache
+        self.calls, self.place = calls, cache
 
     def _call(self, inputs: Inputs) -> dict[Key, fx.Node]:
         self.shapes = Shapes(self.shapes.environment, replace(self.request, inputs=inputs))
@@ -85,7 +85,7 @@ class _Replayer(Tracer):
         for inputs, fresh, later in pairs:
             if fresh.keys() != later.keys() or not all(comparison.alike(fresh[key], later[key]) for key in fresh):
                 raise CaptureError(
-                    f"{self.cache}, so that the result for inputs of the shapes {list(_shapes(inputs))} depends on "
+                    f"{self.place}, so that the result for inputs of the shapes {list(_shapes(inputs))} depends on "
                     "which came before them, and a compiled program keeps no such cache. Compute it from the present "
                     "input alone, or once in __init__ for the longest input."
                 )
@@ -94,12 +94,12 @@ class _Replayer(Tracer):
 class _Comparison:
     """Whether two nodes do the same to the data. What no data affects is compared by its values."""
 
-    def __init__(self, tracer: Tracer) -> None:
-        root, graph, varying = tracer.tracer.root, tracer.tracer.graph, tracer.varying()
-        self.numbers = value_numbers(root, graph, tracer.sources)
-        self.varying = {node for node, key in tracer.sources.items() if key in varying}
-        self.real = {node: tracer.real[key] for node, key in tracer.sources.items() if node not in self.varying}
-        self.constants = Constants(root, tracer.sources, _LARGEST)
+    def __init__(self, trace: Trace) -> None:
+        root, graph, varying = trace.tracer.root, trace.tracer.graph, trace.varying()
+        self.numbers = value_numbers(root, graph, trace.sources)
+        self.varying = {node for node, key in trace.sources.items() if key in varying}
+        self.real = {node: trace.real[key] for node, key in trace.sources.items() if node not in self.varying}
+        self.constants = Constants(root, trace.sources, _LARGEST)
         self.compared: set[Any] = set()
 
     def alike(self, first: fx.Node, second: fx.Node) -> bool:
@@ -114,7 +114,7 @@ class _Comparison:
             elif self.varying.isdisjoint(sources := origins([a, b])):
                 if not self._equal_values(a, b, sources, looked_up):
                     return False
-            elif a.op == "call_function" and _outline(a) == _outline(b):
+            elif a.op == "call_function" and _signature(a) == _signature(b):
                 operands = enumerate(zip(_operands(a), _operands(b)))
                 pending += [(x, y, index == 0 and a.target in _LOOK_UPS) for index, (x, y) in operands]
             else:
@@ -153,5 +153,5 @@ def _operands(node: fx.Node) -> list[fx.Node]:
     return found
 
 
-def _outline(node: fx.Node) -> Any:
+def _signature(node: fx.Node) -> Any:
     return node.target, str(fx.node.map_arg((node.args, node.kwargs), lambda _: "operand"))

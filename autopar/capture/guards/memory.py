@@ -31,8 +31,8 @@ def _is_real(value: Any) -> bool:
     return not is_functional(value) and not value.is_meta
 
 
-class Memory:
-    """`place` says where the traced code now is."""
+class RealMemory:
+    """The real tensors that Python reads, or that share memory with an array. `place` says where the trace is."""
 
     def __init__(self, place: Callable[[], str]) -> None:
         self.place = place
@@ -40,7 +40,7 @@ class Memory:
         self._shared: list[tuple[Tensor, Tensor, str]] = []  # those that an array can write to, with a copy
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def recording(self) -> Iterator[None]:
         with ExitStack() as stack:
             for name in _READERS:
                 stack.enter_context(patched(Tensor, name, partial(self._read, getattr(Tensor, name))))
@@ -52,7 +52,7 @@ class Memory:
         self.read[id(tensor)] = tensor
         with untraced():
             result = method(tensor, *args, **kwargs)
-        self.note_constant(tensor)
+        self.record_constant(tensor)
         return result
 
     def construct(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -63,7 +63,7 @@ class Memory:
             args, kwargs = tree_map_only(np.ndarray, np.copy, (args, kwargs))
         return function(*args, **kwargs)
 
-    def note_constant(self, tensor: Any) -> None:
+    def record_constant(self, tensor: Any) -> None:
         with untraced():
             if _is_real(tensor) and tensor.layout is torch.strided and not tensor.untyped_storage().resizable():
                 self._shared.append((tensor, tensor.detach().clone(), self.place()))

@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from autopar.capture.guards.tables import CACHED_FUNCTION, GENERATORS, VIEWS, Found, is_inert, is_native
+from autopar.capture.guards.tables import CACHED_FUNCTION, GENERATORS, VIEWS, Reached, is_inert, is_native
 
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
 # These are seen into in another way, or hold nothing that can change.
@@ -32,7 +32,7 @@ _UNDERSTOOD = (
     *(types.FunctionType, types.MethodType, types.ModuleType, functools.partial, CACHED_FUNCTION, enum.Enum),
     *(property, staticmethod, classmethod, types.GetSetDescriptorType, types.MemberDescriptorType, BaseException),
     *(types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, types.MethodWrapperType),
-    *(types.ClassMethodDescriptorType, type(vars(abc.ABC)["_abc_impl"]), type(vars(Found)["name"])),
+    *(types.ClassMethodDescriptorType, type(vars(abc.ABC)["_abc_impl"]), type(vars(Reached)["name"])),
     *(np.ufunc, type(np.sum), slice, re.Match, types.EllipsisType, types.NotImplementedType, *LOCKS),
 )
 _OPERATORS = frozenset(
@@ -41,16 +41,12 @@ _OPERATORS = frozenset(
 
 
 @functools.cache
-def _is_opaque(kind: Any) -> bool:
+def is_opaque(kind: Any) -> bool:
     native = [cls for cls in kind.__mro__[:-1] if is_native(cls)]
     if not native or issubclass(kind, _UNDERSTOOD) or is_inert(kind):
         return False
     # A type that is hashed by value cannot change: dates, decimals, patterns, dtypes.
     return not any(vars(cls).get("__hash__") and "__eq__" in vars(cls) for cls in native)
-
-
-def is_opaque(value: Any) -> bool:
-    return _is_opaque(type(value))  # type: ignore[arg-type]
 
 
 def may_be_read(value: Any, mentioned: Collection[str]) -> bool:

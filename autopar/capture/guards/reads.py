@@ -22,7 +22,7 @@ from torch import nn
 from autopar.capture.annotations import TRACING
 from autopar.capture.guards.tables import MISSING, is_native, is_users, is_users_module
 from autopar.capture.patches import is_patch, patched, paused, swapped
-from autopar.capture.provenance import stack, users_line
+from autopar.capture.provenance import users_line
 from autopar.capture.stand_ins import EagerType
 from autopar.errors import CaptureError
 from autopar.ir.graph import where
@@ -37,19 +37,21 @@ _SET_ATTRIBUTE, _ENVIRONMENT = nn.Module.__setattr__.__code__, type(os.environ).
 _BOOKKEEPERS = _SET_ATTRIBUTE.co_filename, os.path.dirname(__file__)
 _LOG = logging.Logger.handle.__code__
 _IS_COMPILING = torch.compiler.is_compiling
-# Calls of these are noted by kind, however the function was imported.
-_NOTED_FUNCTIONS = {
+# Calls of these are recorded by kind, however the function was imported.
+_RECORDED_FUNCTIONS = {
     "seed": (torch.manual_seed, torch.seed, torch.cuda.manual_seed, torch.cuda.manual_seed_all, torch.cuda.seed),
     "get_rng_state": (torch.get_rng_state, torch.cuda.get_rng_state),
     "set_rng_state": (torch.set_rng_state, torch.cuda.set_rng_state),
     "thread": (threading.Thread.start, ThreadPoolExecutor.submit, Connection.recv),
     "environment": (type(os.environ).__iter__,),
 }
-_NOTED = {id(inspect.unwrap(each).__code__): kind for kind, functions in _NOTED_FUNCTIONS.items() for each in functions}
+_RECORDED = {
+    id(inspect.unwrap(each).__code__): kind for kind, functions in _RECORDED_FUNCTIONS.items() for each in functions
+}
 
 
 @dataclass(frozen=True)
-class Names:
+class CodeNames:
     """The names in one function's code, with the line of each."""
 
     variables: frozenset[str]  # global
@@ -59,7 +61,7 @@ class Names:
 
 
 @cache
-def names_in(code: types.CodeType) -> Names:
+def names_in(code: types.CodeType) -> CodeNames:
     variables, imports, loaded, stored = set(), set(), {}, {}  # type: ignore[var-annotated]
     for each in dis.get_instructions(code):
         if isinstance(each.argval, str):
@@ -70,7 +72,7 @@ def names_in(code: types.CodeType) -> Names:
                 imports.add(each.argval)
             if "FAST" not in each.opname:
                 (stored if each.opname.startswith("STORE") else loaded).setdefault(each.argval, line)
-    return Names(frozenset(variables), frozenset(imports), loaded, stored)
+    return CodeNames(frozenset(variables), frozenset(imports), loaded, stored)
 
 
 def _variables(namespace: dict[str, Any]) -> list[str]:
@@ -88,9 +90,9 @@ def _aside(importing: bool) -> ExitStack:
 
 
 class Reads:
-    """`reach` is told of each value before the traced code can change it: its table, its name, and the module."""
+    """The reads of one trace. `reach` gets each value's table and name before the traced code can change it."""
 
-    def __init__(self, reach: Callable[[dict[str, Any], str, str], None] = lambda *_: None) -> None:
+    def __init__(self, reach: Callable[[dict[str, Any], str], None]) -> None:
         self.reach = reach
         self.entries: dict[int, tuple[dict[str, Any], set[str]]] = {}  # of modules' and globals' tables, by id
         self.namespaces: dict[int, dict[str, Any]] = {}  # those tables that hold globals
@@ -102,9 +104,9 @@ class Reads:
         self.environment: set[str] = set()
         self.code: dict[types.CodeType, str] = {}  # with the module in which it first ran
         self.assignments: dict[tuple[int, str], tuple[str, int]] = {}  # where a module's attribute was last set
-        self.calls: dict[str, str] = {}  # for each kind of noted function that was called, the first place
+        self.calls: dict[str, str] = {}  # for each kind of recorded function that was called, the first place
         self._classes: dict[type, Callable[[Any, str], Any]] = {nn.Module: object.__getattribute__}
-        self._running, self._thread = [""], threading.get_ident()
+        self._thread = threading.get_ident()
         self._patches: ExitStack | None = None  # while recording
         self._asides: list[ExitStack] = []
 
@@ -116,12 +118,12 @@ class Reads:
         """Whether code may have run. A library's is not recorded."""
         return code in self.code or not is_users(code.co_filename)
 
-    def add(self, table: dict[str, Any], name: str, module: str = "") -> None:
+    def add(self, table: dict[str, Any], name: str) -> None:
         names = self.entries.setdefault(id(table), (table, set()))[1]
         if name not in names:
             names.add(name)
             if not (table.get(name) is EagerType or is_patch(table.get(name))):  # These are gone after the trace.
-                self.reach(table, name, module)
+                self.reach(table, name)
 
     def record(self, value: Any) -> bool:
         """Has each read of an object's attributes recorded from now on. False if its class does not allow that."""
@@ -138,9 +140,9 @@ class Reads:
         self.entries.setdefault(id(table), (table, set()))
         return True
 
-    def add_global(self, namespace: dict[str, Any], name: str, module: str = "") -> None:
+    def add_global(self, namespace: dict[str, Any], name: str) -> None:
         self.namespaces[id(namespace)] = namespace
-        self.add(namespace, name, module)
+        self.add(namespace, name)
 
     def place_of(self, names: set[str]) -> str:
         """The first place where code that ran stores one of `names`, or else where it loads one."""
@@ -157,13 +159,15 @@ class Reads:
         def get_attribute(value: Any, name: str) -> Any:
             table = known.get(id(value))
             if table is not None and name not in entries[id(table)][1] and self._listening():
-                if kind is not nn.Module and not (code := sys._getframe(1).f_code).co_filename.startswith(_BOOKKEEPERS):
+                code = sys._getframe(1).f_code
+                by_model = not code.co_filename.startswith(_BOOKKEEPERS)
+                if by_model and kind is not nn.Module:
                     self.near_objects.update(code.co_names)
                 if name not in _EVERYTHING:
-                    self.add(table, name, self._running[-1])
-                elif not sys._getframe(1).f_code.co_filename.startswith(_BOOKKEEPERS):
+                    self.add(table, name)
+                elif by_model:
                     for each in list(table):
-                        self.add(table, each, self._running[-1])
+                        self.add(table, each)
             return get(value, name)
 
         if self._patches:
@@ -176,10 +180,14 @@ class Reads:
         """Has the user's reads of a Python module's variables recorded, if it is theirs."""
         if self._patches and type(module) is types.ModuleType and is_users_module(vars(module).get("__name__")):
             module.__class__ = self._module_class
-            self._recorded_modules.append(module)
+            self._patches.callback(self._release, module)
 
-    def _record_python_modules(self, patches: ExitStack) -> None:
-        """All of them, since code can get at any through `import` or `sys.modules`."""
+    def _release(self, module: Any) -> None:
+        if type(module) is self._module_class:
+            module.__class__ = types.ModuleType
+
+    def _record_python_modules(self) -> None:
+        """Records all of the user's modules, since code can get at any through `import` or `sys.modules`."""
         get = types.ModuleType.__getattribute__
 
         def get_variable(module: Any, name: str) -> Any:
@@ -189,16 +197,9 @@ class Reads:
                 if self._listening() and is_users(sys._getframe(1).f_code.co_filename):
                     namespace = get(module, "__dict__")
                     for each in _variables(namespace) if name == "__dict__" else [name]:
-                        self.add_global(namespace, each, self._running[-1])
-
-        def restore() -> None:
-            for module in self._recorded_modules:
-                if type(module) is self._module_class:
-                    module.__class__ = types.ModuleType
+                        self.add_global(namespace, each)
 
         self._module_class = type("module", (types.ModuleType,), {"__getattribute__": get_variable, "__slots__": ()})
-        self._recorded_modules: list[Any] = []
-        patches.callback(restore)
         for module in [*sys.modules.values(), *self.python_modules]:
             self.record_python_module(module)
 
@@ -221,8 +222,8 @@ class Reads:
                 self._assigned(frame)
             elif code is _ENVIRONMENT:
                 self.environment.add(frame.f_locals["key"])
-            elif id(code) in _NOTED:
-                self.calls.setdefault(_NOTED[id(code)], where(running[-1], users_line(stack())))
+            elif id(code) in _RECORDED:
+                self.calls.setdefault(_RECORDED[id(code)], where(running[-1], users_line()))
             elif id(code) not in catching:
                 # Generated code belongs to whoever runs it.
                 users = is_users((frame.f_back.f_code if code.co_name == "<module>" else code).co_filename)
@@ -249,16 +250,16 @@ class Reads:
 
         def set_trace(function: Any) -> None:
             if function is not on_call:
-                self.calls.setdefault("settrace", where(running[-1], users_line(stack())))
+                self.calls.setdefault("settrace", where(running[-1], users_line()))
             install(function)
 
         with untraced():  # Its first use imports modules, and each import from here on uses it.
             pass
-        previous, install, self._running = sys.gettrace(), sys.settrace, running
+        previous, install = sys.gettrace(), sys.settrace
         with ExitStack() as self._patches:
             for kind in self._classes:
                 self._patch(kind)
-            self._record_python_modules(self._patches)
+            self._record_python_modules()
             self._patches.enter_context(patched(sys, "settrace", set_trace))
             install(on_call)
             try:
@@ -289,7 +290,7 @@ class Reads:
             self._patches.callback(undo)
 
     def may_have_run(self, function: Any) -> None:
-        """For a function behind a cache, which acts as if it ran, and so do the functions that it names."""
+        """Counts a cached function as having run, and the functions that it names: a cache hit stands for a call."""
         function = inspect.unwrap(function) if callable(function) and hasattr(function, "cache_info") else function
         if isinstance(function, types.FunctionType):
             code = function.__code__
@@ -303,10 +304,10 @@ class Reads:
         self.code[code] = module
         self.mentioned.update(names.loaded)
         for name in [*names.variables, *(_variables(namespace) if "globals" in names.variables else ())]:
-            self.add_global(namespace, name, module)
+            self.add_global(namespace, name)
             self._shadow(namespace, name)
             if name not in namespace and name in vars(builtins):
-                self.add_global(vars(builtins), name, module)
+                self.add_global(vars(builtins), name)
         pending = [namespace.get(name) for name in names.variables] + [sys.modules.get(name) for name in names.imports]
         seen = set()
         while pending:
@@ -317,5 +318,5 @@ class Reads:
                     inner = vars(value).get(name, MISSING)
                     # Of torch and Python, only functions count: they may have been patched.
                     if inner is not MISSING and (is_users_module(value.__name__) or callable(inner)):
-                        self.add_global(vars(value), name, module)
+                        self.add_global(vars(value), name)
                     pending.append(inner)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from autopar.capture.constants import origins
-from autopar.capture.guards.state import Change, State
+from autopar.capture.guards.state import Change, PythonState
 from autopar.capture.request import Key
 from autopar.errors import CaptureError
 from autopar.ir.graph import Source
@@ -25,7 +25,7 @@ IDENTITIES = (aten.alias.default, aten.detach.default)
 
 
 def check_repeats(
-    state: State,
+    state: PythonState,
     first: Outputs,
     again: Callable[[], Outputs],
     varying: set[fx.Node],
@@ -33,9 +33,9 @@ def check_repeats(
     numbers: Callable[[], dict[fx.Node, int]],
 ) -> None:
     """`varying` are the first call's sources whose values differ from call to call."""
-    before = state.outlines()
+    before = state.structures()
     held = [(change, origins(nodes_of(change.value))) for change, _ in before.values()]
-    second, after = again(), state.outlines()
+    second, after = again(), state.structures()
     used = origins(second.values())
     if not varying.isdisjoint(used):
         carried = [change for change, nodes in held if not varying.isdisjoint(nodes)]
@@ -45,8 +45,8 @@ def check_repeats(
             f"{state.place(change)} leaves a tensor in {change.name!r} that the next call reads, but a compiled "
             "program keeps none there. Make it a buffer with register_buffer(), or return it and pass it back in."
         )
-    for key, (change, outline) in (before | after).items():
-        if key not in before or key not in after or before[key][1] != outline:
+    for key, (change, structure) in (before | after).items():
+        if key not in before or key not in after or before[key][1] != structure:
             raise _refusal(state, change, "on every call, which a compiled program would not do again")
     for change, _ in after.values():
         if not varying.isdisjoint(origins(nodes_of(change.value))):
@@ -56,7 +56,7 @@ def check_repeats(
         raise _refusal(state, held[0][0], "so that the second call computes something else than the first")
 
 
-def _refusal(state: State, change: Change, why: str) -> CaptureError:
+def _refusal(state: PythonState, change: Change, why: str) -> CaptureError:
     return CaptureError(
         f"{state.place(change)} changes {change.name!r} {why}. Keep it in a buffer, return it from forward or as one "
         "of the metrics, or change it outside forward. What happens once can run in an eager call before compile()."
@@ -76,7 +76,7 @@ def value_numbers(root: Any, graph: fx.Graph, sources: Mapping[fx.Node, tuple[So
         elif node.target in IDENTITIES:
             numbers[node] = numbers[node.all_input_nodes[0]]
             continue
-        elif not isinstance(node.meta.get("val"), Tensor | tuple | list | None) and _is_size(node.meta["val"]):
+        elif _is_known_number(node.meta.get("val")):
             key = str(node.meta["val"])
         elif any(sources.get(operand, ("",))[0] is Source.SEED for operand in node.all_input_nodes):
             key = node.target  # Draws are numbered through both calls.
@@ -86,8 +86,9 @@ def value_numbers(root: Any, graph: fx.Graph, sources: Mapping[fx.Node, tuple[So
     return numbers
 
 
-def _is_size(number: Any) -> bool:
-    return not hasattr(number, "node") or number.node.has_hint()
+def _is_known_number(example: Any) -> bool:
+    is_number = not isinstance(example, Tensor | tuple | list | None)
+    return is_number and (not hasattr(example, "node") or example.node.has_hint())
 
 
 def _content(attribute: Any) -> Hashable:

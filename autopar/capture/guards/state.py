@@ -18,6 +18,7 @@ from autopar.capture.guards.tables import (
     GENERATORS,
     MISSING,
     REGISTERED,
+    SYMBOLIC,
     contents,
     has_state,
     is_data,
@@ -29,9 +30,7 @@ from autopar.capture.guards.tables import (
 )
 from autopar.errors import CaptureError
 from autopar.ir.graph import where
-from autopar.torch_private import FunctionalTensor, buffers_of, unsaved_buffers_of
-
-_TRACED = (FunctionalTensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+from autopar.torch_private import FunctionalTensor, buffers_of, parameters_of, unsaved_buffers_of
 
 
 class Unavailable:
@@ -57,10 +56,8 @@ class Unavailable:
         return f"<{self.message}>"
 
 
-for _name in ("add", "sub", "mul", "truediv", "matmul", "pow"):
-    setattr(Unavailable, f"__r{_name}__", Unavailable._refuse)
-    setattr(Unavailable, f"__{_name}__", Unavailable._refuse)
-for _name in ("neg", "bool", "float", "int", "len", "iter", "getitem", "array", "lt", "le", "gt", "ge"):
+_BINARY = [side + name for name in ("add", "sub", "mul", "truediv", "matmul", "pow") for side in ("", "r")]
+for _name in (*_BINARY, "neg", "bool", "float", "int", "len", "iter", "getitem", "array", "lt", "le", "gt", "ge"):
     setattr(Unavailable, f"__{_name}__", Unavailable._refuse)
 
 
@@ -71,6 +68,8 @@ class _Table:
     name: str  # of the attribute or variable that led to it; empty if its keys are such names
     trusted: bool = False  # it belongs to one of torch's own modules
     partial: bool = False  # globals: only the entries that code names are ours to compare
+    module: Any = None  # the one whose attributes, parameters, buffers or children it holds
+    path: str = ""  # that module's name
 
 
 class Change(NamedTuple):
@@ -82,18 +81,22 @@ class Change(NamedTuple):
     def name(self) -> str:
         return self.table.name or str(self.key)
 
+    @property
+    def is_buffer(self) -> bool:
+        return self.table.module is not None and self.table.holder is buffers_of(self.table.module)
+
 
 def traced_values(value: Any) -> list[Any]:
-    return [x for x, *_ in walk(value, {}) if isinstance(x, _TRACED)]
+    return [x for x, *_ in walk(value, {}) if isinstance(x, (FunctionalTensor, *SYMBOLIC))]
 
 
-def _outline(value: Any) -> Any:
-    """`value` but for which tensors and objects it holds."""
+def _structure(value: Any) -> Any:
+    """The plain data and the types in `value`, without the identity of its tensors and objects."""
     if is_data(value):
         return repr(value)
     found = [x for x, *_ in walk(value, {})]
-    rows = [x if isinstance(x, tuple) else contents(x).values() for x in found if is_table(x) or isinstance(x, tuple)]
-    return type(value), tuple(tuple(repr(x) if is_data(x) else type(x) for x in row) for row in rows)
+    groups = [x if isinstance(x, tuple) else contents(x).values() for x in found if is_table(x) or isinstance(x, tuple)]
+    return type(value), tuple(tuple(repr(x) if is_data(x) else type(x) for x in group) for group in groups)
 
 
 def _generator_state(generator: Any) -> str:
@@ -109,10 +112,11 @@ def _has_attributes(value: Any) -> bool:
     return not isinstance(value, type) and has_state(value) and type(getattr(value, "__dict__", None)) is dict
 
 
-class State:
+class PythonState:
+    """The tables, arrays and generators that the traced code has reached, each with what it held before."""
+
     def __init__(self, model: nn.Module, roots: list[Any]) -> None:
         self.model, self.reads = model, Reads(self._reach)
-        self.owners: dict[int, tuple[str, nn.Module]] = {}  # by the id of a module's table of attributes
         self.names: dict[int, str] = {}  # by id, what the user calls each tensor that was reached
         self._tables: dict[int, _Table] = {}
         self._seen: dict[int, Any] = {}
@@ -136,29 +140,23 @@ class State:
         if id(module) not in self.reads.modules:
             self.reads.record(module)
             self.reads.modules[id(module)] = table
-            self.owners[id(table)], self._seen[id(table)] = (name, module), table
-            self._remember(_Table(table, dict(table), ""))
+            for holder in (table, *(table[key] for key in REGISTERED)):
+                known = self._remember(_Table(holder, dict(holder), ""))
+                known.module, known.path, self._seen[id(holder)] = module, name, holder
             self._walk(type(module), "")
-            for key in REGISTERED:
-                self._seen[id(table[key])], self.owners[id(table[key])] = table[key], (name, module)
-                self._remember(_Table(table[key], dict(table[key]), ""))
 
-    def _reach(self, table: dict[str, Any], name: str, module: str) -> None:
-        if id(table) not in self._tables:
-            self._tables[id(table)] = _Table(table, {}, "", partial=True)
-        known = self._tables[id(table)]
+    def _reach(self, table: dict[str, Any], name: str) -> None:
+        known = self._tables.get(id(table)) or self._remember(_Table(table, {}, "", partial=True))
         if known.partial:
             known.before[name] = table.get(name, MISSING)
             self._lend(known, [name])
-        _, owner = self.owners.get(id(table), ("", None))
         private = name.startswith("_") and "hooks" not in name
-        self._walk(
-            known.before.get(name), name, private and not is_users_module(type(owner).__module__) and owner is not None
-        )
+        trusted = private and known.module is not None and not is_users_module(type(known.module).__module__)
+        self._walk(known.before.get(name), name, trusted)
 
     def _walk(self, root: Any, root_name: str, trusted: bool = False) -> None:
         for value, name, named in walk(root, self._seen, root_name):
-            if is_opaque(value):
+            if is_opaque(type(value)):  # type: ignore[arg-type]
                 self._opaque.append((value, snapshot(value), name))
             if _has_attributes(value) and self.reads.record(value):  # What it holds is reached when that is read.
                 self._seen[id(vars(value))] = vars(value)
@@ -183,9 +181,10 @@ class State:
                 self._caches.append((value, value.cache_info().misses))
                 self.reads.may_have_run(value)
 
-    def _remember(self, table: _Table) -> None:
+    def _remember(self, table: _Table) -> _Table:
         known = self._tables.setdefault(id(table.holder), table)
         self._lend(known, list(known.before))
+        return known
 
     def _lend(self, table: _Table, keys: list[Any]) -> None:
         loans = {key: id(table.before[key]) for key in keys if id(table.before[key]) in self._lent}
@@ -214,17 +213,13 @@ class State:
         for change in self._differences():
             table, key, value = change
             before, loan = table.before.get(key, MISSING), self._loans.get((id(table.holder), key))
-            _, module = self.owners.get(id(table.holder), ("", None))
-            if value is self._lent.get(loan or 0) or (
-                is_data(value) and is_data(before) and repr(value) == repr(before)
-            ):
+            module, equal = table.module, is_data(value) and is_data(before) and repr(value) == repr(before)
+            if equal or value is self._lent.get(loan or 0) or (change.is_buffer and loan):
                 continue
-            if module is not None and table.holder is buffers_of(module) and loan:
-                continue
-            if table.holder is self._buffers_of(change) and key not in unsaved_buffers_of(module):
+            if change.is_buffer and key not in unsaved_buffers_of(module):
                 raise self._new_buffer(change)
             brings_weights = isinstance(value, nn.Module) and any(id(x) not in lent for x in value.parameters())
-            if module is not None and (table.holder is module._parameters or brings_weights):
+            if module is not None and (table.holder is parameters_of(module) or brings_weights):
                 raise CaptureError(
                     f"{self.place(change)} makes or replaces the parameters of {key!r}, which no optimizer has. "
                     "Do that before compile(): one eager forward is enough for a model that builds itself."
@@ -235,7 +230,7 @@ class State:
         return found
 
     def place(self, change: Change) -> str:
-        name, module = self.owners.get(id(change.table.holder), ("", None))
+        name, module = change.table.path, change.table.module
         line = self.reads.assignments.get((id(None if module is None else vars(module)), change.key))
         if change.key == "training":
             return self.reads.place_of({"train", "eval", "training"})
@@ -243,8 +238,8 @@ class State:
             return where(name, f"{line[0]}:{line[1]}")
         return self.reads.place_of({change.name}) or where(name, "")
 
-    def outlines(self) -> dict[tuple[int, Any], tuple[Change, Hashable]]:
-        return {(id(each.table), each.key): (each, _outline(each.value)) for each in self.changes()}
+    def structures(self) -> dict[tuple[int, Any], tuple[Change, Hashable]]:
+        return {(id(each.table), each.key): (each, _structure(each.value)) for each in self.changes()}
 
     def check_outside_torch(self) -> None:
         for generator, state, name in self._generators:
@@ -282,7 +277,7 @@ class State:
             kind = type(value)
             what = "advances the iterator" if isinstance(value, Iterator) else f"reads the {kind.__name__} in"
             raise CaptureError(
-                f"{place} {what} {name!r}, whose state autopar cannot watch, so a program would go on using this "
+                f"{place} {what} {name!r}, whose state autopar cannot check, so a program would go on using this "
                 "one result. Get the value outside forward, and pass it in or keep it in an attribute."
             )
 
@@ -293,9 +288,8 @@ class State:
         by_method = reads.place_of({"manual_seed", "seed", "set_state", "set_offset"}) if direct else ""
         if place := calls.get("seed") or (torch.initial_seed() != self._random[3] and by_method):
             raise CaptureError(f"{place} seeds torch's generator, which a program cannot. Seed before the step.")
-        if (place := calls.get("set_rng_state") or by_method) and (
-            draws or not (by_method or "get_rng_state" in calls)
-        ):
+        place = calls.get("set_rng_state") or by_method
+        if place and (draws or not (by_method or "get_rng_state" in calls)):
             raise CaptureError(
                 f"{place} sets the state of torch's generator, as fork_rng and set_rng_state do, but a program's "
                 "draws do not come from it. To use a mask twice, draw it once and keep it; to recompute, use "
@@ -313,7 +307,7 @@ class State:
         return names
 
     def arrays(self) -> list[tuple[np.ndarray, str]]:
-        """Those that were reached, with their names."""
+        """The arrays that were reached, with their names."""
         return [(array, name) for array, _, name in self._arrays]
 
     def _is_drawn(self, name: str, generator: Any) -> bool:
@@ -351,7 +345,7 @@ class State:
         for change in changes if plain else ():
             put(change.table.holder, {change.key: change.value})
         for change in stashes:
-            if change.table.holder is self._buffers_of(change):
+            if change.is_buffer:
                 raise self._new_buffer(change)
             message = (
                 f"{self.place(change)} leaves a tensor in {change.name!r}, but a compiled program keeps none "
@@ -367,10 +361,6 @@ class State:
             "update buffers that have one. Give it a tensor of its shape before the step, or call the model once "
             "before compile()."
         )
-
-    def _buffers_of(self, change: Change) -> Any:
-        _, module = self.owners.get(id(change.table.holder), ("", None))
-        return None if module is None else buffers_of(module)
 
 
 def _withheld(value: Any, stand_in: Unavailable) -> Any:

@@ -31,6 +31,7 @@ class _Missing:
 
 MISSING: Any = _Missing()
 SCALARS = frozenset({bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, range, _Missing})
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 REGISTERED = ("_parameters", "_buffers", "_modules")
 CACHED_FUNCTION = type(functools.lru_cache(len))
 _MACHINERY = ("torch", "numpy", "autopar", "sympy", "mpmath")
@@ -39,20 +40,15 @@ _CAPTURE = os.path.dirname(__file__)  # During a trace, its functions stand in t
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
-# What these hold is no input of a model, or is watched in another way.
+# What these hold is no input of a model, or is guarded in another way.
 _INERT = (logging.Filterer, logging.LoggerAdapter, logging.Manager, threading.Thread, io.IOBase, type(os.environ))
 _INERT_HOMES = ("autopar", "sympy", "mpmath", "typing", "torch", "numpy", "importlib", "_frozen_importlib", "inspect")
-_OPEN_HOMES: tuple[str, ...] = (
-    "torch.nn",
-    "torch.distributions",
-    "torch.optim",
-    "torch.amp",
-    "torch.utils.data",
-    "torch.ao",
+_OPEN_HOMES = (
+    *("torch.nn", "torch.distributions", "torch.optim", "torch.amp", "torch.utils.data", "torch.ao"),
+    *("numpy.polynomial", "numpy.ma", "numpy.lib"),
 )
-_OPEN_HOMES += ("numpy.polynomial", "numpy.ma", "numpy.lib")
 _WITHOUT_ATTRIBUTES = (types.FunctionType, types.MethodType, type, staticmethod, classmethod, CACHED_FUNCTION)
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_HEAP_TYPE, IMMUTABLE_TYPE = 1 << 9, 1 << 8  # flags of a class; none written in Python has the second
 
 
 @functools.cache
@@ -97,10 +93,8 @@ class Slots:
 
     def __init__(self, owner: Any) -> None:
         self.owner = owner
-        members = (name for cls in type(owner).__mro__ for name in vars(cls))
-        self.names = [
-            name for name in members if isinstance(getattr(type(owner), name, None), types.MemberDescriptorType)
-        ]
+        members = ((name, getattr(type(owner), name, None)) for cls in type(owner).__mro__ for name in vars(cls))
+        self.names = [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
 
 
 def contents(table: Any) -> dict[Any, Any]:
@@ -137,7 +131,7 @@ def put(table: Any, entries: dict[Any, Any]) -> None:
 
 def is_native(cls: type) -> bool:
     """Whether a class is written in C."""
-    if cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE:
+    if cls.__flags__ & (_HEAP_TYPE | IMMUTABLE_TYPE) != _HEAP_TYPE:
         return True
     methods = types.MethodDescriptorType, types.WrapperDescriptorType
     return any(type(member) in methods and member.__objclass__ is cls for member in vars(cls).values())
@@ -157,37 +151,35 @@ def has_state(value: Any) -> bool:
     return not is_inert(kind) and not issubclass(kind, (Tensor, nn.Module, types.ModuleType, *GENERATORS))
 
 
-def referent(reference: Any) -> Any:
-    """What a weak reference or proxy stands for, or None if that is gone."""
-    if issubclass(type(reference), weakref.ref):
-        return reference()
+def _referent(proxy: Any) -> Any:
+    """What a weak proxy stands for, or None if that is gone."""
     try:
-        return reference.__mro__[0] if isinstance(reference, type) else reference.__sizeof__.__self__
+        return proxy.__mro__[0] if isinstance(proxy, type) else proxy.__sizeof__.__self__
     except ReferenceError:
         return None
 
 
-def is_wrapper(value: Any) -> bool:
+def _is_wrapper(value: Any) -> bool:
     """Whether `value` stands for its `__wrapped__` and adds nothing: a cache, or a guard of ours."""
     ours = str(type(value).__module__).startswith("autopar.") and "__wrapped__" in getattr(value, "__dict__", ())
     return ours or isinstance(value, CACHED_FUNCTION)
 
 
-class Found(NamedTuple):
+class Reached(NamedTuple):
     value: Any
     name: str  # of the attribute or variable that led to it
     named: bool = False  # it is a table of attributes, which code reads by name
 
 
-def _parts(value: Any, name: str, ran: Callable[[types.CodeType], bool]) -> Iterator[Found]:
+def _parts(value: Any, name: str, ran: Callable[[types.CodeType], bool]) -> Iterator[Reached]:
     """What `value` holds directly, unless as a table."""
     held: Iterable[Any] = ()
     if isinstance(value, tuple | frozenset):
         held = value
     elif isinstance(value, types.FunctionType) and not value.__code__.co_filename.startswith(_CAPTURE):
-        yield Found(vars(value), name, True)
+        yield Reached(vars(value), name, True)
         if ran(value.__code__):
-            cells = map(Found, value.__closure__ or (), value.__code__.co_freevars)
+            cells = map(Reached, value.__closure__ or (), value.__code__.co_freevars)
             yield from (cell for cell in cells if cell.name != "__class__")  # the cell behind super()
             held = value.__defaults__, value.__kwdefaults__
     elif isinstance(value, types.MethodType | types.BuiltinMethodType | types.MethodWrapperType):
@@ -196,7 +188,7 @@ def _parts(value: Any, name: str, ran: Callable[[types.CodeType], bool]) -> Iter
         held = value.func, value.args, value.keywords
     elif isinstance(value, property):
         held = [value.fget]
-    elif isinstance(value, staticmethod | classmethod) or is_wrapper(value):
+    elif isinstance(value, staticmethod | classmethod) or _is_wrapper(value):
         held = [value.__wrapped__]
     elif isinstance(value, type):
         held = *value.__bases__, type(value)
@@ -209,12 +201,12 @@ def _parts(value: Any, name: str, ran: Callable[[types.CodeType], bool]) -> Iter
     elif isinstance(value, np.ndarray) and value.dtype == object:
         held = value.flat
     if not isinstance(value, _WITHOUT_ATTRIBUTES) and has_state(value):
-        yield Found(type(value), name)
+        yield Reached(type(value), name)
         if hasattr(value, "__dict__"):
-            yield Found(vars(value), name, True)
+            yield Reached(vars(value), name, True)
         if hasattr(type(value), "__slots__") and (slots := Slots(value)).names:
-            yield Found(slots, name, True)
-    yield from (Found(item, name) for item in held)
+            yield Reached(slots, name, True)
+    yield from (Reached(item, name) for item in held)
 
 
 def walk(
@@ -223,21 +215,20 @@ def walk(
     name: str = "",
     follow: Callable[[Any], bool] = lambda name: True,
     ran: Callable[[types.CodeType], bool] = lambda code: True,
-) -> Iterator[Found]:
+) -> Iterator[Reached]:
     """Everything that `root` reaches and that is not yet `seen`. `follow` picks among the names of attributes,
     and `ran` the functions whose closures and defaults count.
 
     It does not enter modules, torch's or Python's: what code reads of those is recorded as it runs.
     """
-    pending = [Found(root, name)]
+    pending = [Reached(root, name)]
     while pending:
         value, name, named = pending.pop()
         if type(value) in SCALARS or id(value) in seen:
             continue
         if type(value) in weakref.ProxyTypes:  # A proxy passes for its referent in isinstance(), or raises.
-            target = referent(value)
-            if target is not None:
-                pending += [Found(target, name), Found(weakref.ref(target), name)]
+            if (target := _referent(value)) is not None:
+                pending += [Reached(target, name), Reached(weakref.ref(target), name)]
             continue
         if isinstance(value, type):
             if not is_users_module(str(value.__module__)) or is_native(value):
@@ -253,10 +244,10 @@ def walk(
                 else:
                     wanted = not special and (not named or follow(key))
                 if type(key) not in SCALARS:
-                    pending.append(Found(key, name))
+                    pending.append(Reached(key, name))
                 if type(item) not in SCALARS and wanted:
-                    pending.append(Found(item, str(key) if named else name))
-        yield Found(value, name, named)
+                    pending.append(Reached(item, str(key) if named else name))
+        yield Reached(value, name, named)
 
 
 def is_table(value: Any) -> bool:
