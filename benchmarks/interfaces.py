@@ -107,7 +107,7 @@ def main() -> None:
             print(f"| `{name}` | {model} | {process_seconds('-m', 'autopar', *arguments)} |", flush=True)
     for size, sizes in SIZES.items():
         count = sum(parameter.numel() for parameter in build(**sizes)[0].parameters())
-        print(f"\n{size}: {count / 1e6:.2f}M parameters, {sizes['batch']} rows of {sizes['sequence']} tokens.")
+        print(f"\n{size}: {count / 1e6:.2f}M parameters, {sizes['batch']} samples of {sizes['sequence']} tokens.")
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ def allocated(run: Callable[[], Any]) -> tuple[float, float]:
 
 
 def activations(schedule: str, microbatches: int, **strategy: Any) -> float:
-    """The peak of a step after the first, with two rows of 128 tokens in each micro-batch."""
+    """The peak of a step after the first, with two samples of 128 tokens in each micro-batch."""
     ids = torch.randint(512, (2 * microbatches, 128), generator=torch.Generator().manual_seed(0))
     chosen = autopar.Strategy(schedule=schedule, microbatches=microbatches, **{"recompute": False} | strategy)
     mesh, halves = autopar.ProcessMesh(pp=2), {"layers.1": 0, "layers.2": 1}

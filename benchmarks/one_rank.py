@@ -22,7 +22,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import autopar
 from autopar.runtime.executor import StepExecutor
 from benchmarks.harness import Silent, row
-from benchmarks.peers import blocks_of, compile_blocks, cut_tensors
+from benchmarks.peers import blocks_of, compile_blocks, shard_tensors
 from benchmarks.workloads import Transformer
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -65,7 +65,7 @@ def ours(options: argparse.Namespace, ids: torch.Tensor) -> None:
     buckets: Any = {}
 
     def step() -> None:
-        StepExecutor(executable.for_rank(0), executable.grid, Silent(), shards, sources, buckets).whole()
+        StepExecutor(executable.for_rank(0), executable.grid, Silent(), shards, sources, buckets).step()
 
     memory = cost.memory[0]
     row(
@@ -88,7 +88,7 @@ def theirs(options: argparse.Namespace, ids: torch.Tensor) -> None:
     mesh = init_device_mesh(DEVICE.type, (options.dp, options.tp), mesh_dim_names=("dp", "tp"))
     with DEVICE:
         model = Transformer(options.width, options.layers, VOCABULARY)
-    cut_tensors(model, mesh["tp"])
+    shard_tensors(model, mesh["tp"])
     if options.backend == "inductor":
         compile_blocks(model)
     for module in (*blocks_of(model), model):

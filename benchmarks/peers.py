@@ -66,7 +66,7 @@ def fsdp(workload: Workload, compiled: bool) -> Step:
     return training(lambda: _backward(model, batch), model.parameters())
 
 
-def cut_tensors(model: nn.Module, mesh: Any) -> bool:
+def shard_tensors(model: nn.Module, mesh: Any) -> bool:
     """Megatron's layout. False if the model's matrices are not `nn.Linear`s, which is all that the styles take."""
     styles: dict[str, Any] = {}
     for name, _ in model.named_modules():
@@ -83,7 +83,7 @@ def cut_tensors(model: nn.Module, mesh: Any) -> bool:
 
 def dtensor(workload: Workload, compiled: bool) -> Step | None:
     model, batch = workload.build(), workload.batch()
-    if not cut_tensors(model, init_device_mesh("cpu", (dist.get_world_size(),))):
+    if not shard_tensors(model, init_device_mesh("cpu", (dist.get_world_size(),))):
         return None
     if compiled:
         compile_blocks(model)

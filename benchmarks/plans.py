@@ -105,7 +105,7 @@ def row(model: str, name: str, found: autopar.Plan) -> str:
 
 
 def main(names: list[str]) -> None:
-    print("| Model | Plan | Mesh | Strategy | Simulated step, s | Utilisation | Peak, GiB |\n" + "|---" * 7 + "|")
+    print("| Model | Plan | Mesh | Strategy | Simulated step, s | MFU | Peak, GiB |\n" + "|---" * 7 + "|")
     notes = []
     for name in names:
         case, start = CASES[name], time.process_time()

@@ -69,5 +69,5 @@ if __name__ == "__main__":
     parser.add_argument("models", nargs="*", default=[*WORKLOADS, *STOCK])
     parser.add_argument("--backend", choices=["eager", "inductor"], default="eager")
     parser.add_argument("--styles", nargs="*", default=list(STYLES), help="prefixes, such as dp or ZeRO")
-    parser.add_argument("--no-onednn", action="store_true", help="keep both sides on MKL's matrix products")
+    parser.add_argument("--no-onednn", action="store_true", help="keep both sides on MKL's matmuls")
     on_ranks(main, parser.parse_args())

@@ -26,7 +26,7 @@ TOLERANCE = {torch.float64: 1e-4, torch.float32: 2e-3}
 @dataclass(frozen=True)
 class Row:
     result: str
-    cut: str = ""
+    sharded: str = ""
     fallbacks: tuple[str, ...] = ()
     note: str = ""
 
@@ -66,7 +66,7 @@ def survey(model_type: str) -> Row:
     dtype = torch.float64
     try:
         model, batch, expected = on_one_device(model_type, dtype)
-    except RuntimeError:  # Some kernels, grouped products among them, have no float64 form.
+    except RuntimeError:  # Some kernels, grouped matmuls among them, have no float64 form.
         dtype = torch.float32
         model, batch, expected = on_one_device(model_type, dtype)
     try:
@@ -77,20 +77,20 @@ def survey(model_type: str) -> Row:
         refused = isinstance(error, autopar.Error) and not str(error).startswith(("Rank ", "Tracing failed"))
         return Row("refused" if refused else "crashed", note=f"{type(error).__name__}: {error}".partition("\n")[0])
     matrices = [compiled.plan.tensors[name] for name, parameter in model.named_parameters() if parameter.ndim > 1]
-    cut = f"{sum('tp' in str(tensor.spec) for tensor in matrices)}/{len(matrices)}"
+    sharded = f"{sum('tp' in str(tensor.spec) for tensor in matrices)}/{len(matrices)}"
     difference = first_difference(results(model, loss), expected, TOLERANCE[dtype])
-    return Row("WRONG" if difference else "match", cut, tuple(compiled.plan.fallbacks), difference)
+    return Row("WRONG" if difference else "match", sharded, tuple(compiled.plan.fallbacks), difference)
 
 
 def main(model_types: list[str]) -> None:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
-    print("| Architecture | Result | Matrices cut by tp | Fallbacks | Note |\n|---|---|---|---|---|")
+    print("| Architecture | Result | Matrices sharded by tp | Fallbacks | Note |\n|---|---|---|---|---|")
     rows = []
     for model_type in model_types:
         rows.append(row := survey(model_type))
         names = ", ".join(name.removeprefix("aten.").removesuffix(".default") for name in row.fallbacks)
-        print(f"| {model_type} | {row.result} | {row.cut} | {names} | {row.note[:400]} |", flush=True)
+        print(f"| {model_type} | {row.result} | {row.sharded} | {names} | {row.note[:400]} |", flush=True)
     counts = Counter(row.result for row in rows)
     print("\n" + ", ".join(f"{counts[result]} {result}" for result in ("match", "refused", "crashed", "WRONG")), end="")
     print(f" of {len(rows)}: {counts['match'] / len(rows):.0%} match.")

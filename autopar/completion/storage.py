@@ -5,7 +5,7 @@ import math
 from autopar.ir.context import DistributedContext
 from autopar.ir.factoring import balance
 from autopar.ir.graph import Value
-from autopar.ir.layout import REPLICATED, Layout, cutting, placed
+from autopar.ir.layout import REPLICATED, Layout, placed, sharding_axes
 from autopar.ir.storage import Storage
 
 _EVEN_ENOUGH = 0.98
@@ -34,8 +34,8 @@ def _shard_further(context: DistributedContext, value: Value, axes: list[int]) -
         evenness = {}
         for index, (_, factor) in enumerate(factors):
             # Only the finest split of a factor can be gathered alone.
-            if all(other < axis for other in cutting(layout, index)):
-                parts = math.prod(context.axes[each].size for each in (axis, *cutting(layout, index)))
+            if all(other < axis for other in sharding_axes(layout, index)):
+                parts = math.prod(context.axes[each].size for each in (axis, *sharding_axes(layout, index)))
                 evenness[index] = min(balance(factor.units, parts), _EVEN_ENOUGH)
         if evenness:
             layout = placed(layout, axis, max(evenness, key=evenness.__getitem__))

@@ -144,7 +144,7 @@ class FakeWorld:
 
 class FakeCommunicator:
     def __init__(self, mesh: Mesh, rank: int) -> None:
-        self.rank, self._groups = rank, {dim: mesh.line(rank, dim) for dim in mesh.dim_names}
+        self.rank, self._groups = rank, {dim: mesh.axis_group(rank, dim) for dim in mesh.dim_names}
 
     def _meet(self, dim: str, group: tuple[int, ...], kind: Any, tensors: tuple[Tensor, ...], combine: Any) -> Any:
         """The last member to come calls `combine`, with all members' first tensors, all their second, and so on."""

@@ -82,7 +82,7 @@ class ProcessCommunicator:
                 self._connected.append((self._channels[upward], sender + receiver - here))
 
     def _new_group(self, dim: str) -> AxisGroup:
-        ranks, kind = self._mesh.line(self.rank, dim), self._device.type
+        ranks, kind = self._mesh.axis_group(self.rank, dim), self._device.type
         numbers = {rank: number for number, rank in enumerate(sorted(ranks))}
         group = own_group(self._mesh, [dim], self._timeout, NCCL if kind == "cuda" else GLOO)
         return AXIS_GROUPS[kind](group, [numbers[rank] for rank in ranks], self._index[dim], self._device)

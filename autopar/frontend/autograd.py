@@ -80,7 +80,7 @@ class Invocation:
         self._check_parameters(runs is None or not guessed or bool(plan and plan.strategy.recompute))
         self.runs = None
         if runs is None or not guessed:
-            call, part = self.reopen(mode, list(given.values())), StepExecutor.whole
+            call, part = self.reopen(mode, list(given.values())), StepExecutor.step
             runs = launcher.start(call, self.sources | self._constants(call) | launcher.cotangents(call, given))
         else:
             call = call._replace(exchange=launcher.dispatcher.confirm(call, mode, list(given.values())))

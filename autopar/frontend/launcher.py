@@ -139,7 +139,7 @@ class Launcher:
     def complete(
         self, call: BoundCall, runs: dict[int, StepExecutor], part: Callable[[StepExecutor], Any]
     ) -> tuple[dict[Key, Tensor], dict[str, Tensor]]:
-        """The outputs and the parameters' gradients, from `StepExecutor.whole` or `StepExecutor.backward`."""
+        """The outputs and the parameters' gradients, from `StepExecutor.step` or `StepExecutor.backward`."""
         outputs, gradients = zip(*self._run(call, lambda rank: part(runs[rank])))
         return _agreed(outputs), self.weights.gradients(call.bound.executable.graph.gradients, gradients)
 

@@ -167,7 +167,7 @@ class CompiledModel(nn.Module):
     ) -> Any:
         launcher, (executable, grid) = self._launcher, call.bound
         runs = launcher.start(call, launcher.sources(call) | launcher.cotangents(call, cotangents))
-        outputs, gradients = launcher.complete(call, runs, StepExecutor.whole)
+        outputs, gradients = launcher.complete(call, runs, StepExecutor.step)
         # A result may be a view of an input, a buffer or a parameter, or lie in memory that the next call uses again.
         kept = {key: x.clone() for key, x in outputs.items() if key[0] in ("output", "metric", "loss", "losses")}
         found = {n: launcher.local_part(call, n, x) for (kind, n), x in outputs.items() if kind == "input_gradient"}

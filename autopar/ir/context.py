@@ -194,7 +194,7 @@ class DistributedContext:
     def peers(self, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The ranks from which `rank` gets activations, and those to which it sends them."""
         here, ranks = self.mesh.coordinates(rank).get(PIPELINE, 0), self.state.stage_ranks
-        line = self.mesh.line(rank, PIPELINE) if len(self.meshes) > 1 else (rank,)
+        line = self.mesh.axis_group(rank, PIPELINE) if len(self.meshes) > 1 else (rank,)
         hops = sorted({hop for hop in pairwise(ranks) if hop[0] != hop[1]})
         return tuple(line[a] for a, b in hops if b == here), tuple(line[b] for a, b in hops if a == here)
 

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autopar.ir.layout import REPLICATED, Axis, Dims, Factor, Layout, Role, Size, cutting, factors_of, placed
+from autopar.ir.layout import REPLICATED, Axis, Dims, Factor, Layout, Role, Size, factors_of, placed, sharding_axes
 
 Runs = tuple[tuple[int, int], ...]  # ascending half-open ranges
 Coordinates = tuple[int, ...]  # one index an axis
@@ -96,7 +96,7 @@ class Grid:
     axes: tuple[Axis, ...]
     batch_axes: tuple[int, ...] = ()  # those that may shard the batch, data axes first
     symbols: Mapping[Any, int] = field(default_factory=dict)
-    rows: tuple[int, ...] | None = None
+    batch_sizes: tuple[int, ...] | None = None
     _evaluated: dict[Any, int] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def evaluate(self, size: Size) -> int:
@@ -124,10 +124,10 @@ class Grid:
         ranks = [0]
         for axis in data:
             ranks = [rank * self.axes[axis].size + index for rank in ranks for index in indices(axis)]
-        if self.rows is None:
+        if self.batch_sizes is None:
             cells = [_even_part(0, units, math.prod(self.axes[axis].size for axis in data), rank) for rank in ranks]
         else:
-            bounds = [0, *itertools.accumulate(self.rows)]
+            bounds = [0, *itertools.accumulate(self.batch_sizes)]
             cells = [(bounds[rank], bounds[rank + 1]) for rank in ranks]
         for axis in self.batch_axes[len(data) :]:
             cells = [_even_part(*cell, self.axes[axis].size, index) for cell in cells for index in indices(axis)]
@@ -139,7 +139,7 @@ class Grid:
     def extents(self, dims: Dims, layout: Layout, at: Coordinates) -> list[int]:
         """The local size of each factor."""
         return [
-            self.units(factor, cutting(layout, index), at) * self.evaluate(sum(factor.widths))
+            self.units(factor, sharding_axes(layout, index), at) * self.evaluate(sum(factor.widths))
             for index, (_, factor) in enumerate(factors_of(dims))
         ]
 
@@ -160,8 +160,10 @@ class Grid:
         index, factors = layout[axis], factors_of(dims)
         dim, factor = factors[index]
         full = placed(layout, axis, REPLICATED)
-        held, extents = self.runs(factor, cutting(full, index), at), self.extents(dims, full, at)
-        members = (self.runs(factor, cutting(layout, index), placed(at, axis, m)) for m in range(self.axes[axis].size))
+        held, extents = self.runs(factor, sharding_axes(full, index), at), self.extents(dims, full, at)
+        members = (
+            self.runs(factor, sharding_axes(layout, index), placed(at, axis, m)) for m in range(self.axes[axis].size)
+        )
         return Split(
             dim,
             math.prod(extents[i] for i in range(index) if factors[i][0] == dim),
@@ -174,7 +176,7 @@ class Grid:
         """Per dimension, the global indices that the local tensor holds, in its order."""
         result: list[Runs] = [((0, 1),)] * len(dims)
         for index, (dim, factor) in enumerate(factors_of(dims)):
-            size, axes = self.evaluate(factor.size), cutting(layout, index)
+            size, axes = self.evaluate(factor.size), sharding_axes(layout, index)
             if axes:
                 runs = self._elements(factor, self.runs(factor, axes, at), self.evaluate(factor.units))
                 outer = (row for start, stop in result[dim] for row in range(start, stop))

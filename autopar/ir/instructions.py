@@ -10,7 +10,7 @@ import enum
 from collections.abc import Callable
 from copy import copy
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 import torch
 
@@ -39,8 +39,13 @@ class Usage(NamedTuple):
     staging: int = 0  # bytes that it holds only while it runs
 
 
-@dataclass(eq=False)
-class Instruction:
+@dataclass_transform(eq_default=False, field_specifiers=(field,))
+class _Fields:
+    def __init_subclass__(cls) -> None:
+        dataclass(eq=False)(cls)
+
+
+class Instruction(_Fields):
     _: KW_ONLY
     results: list[Local] = field(default_factory=list)
     place: Place = _UNPLACED
@@ -87,7 +92,6 @@ class Instruction:
         return graph.create_node("call_method", self.method, (rank, *arguments), {}, name)
 
 
-@dataclass(eq=False)
 class Compute(Instruction):
     """A function of local tensors."""
 
@@ -115,7 +119,6 @@ def alias_of(local: Local) -> Compute:
     return Compute(torch.ops.aten.alias.default, (local,), {}, aliasing=Aliasing.OPERAND)
 
 
-@dataclass(eq=False)
 class Nested(Instruction):
     """A branch or a loop. Its `program` is a query for one rank's function of its body."""
 
@@ -138,20 +141,17 @@ class Handover(Instruction):
         return None
 
 
-@dataclass(eq=False)
 class ReadParameter(Handover):
     method = "parameter"
     name: str
 
 
-@dataclass(eq=False)
 class ReadSource(Handover):
     method = "read"
     source: str
     name: str
 
 
-@dataclass(eq=False)
 class Output(Handover):
     method = "give"
     role: str
@@ -159,7 +159,6 @@ class Output(Handover):
     tensor: Local
 
 
-@dataclass(eq=False)
 class Stash(Handover):
     """For a later program of the same stage and micro-batch."""
 
@@ -168,14 +167,12 @@ class Stash(Handover):
     tensor: Local
 
 
-@dataclass(eq=False)
 class Restore(Handover):
     method = "restore"
     key: str
     last: bool
 
 
-@dataclass(eq=False)
 class Keep(Handover):
     """Past the loop over micro-batches: the "same" value each time, a "list" of them, or their reduction."""
 
@@ -185,13 +182,11 @@ class Keep(Handover):
     how: str
 
 
-@dataclass(eq=False)
 class ReadKept(Handover):
     method = "kept"
     key: str
 
 
-@dataclass(eq=False)
 class Send(Handover):
     """To the next stage, or in a nested program to its caller. The schedule's actions move the data."""
 
@@ -199,13 +194,11 @@ class Send(Handover):
     tensors: list[Local]
 
 
-@dataclass(eq=False)
 class Received(Handover):
     method, aliasing = "received", Aliasing.FRESH
     index: int
 
 
-@dataclass(eq=False)
 class Unshard(Handover):
     """Starts to gather a group of parameters."""
 
@@ -213,7 +206,6 @@ class Unshard(Handover):
     group: int
 
 
-@dataclass(eq=False)
 class Reshard(Handover):
     method = "reshard"
     group: int
@@ -222,7 +214,6 @@ class Reshard(Handover):
 # Changing a layout.
 
 
-@dataclass(eq=False)
 class Slice(Instruction):
     method = "slice"
     tensor: Local
@@ -233,7 +224,6 @@ class Slice(Instruction):
         return Usage(size := nbytes(self.results[0]), size)
 
 
-@dataclass(eq=False)
 class CountOnce(Instruction):
     """From replicated to partial."""
 
@@ -242,7 +232,6 @@ class CountOnce(Instruction):
     member: Query
 
 
-@dataclass(eq=False)
 class Collective(Instruction):
     tensor: Local
     mesh_dim: str
@@ -254,32 +243,27 @@ class Collective(Instruction):
         return Usage(collective=(self.method, self.mesh_dim, max(sizes)), staging=max(sizes) * (max(moved) > 0))
 
 
-@dataclass(eq=False)
 class AllReduce(Collective):
     method = "all_reduce"
     reduction: str
 
 
-@dataclass(eq=False)
 class AllGather(Collective):
     method = "all_gather"
     split: Query
 
 
-@dataclass(eq=False)
 class ReduceScatter(Collective):
     method = "reduce_scatter"
     split: Query
 
 
-@dataclass(eq=False)
 class AllToAll(Collective):
     method = "all_to_all"
     before: Query
     after: Query
 
 
-@dataclass(eq=False)
 class Collect(Instruction):
     """What the pipeline rank `owner` has kept, on every pipeline rank."""
 
@@ -297,7 +281,6 @@ class Collect(Instruction):
 # Adding a term to a parameter's gradient, in its bucket.
 
 
-@dataclass(eq=False)
 class Accumulate(Instruction):
     retains = False
     name: str
@@ -308,13 +291,11 @@ class Accumulate(Instruction):
         return Usage(sum(map(nbytes, self.operands)), nbytes(self.gradient))
 
 
-@dataclass(eq=False)
 class AccumulateTensor(Accumulate):
     method = "accumulate"
     term: Local
 
 
-@dataclass(eq=False)
 class AccumulateMatmul(Accumulate):
     method, retains = "accumulate_matmul", True  # thin operands wait for those of later micro-batches
     left: Local
@@ -322,7 +303,6 @@ class AccumulateMatmul(Accumulate):
     transposed: bool
 
 
-@dataclass(eq=False)
 class AccumulateRows(Accumulate):
     """An embedding's gradient."""
 

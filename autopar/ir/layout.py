@@ -80,7 +80,7 @@ def placed(layout: Layout, axis: int, placement: int) -> Layout:
     return (*layout[:axis], placement, *layout[axis + 1 :])
 
 
-def cutting(layout: Layout, factor: int) -> tuple[int, ...]:
+def sharding_axes(layout: Layout, factor: int) -> tuple[int, ...]:
     """The axes that shard one factor. Earlier axes make the coarser splits."""
     return tuple(axis for axis, placement in enumerate(layout) if placement == factor)
 
@@ -89,5 +89,5 @@ def spec_of(dims: Dims, layout: Layout, axes: tuple[Axis, ...]) -> tuple[Any, ..
     """Per tensor dimension: None, the name of the mesh dimension that shards it, or a tuple of names."""
     names: list[list[str]] = [[] for _ in dims]
     for index, (dim, _) in enumerate(factors_of(dims)):
-        names[dim] += [axes[axis].name for axis in cutting(layout, index) if axes[axis].role is not Role.TIME]
+        names[dim] += [axes[axis].name for axis in sharding_axes(layout, index) if axes[axis].role is not Role.TIME]
     return tuple(None if not own else own[0] if len(own) == 1 else tuple(own) for own in names)

@@ -76,7 +76,7 @@ class Mesh:
         ids = np.reshape(self.process_ids, self.shape)[tuple(indices.get(n, slice(None)) for n in self.dim_names)]
         return Mesh(tuple(n for n in self.dim_names if n not in indices), ids.shape, tuple(ids.ravel().tolist()))
 
-    def line(self, rank: int, name: str) -> tuple[int, ...]:
+    def axis_group(self, rank: int, name: str) -> tuple[int, ...]:
         """The ranks that differ from `rank` along one dimension alone, in order."""
         return self.select(**{n: index for n, index in self.coordinates(rank).items() if n != name}).process_ids
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from autopar.ir.geometry import Coordinates, Grid
 from autopar.ir.graph import Value
-from autopar.ir.layout import REPLICATED, Dims, Layout, Size, cutting, factors_of
+from autopar.ir.layout import REPLICATED, Dims, Layout, Size, factors_of, sharding_axes
 
 if TYPE_CHECKING:
     from autopar.ir.instructions import Instruction
@@ -110,7 +110,7 @@ def split_of(local: Local, axis: int) -> Query:
 def emptiness(local: Local) -> list[Query]:
     """Per sharded factor, whether this rank holds none of it."""
     sharded = sorted({placement for placement in local.layout if placement >= 0})
-    return [Query(_empty, (factors_of(local.dims)[index][1], cutting(local.layout, index))) for index in sharded]
+    return [Query(_empty, (factors_of(local.dims)[index][1], sharding_axes(local.layout, index))) for index in sharded]
 
 
 def _scalar(grid: Grid, size: Size, at: Coordinates) -> int | float | bool:

@@ -125,8 +125,8 @@ class Executable:
     def for_rank(self, rank: int) -> "RankProgram":
         return self._ranks.get(rank) or self._ranks.setdefault(rank, RankProgram(self, rank))
 
-    def bound(self, symbols: dict[Any, int], rows: tuple[int, ...] | None = None) -> Grid:
-        return replace(self.grid, symbols=symbols, rows=rows) if symbols or rows else self.grid
+    def bound(self, symbols: dict[Any, int], batch_sizes: tuple[int, ...] | None = None) -> Grid:
+        return replace(self.grid, symbols=symbols, batch_sizes=batch_sizes) if symbols or batch_sizes else self.grid
 
 
 def _spelled(argument: Any) -> Any:
@@ -173,7 +173,7 @@ class RankProgram:
         }
 
     def sized(self, grid: Grid) -> "SizedPrograms":
-        key = (tuple(grid.symbols.values()), grid.rows)
+        key = (tuple(grid.symbols.values()), grid.batch_sizes)
         if key not in self._sized:
             if len(self._sized) == _REMEMBERED_SHAPES:
                 del self._sized[next(iter(self._sized))]

@@ -59,7 +59,7 @@ class StepExecutor:
         self._sending: deque[list[Pending[object]]] = deque()
         self._doing: object = "its start"
 
-    def whole(self) -> tuple[dict[Key, Tensor], dict[str, Tensor]]:
+    def step(self) -> tuple[dict[Key, Tensor], dict[str, Tensor]]:
         """Runs the step. Gives the outputs, and the gradients of the parameters that this rank holds."""
         with self._running():
             self._start()
@@ -68,7 +68,7 @@ class StepExecutor:
             return self._finish()
 
     def forward(self) -> dict[Key, Tensor]:
-        """The first half of `whole`, for a table with one micro-batch."""
+        """The first half of `step`, for a table with one micro-batch."""
         with self._running():
             self._start()
             self._play(self.row[: self._turn()])

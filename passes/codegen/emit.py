@@ -54,7 +54,7 @@ class Program:
     def specialise(self, grid: Grid, at: Coordinates, microbatches: int) -> list[tuple[fx.GraphModule, list[Any]]]:
         """Per micro-batch, the module that the rank at `at` runs and its `sizes`."""
         points = [placed(at, len(at) - 1, index) for index in range(microbatches)]
-        open_sizes = bool(grid.symbols) or grid.rows is not None
+        open_sizes = bool(grid.symbols) or grid.batch_sizes is not None
         written: dict[Query, Any] = {}
         passed: dict[Query, list[Any]] = {}
         for query in self._queries:

@@ -20,7 +20,7 @@ from torch.distributed.tensor import Placement, Replicate, Shard
 from autopar.distributed.axis_groups import all_gather_single, as_bytes
 from autopar.distributed.peers import peers
 from autopar.errors import PlanError
-from autopar.ir.layout import REPLICATED, axes_of, cutting, factors_of, shape_of
+from autopar.ir.layout import REPLICATED, axes_of, factors_of, shape_of, sharding_axes
 from autopar.ir.mesh import PIPELINE
 from autopar.ir.storage import Storage
 
@@ -122,7 +122,7 @@ class Distribution:
             return Replicate()
         storage, factors = self.storage, factors_of(self.storage.dims)
         dim, factor = factors[index]
-        parts = math.prod(storage.grid.axes[axis].size for axis in cutting(storage.layout, index))
+        parts = math.prod(storage.grid.axes[axis].size for axis in sharding_axes(storage.layout, index))
         alone = all(other in (index, REPLICATED) or factors[other][0] != dim for other in storage.layout)
         outermost = all(other.size == 1 for other_dim, other in factors[:index] if other_dim == dim)
         as_chunks = factor.units % parts == 0 or (factor.units == self.shape[dim] and not factor.batch)

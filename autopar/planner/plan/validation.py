@@ -3,7 +3,7 @@
 from autopar.completion.decisions import ParameterDecision
 from autopar.errors import PlanError
 from autopar.ir.graph import Graph
-from autopar.ir.layout import REPLICATED, Axis, Role, axes_of, cutting, factors_of, shape_of, spec_of
+from autopar.ir.layout import REPLICATED, Axis, Role, axes_of, factors_of, shape_of, sharding_axes, spec_of
 from autopar.ir.mesh import PIPELINE
 from autopar.planner.plan import ModelIdentity, Plan
 from autopar.planner.problem import stage_ranks
@@ -73,7 +73,7 @@ def _sound(plan: Plan, stored: ParameterDecision, axes: tuple[Axis, ...]) -> boo
     return all(
         used == REPLICATED
         and axis in plan.decisions.batch_axes
-        and max(cutting(stored.layout, kept), default=-1) < axis
+        and max(sharding_axes(stored.layout, kept), default=-1) < axis
         for axis, (used, kept) in enumerate(zip(stored.layout, stored.storage))
         if used != kept
     )
