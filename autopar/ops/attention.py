@@ -14,7 +14,7 @@ Tensor = torch.Tensor
 _ALIGNMENT = 16  # of a bias's rows, which CUDA's memory-efficient kernel needs
 
 
-def additive_mask(mask: Tensor, dtype: torch.dtype, square: bool) -> Tensor | None:
+def additive_mask(mask: Tensor, dtype: torch.dtype, square: bool, fill: float = -math.inf) -> Tensor | None:
     """A mask as the kernels take it, or None if it is the causal one, which they apply without a tensor."""
     if mask.dtype != torch.bool:
         return mask.to(dtype)
@@ -22,12 +22,7 @@ def additive_mask(mask: Tensor, dtype: torch.dtype, square: bool) -> Tensor | No
         causal = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device).tril_()
         if torch.equal(mask, causal.expand_as(mask)):
             return None
-    return torch.zeros(mask.shape, dtype=dtype, device=mask.device).masked_fill_(~mask, -math.inf)
-
-
-def causal_bias(query: Tensor, key: Tensor, start: int) -> Tensor:
-    """The causal mask of the queries from position `start` on."""
-    return query.new_full((1, 1, query.shape[2], key.shape[2]), -math.inf).triu_(start + 1)
+    return torch.zeros(mask.shape, dtype=dtype, device=mask.device).masked_fill_(~mask, fill)
 
 
 def _unit_stride(*tensors: Tensor) -> list[Tensor]:
@@ -120,11 +115,12 @@ def attend_backward(
     return of_query, of_key.unflatten(1, (key.shape[1], -1)).sum(2), of_value.unflatten(1, (key.shape[1], -1)).sum(2)
 
 
-def _heads_within_positions(x: Tensor) -> Tensor:
-    return x.new_empty(x.transpose(1, 2).shape).transpose(1, 2)
+def empty_gradients(gradient: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
+    """Of the queries, keys and values. As the kernels give them, their heads lie within their positions."""
+    return tuple(x.new_empty(x.transpose(1, 2).shape).transpose(1, 2) for x in tensors[:3])
 
 
-def _fake(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def empty_results(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     precise = torch.promote_types(query.dtype, torch.float32)
     return torch.empty_like(query), query.new_empty(query.shape[:3], dtype=precise)
 
@@ -139,11 +135,11 @@ def _unsharded(kernel: Any) -> Any:
 
 _TAIL = "Tensor? mask, bool causal, float? scale"
 attention = define(
-    f"attention(Tensor query, Tensor key, Tensor value, {_TAIL}) -> (Tensor, Tensor)", _unsharded(attend), _fake
+    f"attention(Tensor query, Tensor key, Tensor value, {_TAIL}) -> (Tensor, Tensor)", _unsharded(attend), empty_results
 )
 attention_backward = define(
     "attention_backward(Tensor gradient, Tensor query, Tensor key, Tensor value, Tensor output, Tensor logsumexp, "
     f"{_TAIL}) -> (Tensor, Tensor, Tensor)",
     _unsharded(attend_backward),
-    lambda gradient, *tensors: tuple(map(_heads_within_positions, tensors[:3])),
+    empty_gradients,
 )

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import autopar
 from tests.reference import assert_trains_alike, prepared
@@ -51,3 +52,25 @@ def test_the_cheaper_algorithm_is_picked(key_heads, length, moves):
     model = autopar.compile(model, autopar.FakeMesh(s=8), **options)
     model.prepare(x)
     assert moves in moved_by_attention(model)
+
+
+class Widths(nn.Module):
+    def __init__(self, value_width, backend):
+        super().__init__()
+        self.projection, self.widths, self.backend = nn.Linear(4, 2 * (8 + value_width)), [4, 4, value_width], backend
+
+    def forward(self, x):
+        operands = self.projection(x).unflatten(-1, (2, -1)).transpose(1, 2).split(self.widths, -1)
+        with sdpa_kernel([getattr(SDPBackend, self.backend), SDPBackend.MATH]):
+            return F.scaled_dot_product_attention(*operands, is_causal=True).sin().sum()
+
+
+@pytest.mark.parametrize(
+    ("value_width", "backend"),
+    [(2, "FLASH_ATTENTION"), (6, "EFFICIENT_ATTENTION"), (4, "MATH")],
+)
+def test_other_value_widths_and_kernels_stay_fused(value_width, backend):
+    torch.manual_seed(0)
+    model, x = prepared(Widths(value_width, backend)), torch.randn(4, 7, 4).double()
+    model = assert_trains_alike(model, autopar.FakeMesh(dp=2, tp=2), (x,), steps=1)
+    assert not [value for value in model.executable.graph.values if value.shape.count(7) > 1]

@@ -56,6 +56,13 @@ def _autocast(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype(x.device.type)) if cast else x
 
 
+def _asks_for_float32(query: Tensor) -> bool:
+    """`sdpa_kernel` picks among kernels that agree, but for the math one, which upcasts from half precision."""
+    flags = torch.backends.cuda  # they hold for every device
+    fused = flags.flash_sdp_enabled() or flags.mem_efficient_sdp_enabled() or flags.cudnn_sdp_enabled()
+    return not fused and _autocast(query).dtype.itemsize < 4
+
+
 def _attention(
     query: Tensor,
     key: Tensor,
@@ -67,22 +74,29 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     fused = (
-        torch.backends.cuda.flash_sdp_enabled()  # sdpa_kernel sets this for every device
-        and query.ndim == key.ndim == 4
-        and key.shape == value.shape
+        not _asks_for_float32(query)
+        and query.ndim == key.ndim == value.ndim == 4
+        and key.shape[:3] == value.shape[:3]
         and (query.shape[0], query.shape[3]) == (key.shape[0], key.shape[3])
         and (query.shape[1] % key.shape[1] == 0 if enable_gqa else query.shape[1] == key.shape[1])
         and dropout_p == 0
         and query.numel() != 0 != key.numel()
+        and value.numel() != 0
         and (attn_mask is None or not (attn_mask.requires_grad or is_causal))
         and not any(map(is_transformed, (query, key, value)))
-        and not (query.is_cuda and (query.dtype == torch.float64 or query.shape[3] % 8))
+        and not (query.is_cuda and (query.dtype == torch.float64 or query.shape[3] % 8 or value.shape[3] % 8))
     )
     if not fused:
         return _unfused(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     if attn_mask is not None:
         attn_mask = _autocast(attn_mask)[(None,) * (4 - attn_mask.ndim)]
-    return _Attention.apply(_autocast(query), _autocast(key), _autocast(value), attn_mask, bool(is_causal), scale)
+    operands, width = [_autocast(x) for x in (query, key, value)], value.shape[3]
+    if width == query.shape[3]:
+        return _Attention.apply(*operands, attn_mask, bool(is_causal), scale)
+    # The kernels take one width. Zeros add nothing to a score, and give columns of the output that are dropped.
+    widest, scale = max(width, query.shape[3]), int(query.shape[3]) ** -0.5 if scale is None else scale
+    operands = [x if x.shape[3] == widest else F.pad(x, (0, widest - x.shape[3])) for x in operands]
+    return _Attention.apply(*operands, attn_mask, bool(is_causal), scale)[..., :width].contiguous()
 
 
 def _multi_head_attention(*args: Any, **kwargs: Any) -> Any:

@@ -4,6 +4,8 @@ op          overhead + operations / rate + bytes touched / bandwidth
 collective  latencies + bytes sent / link bandwidth + the ops that launch it
 """
 
+import math
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,12 +14,15 @@ import torch
 from autopar.ir.graph import Graph, Op
 from autopar.ir.mesh import Mesh
 from autopar.ops.attention import attention, attention_backward
+from autopar.ops.masked_attention import masked_attention, masked_attention_backward
+from autopar.ops.masks import LARGEST_BIAS
 from autopar.passes.lowered import HELD_SHARE, THIN_SHARE
 from autopar.planner.cost.cluster import Cluster
 from autopar.rules.rule import Rule
 
 aten = torch.ops.aten
-_ATTENTION = (attention, attention_backward)
+_MASKED = (masked_attention, masked_attention_backward)
+_ATTENTION = (attention, attention_backward, *_MASKED)
 _TRANSCENDENTAL = frozenset(
     getattr(aten, name).default
     for name in "exp log tanh sigmoid erf silu silu_backward gelu gelu_backward softplus _softmax _log_softmax".split()  # noqa: SIM905
@@ -29,9 +34,31 @@ _LAUNCHING_OPS = 8  # to allocate, split into blocks, launch and wait
 def flops(graph: Graph, op: Op, rule: Rule | None) -> float:
     """The unsharded op's arithmetic in matmuls. Any other op is bound by the bytes that it moves."""
     total = float(graph.hint(rule.flops)) if rule else 0.0
+    if op.target in _MASKED:
+        return total * _unmasked_share(graph, op)
     if op.target in _ATTENTION and op.arguments["causal"]:
         total *= 1 + min(1.0, _CAUSAL_BLOCK / max(graph.hint(op.arguments["key"].shape[2]), 1))
     return total
+
+
+def _lengths(graph: Graph, op: Op) -> tuple[int, int]:
+    return graph.hint(op.arguments["query"].shape[2]), graph.hint(op.arguments["key"].shape[2])
+
+
+def _unmasked_share(graph: Graph, op: Op) -> float:
+    """Of the scores under a described mask, for the slowest usual batch: one document a sample, and no padding."""
+    (queries, keys), arguments = _lengths(graph, op), op.arguments
+    lowest, highest = arguments["lowest"], arguments["highest"]
+    if highest is None:
+        highest = max(keys - queries, 0) if {"le", "lt"} & {*arguments["relations"]} else keys
+    return _band_share(queries, keys, -queries if lowest is None else graph.hint(lowest), graph.hint(highest))
+
+
+@cache
+def _band_share(queries: int, keys: int, lowest: int, highest: int) -> float:
+    at = np.arange(queries)
+    seen = (at + highest + _CAUSAL_BLOCK // 2).clip(0, keys) - (at + lowest).clip(0, keys)
+    return float(seen.clip(1).mean() / keys)
 
 
 def together(size: float, operands: float) -> int:
@@ -53,6 +80,12 @@ class OpCostModel:
             name: int((np.diff(np.sort(hosts, dim), axis=dim) != 0).sum(dim).max()) + 1
             for dim, name in enumerate(mesh.dim_names)
         }
+
+    def redundancy(self, graph: Graph, op: Op) -> float:
+        """How many times its `flops` an op does here. A GPU computes hidden scores too, unless the bias is huge."""
+        if op.target not in _MASKED or self.cluster.device_type == "cpu":
+            return 1.0
+        return 1.0 if math.prod(_lengths(graph, op)) > LARGEST_BIAS else 1 / _unmasked_share(graph, op)
 
     def traffic(self, size: float) -> float:
         """The seconds in which one op reads and writes `size` bytes."""

@@ -1,0 +1,82 @@
+"""Attention under a described mask (`autopar.ops.masks`): one call of the fused kernel for each tile."""
+
+from typing import Any
+
+import torch
+
+from autopar.ops.attention import attend, attend_backward, empty_gradients, empty_results
+from autopar.ops.library import define
+from autopar.ops.masks import ALL, Mask, Tile, described_mask
+
+Tensor = torch.Tensor
+
+
+def _only_tile(mask: Mask) -> Tile | None:
+    """The tile that is all of the score matrix, if there is one. Its results need no copy."""
+    full = (ALL, slice(0, mask.shape[2]), slice(0, mask.shape[3]))
+    return next((tile for tile in mask.tiles[:1] if (tile.samples, tile.queries, tile.keys) == full), None)
+
+
+def attend_masked(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float | None) -> tuple[Tensor, Tensor]:
+    """A query in no tile sees no key, and gets zeros as in eager mode."""
+    if only := _only_tile(mask):
+        return attend(query, key, value, mask.bias(only), only.causal, scale)
+    output, logsumexp = (x.zero_() for x in empty_results(query))
+    for tile in mask.tiles:
+        queries, keys = (tile.samples, ALL, tile.queries), (tile.samples, ALL, tile.keys)
+        operands = query[queries], key[keys], value[keys]
+        output[queries], logsumexp[queries] = attend(*operands, mask.bias(tile), tile.causal, scale)
+    return output, logsumexp
+
+
+def attend_masked_backward(
+    gradient: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    logsumexp: Tensor,
+    mask: Mask,
+    scale: float | None,
+    replicated: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    if only := _only_tile(mask):
+        tensors = gradient, query, key, value, output, logsumexp
+        return attend_backward(*tensors, mask.bias(only), only.causal, scale, replicated)
+    of_query, *sums = empty_gradients(gradient, query, key, value)
+    # Tiles share keys, and half precision would round the sum after each.
+    of_query, of_key, of_value = of_query.zero_(), *(torch.zeros_like(x, dtype=logsumexp.dtype) for x in sums)
+    for tile in mask.tiles:
+        queries, keys = (tile.samples, ALL, tile.queries), (tile.samples, ALL, tile.keys)
+        tensors = gradient[queries], query[queries], key[keys], value[keys], output[queries], logsumexp[queries]
+        of_query[queries], *terms = attend_backward(*tensors, mask.bias(tile), tile.causal, scale, replicated)
+        of_key[keys].add_(terms[0])
+        of_value[keys].add_(terms[1])
+    return of_query, of_key.to(key.dtype), of_value.to(value.dtype)
+
+
+def _unsharded(kernel: Any, query_at: int) -> Any:
+    def run(*args: Any) -> Any:
+        *tensors, vectors, axes, relations, lowest, highest, fill, scale = args
+        query, key = tensors[query_at : query_at + 2]
+        sizes = query.shape, key.shape[2], 0
+        mask = described_mask(query, vectors, axes, relations, (lowest, highest), fill, query.dtype, *sizes)
+        return kernel(*tensors, mask, scale)
+
+    return run
+
+
+# `axes` has a letter for each dimension of each vector: b for samples, q for queries, k for keys, _ for a size of 1.
+# Each of the `relations` takes the next vectors: "true" and "false" one, a comparison the keys' and then the queries'.
+_TAIL = "Tensor[] vectors, str[] axes, str[] relations, SymInt? lowest, SymInt? highest, float fill, float? scale"
+masked_attention = define(
+    f"masked_attention(Tensor query, Tensor key, Tensor value, {_TAIL}) -> (Tensor, Tensor)",
+    _unsharded(attend_masked, 0),
+    empty_results,
+)
+masked_attention_backward = define(
+    "masked_attention_backward(Tensor gradient, Tensor query, Tensor key, Tensor value, Tensor output, "
+    f"Tensor logsumexp, {_TAIL}) -> (Tensor, Tensor, Tensor)",
+    _unsharded(attend_masked_backward, 1),
+    empty_gradients,
+)

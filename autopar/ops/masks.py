@@ -1,0 +1,254 @@
+"""An attention mask that is described and not built, and the tiles of the score matrix that cover what it shows.
+
+A query sees a key if `key position - query position` lies in a band and every condition on per-token vectors holds:
+
+    causal, with a window of 4      band (-3, 0)
+    causal and padded               band (None, 0), Condition("eq", valid, True)
+    packed documents                Condition("le", positions, positions), Condition("eq", documents, documents)
+
+Nothing is assumed of the vectors. Padding with holes, or a document in two pieces, only gives wider tiles with a bias.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+
+from autopar.ops.attention import additive_mask
+
+Tensor = torch.Tensor
+Band = tuple[int | None, int | None]  # both ends belong to it; None is no limit
+UNARY, ORDERS = ("true", "false"), ("le", "lt", "ge", "gt")
+ALL = slice(None)
+
+_FEW_SCORES = 2**16  # in one sample. A kernel call of its own would cost about as much as it could skip.
+_FEWEST_QUERIES, _MOST_QUERIES = 32, 768  # of a tile on a CPU, where it is not one document
+_KEPT_BIAS, LARGEST_BIAS = 2**20, 2**27  # elements: kept for the next layer; built at once on a GPU
+
+
+class Condition(NamedTuple):
+    """`key <relation> query`, for vectors of shape (samples, tokens), where either size may be 1."""
+
+    relation: str
+    key: Tensor
+    query: Tensor
+
+
+class Ranges(NamedTuple):
+    """Per sample and query: it sees no key outside `start:stop`, and if `exact`, all of those within."""
+
+    start: Tensor
+    stop: Tensor
+    exact: Tensor
+
+
+@dataclass
+class Tile:
+    """One kernel call. Unless it is `biased`, its queries see all of its keys, or with `causal` the lower triangle."""
+
+    samples: slice
+    queries: slice
+    keys: slice
+    causal: bool = False
+    biased: bool = False
+    bias: Tensor | None = None
+
+
+@dataclass
+class Mask:
+    """For one rank's queries, whose positions count from 0. `fill` is what is added to a hidden score."""
+
+    shape: Sequence[int]  # samples, heads, queries, keys
+    band: Band
+    conditions: list[Condition]
+    fill: float
+    dtype: torch.dtype
+    device: torch.device
+    tiles: list[Tile] = field(default_factory=list)
+    kept: int = 0
+
+    def visible(self, tile: Tile) -> Tensor:
+        """The tile's part of the dense mask, with sizes of 1 along which it does not vary."""
+
+        def part(vector: Tensor, tokens: slice) -> Tensor:
+            return vector[tile.samples if len(vector) > 1 else ALL, tokens if vector.shape[1] > 1 else ALL]
+
+        terms = [
+            getattr(torch, relation)(part(key, tile.keys)[:, None, None], part(query, tile.queries)[:, None, :, None])
+            for relation, key, query in self.conditions
+        ]
+        (lowest, highest), corner = self.band, tile.keys.start - tile.queries.start
+        if self.band != (None, None) or not terms:
+            size = (1, 1, tile.queries.stop - tile.queries.start, tile.keys.stop - tile.keys.start)
+            band = torch.ones(size, dtype=torch.bool, device=self.device)
+            band = band if lowest is None else band.triu_(lowest - corner)
+            terms.append(band if highest is None else band.tril_(highest - corner))
+        return reduce(torch.logical_and, terms)
+
+    def bias(self, tile: Tile) -> Tensor | None:
+        if not tile.biased or tile.bias is not None:
+            return tile.bias
+        bias = additive_mask(self.visible(tile), self.dtype, False, self.fill)
+        if bias is not None and self.kept + bias.numel() <= _KEPT_BIAS:
+            tile.bias, self.kept = bias, self.kept + bias.numel()
+        return bias
+
+    def ranges(self) -> Ranges:
+        """In time n log n, and with no wait for the device. A query that sees nothing has a start past its stop."""
+        (_, _, queries, keys), (lowest, highest) = self.shape, self.band
+        samples = max([1, *(len(vector) for each in self.conditions for vector in each[1:])])
+        positions = torch.arange(queries, device=self.device).expand(samples, -1)
+        start = (positions + (-queries if lowest is None else lowest)).clamp_(0, keys)
+        stop = (positions + (keys if highest is None else highest + 1)).clamp_(0, keys)
+        ranges = Ranges(start, stop, torch.ones_like(start, dtype=torch.bool))
+        # Positions are in order only within a document, so the equalities go first.
+        for relation, key, query in sorted(self.conditions, key=lambda each: each.relation in ORDERS):
+            key, query = key.expand(samples, keys).long().contiguous(), query.expand_as(start).long().contiguous()
+            ranges = _equal(ranges, key, query) if relation == "eq" else _ordered(ranges, relation, key, query)
+        start, stop, exact = ranges
+        blind = start >= stop
+        if self.fill == -math.inf:
+            return Ranges(start.masked_fill(blind, keys), stop.masked_fill(blind, 0), exact | blind)
+        # A finite fill hides a key only beside one that is seen. A query that may see none attends to them all.
+        unsure = blind | ~exact
+        return Ranges(start.masked_fill(unsure, 0), stop.masked_fill(unsure, keys), ~unsure)
+
+
+def _equal(ranges: Ranges, key: Tensor, query: Tensor) -> Ranges:
+    """Narrows each range to the first and the last key that equal the query."""
+    values, places = key.sort(stable=True)
+    begin, end = torch.searchsorted(values, query), torch.searchsorted(values, query, right=True)
+    first, last = places.gather(1, begin.clamp(max=key.shape[1] - 1)), places.gather(1, (end - 1).clamp(min=0))
+    stop = ranges.stop.minimum(last + 1).masked_fill_(begin == end, 0)
+    return Ranges(ranges.start.maximum(first), stop, ranges.exact & (last + 1 - first == end - begin))
+
+
+def _ordered(ranges: Ranges, relation: str, key: Tensor, query: Tensor) -> Ranges:
+    """Narrows by bisection each range within which the keys never fall."""
+    (start, stop, exact), values, count = ranges, key.sort().values, key.shape[1]
+    runs = torch.nn.functional.pad((key[:, 1:] < key[:, :-1]).cumsum(1), (1, 0))
+    run = runs.gather(1, start.clamp(max=count - 1))
+    rising = run == runs.gather(1, (stop - 1).clamp(min=0))
+    # Ranks in place of the values, and each run lifted above the last, make one sorted row that cannot overflow.
+    lifted = runs * (count + 1) + torch.searchsorted(values, key, right=True)
+    sought = run * (count + 1) + torch.searchsorted(values, query, right=relation in ("le", "gt"))
+    edge = torch.searchsorted(lifted, sought, right=True)
+    if relation in ("le", "lt"):
+        return Ranges(start, torch.where(rising, stop.minimum(edge), stop), exact & rising)
+    return Ranges(torch.where(rising, start.maximum(edge), start), stop, exact & rising)
+
+
+def described_mask(
+    like: Tensor,
+    vectors: Sequence[Tensor],
+    axes: Sequence[str],
+    relations: Sequence[str],
+    band: Band,
+    fill: float,
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    keys: int,
+    first: int,
+) -> Mask:
+    """For queries of `shape` from position `first` on. `masked_attention` explains the other arguments."""
+    (lowest, highest), queries = (None if limit is None else limit + first for limit in band), shape[2]
+    band = (
+        None if lowest is None or lowest <= 1 - queries else lowest,
+        None if highest is None or highest >= keys - 1 else highest,
+    )
+    mask = Mask((*shape[:3], keys), band, list(_conditions(vectors, axes, relations)), fill, dtype, like.device)
+    if math.prod(mask.shape):
+        mask.tiles = _tiles(mask)
+    return mask
+
+
+def _conditions(vectors: Sequence[Tensor], axes: Sequence[str], relations: Sequence[str]) -> Iterator[Condition]:
+    by_sample = (x.movedim(names.index("b"), 0) if "b" in names else x[None] for x, names in zip(vectors, axes))
+    remaining = zip((x[..., None].flatten(1) for x in by_sample), axes)
+    for relation in relations:
+        vector, names = next(remaining)
+        if relation in UNARY:
+            pair = vector.bool(), vector.new_full((1, 1), relation == "true", dtype=torch.bool)
+            yield Condition("eq", *(pair if "k" in names else pair[::-1]))
+        else:
+            yield Condition(relation, vector, next(remaining)[0])
+
+
+def _tiles(mask: Mask) -> list[Tile]:
+    (_, heads, queries, keys), highest = mask.shape, mask.band[1]
+    full = Tile(ALL, slice(0, queries), slice(0, keys))
+    if not mask.conditions and (mask.band == (None, None) or (mask.band == (None, 0) and queries == keys)):
+        full.causal = highest == 0
+        return [full]
+    if not _reads_values(mask.device):
+        # A vector of ones is common, and flash attention is worth one wait: it is several times as fast.
+        ordered = highest == 0 or any(each.relation in ORDERS for each in mask.conditions)
+        full.causal = bool(mask.conditions) and ordered and queries == keys and _is_causal(mask.ranges())
+        return [full] if full.causal else list(_within_band(mask))
+    if heads * queries * keys <= _FEW_SCORES:
+        visible = mask.visible(full)
+        full.bias = additive_mask(visible, mask.dtype, queries == keys, mask.fill)
+        full.causal = full.bias is None
+        return [full]
+    start, stop, exact = mask.ranges()
+    alike = (start == start[0]).all(0) & (stop == stop[0]).all(0)
+    # The backward kernel gives each thread one head of one sample, so few heads need the other samples beside them.
+    if alike.all() or 2 * heads < torch.get_num_threads():
+        return list(_sample_tiles(ALL, start.amin(0).tolist(), stop.amax(0).tolist(), (exact.all(0) & alike).tolist()))
+    rows = enumerate(zip(start.tolist(), stop.tolist(), exact.tolist()))
+    return [tile for sample, row in rows for tile in _sample_tiles(slice(sample, sample + 1), *row)]
+
+
+def _reads_values(device: torch.device) -> bool:
+    """Whether the host can read a tensor without waiting for a device."""
+    return device.type == "cpu"
+
+
+def _is_causal(ranges: Ranges) -> bool:
+    counts = torch.arange(1, ranges.stop.shape[1] + 1, device=ranges.stop.device)
+    return bool((ranges.exact & (ranges.start == 0) & (ranges.stop == counts)).all())
+
+
+def _within_band(mask: Mask) -> Iterator[Tile]:
+    """Tiles that depend on sizes alone: just one, unless its bias would be huge."""
+    samples, _, queries, keys = mask.shape
+    by_key_alone = mask.band == (None, None) and all(each.query.shape[1] == 1 for each in mask.conditions)
+    size = queries if by_key_alone else max(LARGEST_BIAS // (samples * keys), 1)
+    lowest, highest = mask.band if size < queries and mask.fill == -math.inf else (None, None)
+    for first in range(0, queries, size):
+        last = min(first + size, queries)
+        start = 0 if lowest is None else max(first + lowest, 0)
+        stop = keys if highest is None else min(last + highest, keys)
+        if start < stop:
+            yield Tile(ALL, slice(first, last), slice(start, stop), biased=True)
+
+
+def _sample_tiles(samples: slice, starts: list[int], stops: list[int], exact: list[bool]) -> Iterator[Tile]:
+    """A tile with no bias for each long document. The queries between those go in blocks."""
+
+    def blocks(begin: int, end: int) -> Iterator[Tile]:
+        # A block also computes two hidden corners, as wide as it is high.
+        widest = max((stop - start for start, stop in zip(starts[begin:end], stops[begin:end])), default=0)
+        size = min(max(widest // 4, 2 * _FEWEST_QUERIES), _MOST_QUERIES)
+        for first in range(begin, end, size):
+            queries = slice(first, min(first + size, end))
+            if (start := min(starts[queries])) < (stop := max(stops[queries])):
+                yield Tile(samples, queries, slice(start, stop), biased=True)
+
+    covered = last = 0
+    for start, run in groupby(starts):
+        first, last = last, last + len(list(run))
+        if (last - first < _FEWEST_QUERIES and last - first < len(starts)) or not all(exact[first:last]):
+            continue
+        seen, stop = stops[first:last], stops[last - 1]
+        triangle = [*range(start + 1, stop), *[stop] * (len(seen) - (stop - start - 1))]
+        if (rectangle := seen.count(stop) == len(seen)) or seen == triangle:
+            yield from blocks(covered, first)
+            covered = last
+            if start < stop:
+                yield Tile(samples, slice(first, last), slice(start, stop), causal=not rectangle)
+    yield from blocks(covered, len(starts))
