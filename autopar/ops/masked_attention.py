@@ -55,7 +55,9 @@ def attend_masked_backward(
     return of_query, of_key.to(key.dtype), of_value.to(value.dtype)
 
 
-def _unsharded(kernel: Any, query_at: int) -> Any:
+def unsharded(kernel: Any, query_at: int) -> Any:
+    """A kernel that takes a `Mask`, as an op that takes its description."""
+
     def run(*args: Any) -> Any:
         *tensors, vectors, axes, relations, lowest, highest, fill, scale = args
         query, key = tensors[query_at : query_at + 2]
@@ -68,15 +70,15 @@ def _unsharded(kernel: Any, query_at: int) -> Any:
 
 # `axes` has a letter for each dimension of each vector: b for samples, q for queries, k for keys, _ for a size of 1.
 # Each of the `relations` takes the next vectors: "true" and "false" one, a comparison the keys' and then the queries'.
-_TAIL = "Tensor[] vectors, str[] axes, str[] relations, SymInt? lowest, SymInt? highest, float fill, float? scale"
+DESCRIPTION = "Tensor[] vectors, str[] axes, str[] relations, SymInt? lowest, SymInt? highest, float fill, float? scale"
 masked_attention = define(
-    f"masked_attention(Tensor query, Tensor key, Tensor value, {_TAIL}) -> (Tensor, Tensor)",
-    _unsharded(attend_masked, 0),
+    f"masked_attention(Tensor query, Tensor key, Tensor value, {DESCRIPTION}) -> (Tensor, Tensor)",
+    unsharded(attend_masked, 0),
     empty_results,
 )
 masked_attention_backward = define(
     "masked_attention_backward(Tensor gradient, Tensor query, Tensor key, Tensor value, Tensor output, "
-    f"Tensor logsumexp, {_TAIL}) -> (Tensor, Tensor, Tensor)",
-    _unsharded(attend_masked_backward, 1),
+    f"Tensor logsumexp, {DESCRIPTION}) -> (Tensor, Tensor, Tensor)",
+    unsharded(attend_masked_backward, 1),
     empty_gradients,
 )

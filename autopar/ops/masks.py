@@ -12,7 +12,7 @@ Nothing is assumed of the vectors. Padding with holes, or a document in two piec
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import groupby
 from typing import NamedTuple
 
@@ -28,6 +28,7 @@ ALL = slice(None)
 _FEW_SCORES = 2**16  # in one sample. A kernel call of its own would cost about as much as it could skip.
 _FEWEST_QUERIES, _MOST_QUERIES = 32, 768  # of a tile on a CPU, where it is not one document
 _KEPT_BIAS, LARGEST_BIAS = 2**20, 2**27  # elements: kept for the next layer; built at once on a GPU
+_CACHED_SCORES, _MOST_SCORES = 2**19, 2**25  # of a block whose scores are built: on a CPU if it can be; anywhere
 
 
 class Condition(NamedTuple):
@@ -96,6 +97,34 @@ class Mask:
         if bias is not None and self.kept + bias.numel() <= _KEPT_BIAS:
             tile.bias, self.kept = bias, self.kept + bias.numel()
         return bias
+
+    def split(self, tile: Tile, samples: slice, size: int) -> Iterator[Tile]:
+        """The tile's queries, `size` at a time, each block with the keys that the band or the triangle leaves it."""
+        lowest, highest = self.band if self.fill == -math.inf else (None, None)
+        highest = tile.keys.start - tile.queries.start if tile.causal else highest
+        biased = tile.biased or tile.causal or tile.bias is not None
+        for first in range(tile.queries.start, tile.queries.stop, size):
+            last = min(first + size, tile.queries.stop)
+            start = tile.keys.start if lowest is None else max(first + lowest, tile.keys.start)
+            stop = tile.keys.stop if highest is None else min(last + highest, tile.keys.stop)
+            if start < stop:
+                yield Tile(samples, slice(first, last), slice(start, stop), biased=biased)
+
+    @cached_property
+    def blocks(self) -> list[Tile]:
+        """The tiles in parts that are small enough to build their scores. A GPU wants few, and a CPU its cache."""
+        blocks: list[Tile] = []
+        for tile in self.tiles:
+            (first, last, _), keys = tile.samples.indices(self.shape[0]), tile.keys.stop - tile.keys.start
+            together, size = last - first, _MOST_SCORES // (self.shape[1] * keys)
+            if _reads_values(self.device):
+                size = max(min(size, max(keys // 4, _FEWEST_QUERIES), 4 * _FEWEST_QUERIES), 1)
+                together = max(_CACHED_SCORES // (self.shape[1] * keys * size), 1)
+            else:
+                size = max(size // together, 1)
+            for sample in range(first, last, together):
+                blocks += self.split(tile, slice(sample, min(sample + together, last)), size)
+        return blocks
 
     def ranges(self) -> Ranges:
         """In time n log n, and with no wait for the device. A query that sees nothing has a start past its stop."""
@@ -188,7 +217,7 @@ def _tiles(mask: Mask) -> list[Tile]:
         # A vector of ones is common, and flash attention is worth one wait: it is several times as fast.
         ordered = highest == 0 or any(each.relation in ORDERS for each in mask.conditions)
         full.causal = bool(mask.conditions) and ordered and queries == keys and _is_causal(mask.ranges())
-        return [full] if full.causal else list(_within_band(mask))
+        return [full] if full.causal else _within_band(mask)
     if heads * queries * keys <= _FEW_SCORES:
         visible = mask.visible(full)
         full.bias = additive_mask(visible, mask.dtype, queries == keys, mask.fill)
@@ -213,18 +242,13 @@ def _is_causal(ranges: Ranges) -> bool:
     return bool((ranges.exact & (ranges.start == 0) & (ranges.stop == counts)).all())
 
 
-def _within_band(mask: Mask) -> Iterator[Tile]:
+def _within_band(mask: Mask) -> list[Tile]:
     """Tiles that depend on sizes alone: just one, unless its bias would be huge."""
     samples, _, queries, keys = mask.shape
     by_key_alone = mask.band == (None, None) and all(each.query.shape[1] == 1 for each in mask.conditions)
     size = queries if by_key_alone else max(LARGEST_BIAS // (samples * keys), 1)
-    lowest, highest = mask.band if size < queries and mask.fill == -math.inf else (None, None)
-    for first in range(0, queries, size):
-        last = min(first + size, queries)
-        start = 0 if lowest is None else max(first + lowest, 0)
-        stop = keys if highest is None else min(last + highest, keys)
-        if start < stop:
-            yield Tile(ALL, slice(first, last), slice(start, stop), biased=True)
+    full = Tile(ALL, slice(0, queries), slice(0, keys), biased=True)
+    return [full] if size >= queries else list(mask.split(full, ALL, size))
 
 
 def _sample_tiles(samples: slice, starts: list[int], stops: list[int], exact: list[bool]) -> Iterator[Tile]:

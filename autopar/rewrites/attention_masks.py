@@ -16,13 +16,16 @@ import torch
 from autopar.ir import sizes
 from autopar.ir.graph import Op, Value, made_by
 from autopar.ops.attention import attention, attention_backward
+from autopar.ops.dropout_attention import dropout_attention, dropout_attention_backward
 from autopar.ops.masked_attention import masked_attention, masked_attention_backward
 from autopar.rewrites.editor import Editor, plain
 from autopar.rewrites.positions import DEEPEST, ZERO, Index, Positions, broadcast, kind, unviewed
 
 aten = torch.ops.aten
 _AXES = SAMPLE, HEAD, QUERY, KEY = tuple(sympy.Dummy(name, integer=True) for name in "bhqk")
-_MASKED = {attention: masked_attention, attention_backward: masked_attention_backward}
+# Each op that takes a dense mask, with the op that takes a description.
+MASKED_OPS = {attention: masked_attention, attention_backward: masked_attention_backward}
+MASKED_OPS |= {op: op for op in (dropout_attention, dropout_attention_backward)}
 _NEGATED = {"le": "gt", "lt": "ge", "ge": "lt", "gt": "le", "eq": "ne", "ne": "eq"}
 _SWAPPED = {"le": "ge", "lt": "gt", "ge": "le", "gt": "lt", "eq": "eq"}
 _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -48,7 +51,7 @@ _Terms = list[_Limit | _Relation] | None
 
 def attention_masks(editor: Editor, op: Op) -> None:
     """The forward and the backward op each keep their results, so neither depends on the other's being rewritten."""
-    mask, graph = op.args[-3], editor.graph
+    mask, graph = op.arguments["mask"], editor.graph
     if mask is None or not plain(op) or any(map(graph.data_sized, op.operands)):
         return
     reader = _Reader(dict(zip(_AXES, mask.shape)))
@@ -61,18 +64,20 @@ def attention_masks(editor: Editor, op: Op) -> None:
     if any(distance.free_symbols - graph.hints.keys() for distance in (*lower, *upper)):
         return
     band = sizes.plain(sympy.Max(*lower)) if lower else None, sizes.plain(sympy.Min(*upper)) if upper else None
+    description = [x for x, _ in vectors], [axes for _, axes in vectors], [term.name for term in relations], *band, fill
     for user in mask.users:  # all layers at once, so that the mask is read once
-        if user.target not in _MASKED or user.args[-3] is not mask or not plain(user):
+        arguments = user.arguments if user.target in MASKED_OPS else {}
+        if arguments.get("mask") is not mask or not plain(user) or any(map(graph.data_sized, user.operands)):
             continue
-        *tensors, _, _, scale = user.args
-        query, key = user.arguments["query"], user.arguments["key"]
-        if mask.dtype not in (torch.bool, query.dtype) or any(map(graph.data_sized, tensors)):
+        query, key, scale = arguments["query"], arguments["key"], arguments["scale"]
+        if mask.dtype not in (torch.bool, query.dtype):
             continue
-        if not terms or (not relations and band == (None, 0) and query.shape[2] == key.shape[2]):
-            editor.replace(user, user.target, (*tensors, None, bool(terms), scale), user.results)
+        tensors, causal = user.args[: list(arguments).index("mask")], not relations and band == (None, 0)
+        if "p" not in arguments and (not terms or (causal and query.shape[2] == key.shape[2])):
+            editor.replace(user, user.target, (*tensors, None, causal, scale), user.results)
         else:
-            lists = [x for x, _ in vectors], [axes for _, axes in vectors], [term.name for term in relations]
-            editor.replace(user, _MASKED[user.target], (*tensors, *lists, *band, fill, scale), user.results)
+            dropout = (None, arguments["p"]) if "p" in arguments else ()
+            editor.replace(user, MASKED_OPS[user.target], (*tensors, *dropout, *description, scale), user.results)
 
 
 def _constant(value: Any, dtype: torch.dtype) -> Any:

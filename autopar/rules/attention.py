@@ -9,10 +9,16 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from autopar.ir.graph import Op
+from autopar.ir.graph import Op, Value
 from autopar.ir.layout import PARTIAL, REPLICATED, Factor, Layout
 from autopar.ir.program import Call, Local
 from autopar.ops.attention import additive_mask, attend, attend_backward, attention, attention_backward
+from autopar.ops.dropout_attention import (
+    attend_with_dropout,
+    attend_with_dropout_backward,
+    dropout_attention,
+    dropout_attention_backward,
+)
 from autopar.ops.masked_attention import (
     attend_masked,
     attend_masked_backward,
@@ -38,13 +44,16 @@ def _kernel(site: Site, kernels: tuple[Any, Any], *arguments: Any) -> Call:
 
 
 def _masked_call(site: Site, tensors: Sequence[Local], band: tuple[Any, Any]) -> Call:
-    """The mask's tiles depend on no tensor but its vectors, so the layers of a program share them."""
+    return _kernel(site, (attend_masked, attend_masked_backward), *tensors, _mask(site, band))
+
+
+def _mask(site: Site, band: tuple[Any, Any]) -> Call:
+    """Its tiles depend on no tensor but its vectors, so the layers of a program share them."""
     query, keys = site.arguments["query"], site.arguments["key"].value.shape[_SEQUENCE]
     vectors, axes, relations = (tuple(site.arguments.get(name, ())) for name in ("vectors", "axes", "relations"))
     first = query.start(_SEQUENCE) if query.is_sharded(_SEQUENCE) and band != (None, None) else 0
     description = vectors, axes, relations, band, site.arguments.get("fill", -math.inf)
-    mask = Call(described_mask, ((*vectors, query)[0], *description, query.dtype, query.shape, keys, first))
-    return _kernel(site, (attend_masked, attend_masked_backward), *tensors, mask)
+    return Call(described_mask, ((*vectors, query)[0], *description, query.dtype, query.shape, keys, first))
 
 
 def _local(site: Site) -> Call:
@@ -89,16 +98,19 @@ def _with_gathered_keys(site: Site) -> list[Local] | None:
     return [site.emit.reshard(x, result.layout) for x, result in zip(made, site.results)]
 
 
-def _describe(op: Op, key: str, mask: str, share: int, **options: Any) -> Rule:
-    """`key` and `mask` are labels. `share` is the halves of the scores that are computed."""
-    arguments, query = op.arguments, "b (h g) q _"
-    if forward := "gradient" not in arguments:
-        labels = f"{query}, {key}, {key}{mask} -> {query}, b (h g) q"
-    else:
-        labels = f"{query}, {query}, {key}, {key}, {query}, b (h g) q{mask} -> {query}, {key}, {key}"
+def _describe(op: Op, key: str, share: int, **options: Any) -> Rule:
+    """`key` is the keys' labels, and `share` the halves of the scores that are computed."""
+    arguments, query, by_query = op.arguments, "b (h g) q _", "b (h g) q"
+    mask = "b (h g) q _" if arguments.get("mask") and arguments["mask"].shape[_HEADS] != 1 else "b _ q _"
+    labels = {"key": key, "value": key, "mask": mask, "logsumexp": by_query, "rows": by_query, "columns": "_"}
+    operands = [labels.get(name, query) for name, argument in arguments.items() if isinstance(argument, Value)]
+    operands += [" ".join(axes.replace("k", "_")) for axes in arguments.get("axes", ())]
+    backward = "gradient" in arguments
+    results = [query, key, key] if backward else [query, by_query][: len(op.results)]
     # Two matmuls forward and five backward.
-    flops = (2 if forward else 5) * share * arguments["query"].numel * arguments["key"].shape[_SEQUENCE]
-    return describe(op, labels, sizes={"h": arguments["key"].shape[_HEADS]}, flops=flops, **options)
+    flops = (5 if backward else 2) * share * arguments["query"].numel * arguments["key"].shape[_SEQUENCE]
+    sizes = {"h": arguments["key"].shape[_HEADS]}
+    return describe(op, f"{', '.join(operands)} -> {', '.join(results)}", sizes=sizes, flops=flops, **options)
 
 
 @rule(attention, attention_backward)
@@ -106,11 +118,9 @@ def _attention(op: Op) -> Rule:
     arguments = op.arguments
     causal, lengths = arguments["causal"], {arguments[name].shape[_SEQUENCE] for name in ("query", "key")}
     square = causal and len(lengths) == 1
-    mask = "" if arguments["mask"] is None else ", b _ q _" if arguments["mask"].shape[1] == 1 else ", b (h g) q _"
     return _describe(
         op,
         "b h q _" if square else "b h _ _",
-        mask,
         1 if causal else 2,
         whole="q" if causal and not square else "",
         contiguous="q" if square else "",
@@ -119,13 +129,16 @@ def _attention(op: Op) -> Rule:
     )
 
 
-@rule(masked_attention, masked_attention_backward)
-def _masked_attention(op: Op) -> Rule:
+@rule(masked_attention, masked_attention_backward, dropout_attention, dropout_attention_backward)
+def _described(op: Op) -> Rule:
     """Its `flops` are those of all scores. How many are skipped depends on the device, so the cost model says that."""
-    band, vectors = (op.arguments["lowest"], op.arguments["highest"]), op.arguments["axes"]
+    band = op.arguments["lowest"], op.arguments["highest"]
 
     def local(site: Site) -> Call:
-        return _masked_call(site, site.operands[: len(site.operands) - len(vectors)], band)
+        leading = list(site.arguments.values())[: list(site.arguments).index("vectors")]
+        if "p" not in site.arguments:
+            return _masked_call(site, leading, band)
+        kernel = attend_with_dropout_backward if "gradient" in site.arguments else attend_with_dropout
+        return Call(kernel, (*leading, _mask(site, band), site.arguments["scale"]))
 
-    mask = "".join(f", {' '.join(axes.replace('k', '_'))}" for axes in vectors)
-    return _describe(op, "b h _ _", mask, 2, contiguous="" if band == (None, None) else "q", local=local)
+    return _describe(op, "b h _ _", 2, contiguous="" if band == (None, None) else "q", local=local)

@@ -7,101 +7,23 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from autopar.capture.decompositions.attention import native_attention, scaled_dot_product_attention
 from autopar.capture.decompositions.encoders import encoder_forward
 from autopar.capture.decompositions.losses import cross_entropy, ctc_loss, gaussian_nll_loss
 from autopar.capture.decompositions.statistics import batch_norm_forward
-from autopar.capture.derivatives import is_transformed
 from autopar.capture.patches import patched
 from autopar.errors import CaptureError
-from autopar.ops.attention import attention, attention_backward
 from autopar.rules.pointwise import checked
 from autopar.torch_private import BatchNorm, is_all_true, version_of
 
 Tensor = torch.Tensor
-_native_attention = F.scaled_dot_product_attention
-
-
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: Any) -> Tensor:
-        output, logsumexp = attention(query, key, value, mask, *options)
-        ctx.save_for_backward(query, key, value, output, logsumexp, mask)
-        ctx.options = options
-        return output.clone()  # The model may write to it. The graph keeps no such copy.
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        if not torch.is_grad_enabled():
-            return *attention_backward(gradient, *ctx.saved_tensors, *ctx.options), None, None, None
-        # With create_graph=True the gradients need a derivative of their own, which the fused kernels lack.
-        *saved, _, _, mask = ctx.saved_tensors
-        # Each gets a gradient of its own, even if they are one tensor.
-        inputs = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in saved]
-        causal, scale = ctx.options
-        with torch.autocast(gradient.device.type, enabled=False):
-            output = _unfused(*inputs, mask, 0.0, causal, scale=scale, enable_gqa=True)
-            return *torch.autograd.grad(output, inputs, gradient, create_graph=True), None, None, None
-
-
-def _unfused(*args: Any, **kwargs: Any) -> Tensor:
-    with sdpa_kernel(SDPBackend.MATH):
-        return _native_attention(*args, **kwargs)
-
-
-def _autocast(x: Tensor) -> Tensor:
-    cast = torch.is_autocast_enabled(x.device.type) and x.is_floating_point() and x.dtype != torch.float64
-    return x.to(torch.get_autocast_dtype(x.device.type)) if cast else x
-
-
-def _asks_for_float32(query: Tensor) -> bool:
-    """`sdpa_kernel` picks among kernels that agree, but for the math one, which upcasts from half precision."""
-    flags = torch.backends.cuda  # they hold for every device
-    fused = flags.flash_sdp_enabled() or flags.mem_efficient_sdp_enabled() or flags.cudnn_sdp_enabled()
-    return not fused and _autocast(query).dtype.itemsize < 4
-
-
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    fused = (
-        not _asks_for_float32(query)
-        and query.ndim == key.ndim == value.ndim == 4
-        and key.shape[:3] == value.shape[:3]
-        and (query.shape[0], query.shape[3]) == (key.shape[0], key.shape[3])
-        and (query.shape[1] % key.shape[1] == 0 if enable_gqa else query.shape[1] == key.shape[1])
-        and dropout_p == 0
-        and query.numel() != 0 != key.numel()
-        and value.numel() != 0
-        and (attn_mask is None or not (attn_mask.requires_grad or is_causal))
-        and not any(map(is_transformed, (query, key, value)))
-        and not (query.is_cuda and (query.dtype == torch.float64 or query.shape[3] % 8 or value.shape[3] % 8))
-    )
-    if not fused:
-        return _unfused(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-    if attn_mask is not None:
-        attn_mask = _autocast(attn_mask)[(None,) * (4 - attn_mask.ndim)]
-    operands, width = [_autocast(x) for x in (query, key, value)], value.shape[3]
-    if width == query.shape[3]:
-        return _Attention.apply(*operands, attn_mask, bool(is_causal), scale)
-    # The kernels take one width. Zeros add nothing to a score, and give columns of the output that are dropped.
-    widest, scale = max(width, query.shape[3]), int(query.shape[3]) ** -0.5 if scale is None else scale
-    operands = [x if x.shape[3] == widest else F.pad(x, (0, widest - x.shape[3])) for x in operands]
-    return _Attention.apply(*operands, attn_mask, bool(is_causal), scale)[..., :width].contiguous()
 
 
 def _multi_head_attention(*args: Any, **kwargs: Any) -> Any:
     """A function's own calls are hidden from the mode that caught it, so the one that matters is redirected."""
-    with patched(F, "scaled_dot_product_attention", _attention):
+    with patched(F, "scaled_dot_product_attention", scaled_dot_product_attention):
         return F.multi_head_attention_forward(*args, **kwargs)
 
 
@@ -155,9 +77,9 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
 
 
 OVERRIDES: dict[Callable[..., Any], Callable[..., Any]] = {
-    _native_attention: _attention,
-    torch.ops.aten.scaled_dot_product_attention: _attention,
-    torch.ops.aten.scaled_dot_product_attention.default: _attention,
+    native_attention: scaled_dot_product_attention,
+    torch.ops.aten.scaled_dot_product_attention: scaled_dot_product_attention,
+    torch.ops.aten.scaled_dot_product_attention.default: scaled_dot_product_attention,
     F.multi_head_attention_forward: _multi_head_attention,
     F.cross_entropy: cross_entropy,
     F.ctc_loss: ctc_loss,

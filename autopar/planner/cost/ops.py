@@ -14,6 +14,7 @@ import torch
 from autopar.ir.graph import Graph, Op
 from autopar.ir.mesh import Mesh
 from autopar.ops.attention import attention, attention_backward
+from autopar.ops.dropout_attention import dropout_attention, dropout_attention_backward
 from autopar.ops.masked_attention import masked_attention, masked_attention_backward
 from autopar.ops.masks import LARGEST_BIAS
 from autopar.passes.lowered import HELD_SHARE, THIN_SHARE
@@ -21,13 +22,15 @@ from autopar.planner.cost.cluster import Cluster
 from autopar.rules.rule import Rule
 
 aten = torch.ops.aten
-_MASKED = (masked_attention, masked_attention_backward)
+_DROPOUT = (dropout_attention, dropout_attention_backward)
+_MASKED = (masked_attention, masked_attention_backward, *_DROPOUT)
 _ATTENTION = (attention, attention_backward, *_MASKED)
 _TRANSCENDENTAL = frozenset(
     getattr(aten, name).default
     for name in "exp log tanh sigmoid erf silu silu_backward gelu gelu_backward softplus _softmax _log_softmax".split()  # noqa: SIM905
 )
 _CAUSAL_BLOCK = 256  # a causal kernel skips whole blocks of keys only
+_UNFUSED = 3.0  # how many times as long attention takes with dropout, whose scores pass through memory
 _LAUNCHING_OPS = 8  # to allocate, split into blocks, launch and wait
 
 
@@ -82,7 +85,9 @@ class OpCostModel:
         }
 
     def redundancy(self, graph: Graph, op: Op) -> float:
-        """How many times its `flops` an op does here. A GPU computes hidden scores too, unless the bias is huge."""
+        """How many times its `flops` an op costs here. A GPU computes hidden scores too, unless the bias is huge."""
+        if op.target in _DROPOUT:
+            return _UNFUSED
         if op.target not in _MASKED or self.cluster.device_type == "cpu":
             return 1.0
         return 1.0 if math.prod(_lengths(graph, op)) > LARGEST_BIAS else 1 / _unmasked_share(graph, op)
