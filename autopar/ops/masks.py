@@ -189,7 +189,8 @@ def described_mask(
         None if lowest is None or lowest <= 1 - queries else lowest,
         None if highest is None or highest >= keys - 1 else highest,
     )
-    mask = Mask((*shape[:3], keys), band, list(_conditions(vectors, axes, relations)), fill, dtype, like.device)
+    conditions = [each for each in _conditions(vectors, axes, relations) if not _is_idle(each)]
+    mask = Mask((*shape[:3], keys), band, conditions, fill, dtype, like.device)
     if math.prod(mask.shape):
         mask.tiles = _tiles(mask)
     return mask
@@ -205,6 +206,13 @@ def _conditions(vectors: Sequence[Tensor], axes: Sequence[str], relations: Seque
             yield Condition("eq", *(pair if "k" in names else pair[::-1]))
         else:
             yield Condition(relation, vector, next(remaining)[0])
+
+
+def _is_idle(condition: Condition) -> bool:
+    """Whether it is plain to see that it hides nothing, as with a padding vector of ones."""
+    relation, key, query = condition
+    one_sided = relation == "eq" and 1 in (key.shape[1], query.shape[1])
+    return one_sided and _reads_values(key.device) and bool((key == query).all())
 
 
 def _tiles(mask: Mask) -> list[Tile]:

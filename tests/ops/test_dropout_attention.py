@@ -76,6 +76,7 @@ def assert_drops_alike(mask, mesh, around=directly, lengths=(11,), **options):
 @pytest.fixture(autouse=True)
 def _blocks_for_short_sequences(monkeypatch):
     small_tiles(monkeypatch.setattr)
+    monkeypatch.setattr("autopar.capture.decompositions.attention._FEW_SCORES", 0)
     monkeypatch.setattr(masks, "_CACHED_SCORES", 100)
 
 
@@ -107,3 +108,9 @@ def test_symbolic_lengths_in_the_blocks_of_a_gpu(monkeypatch):
     monkeypatch.setattr(masks, "_reads_values", lambda device: False)
     monkeypatch.setattr(masks, "_MOST_SCORES", 300)
     assert assert_drops_alike(MASKS["padded"], autopar.FakeMesh(dp=2), lengths=(11, 13, 7)).hints
+
+
+def test_a_plan_for_short_sequences_serves_long_ones(monkeypatch):
+    monkeypatch.setattr("autopar.capture.decompositions.attention._FEW_SCORES", 100)
+    graph = assert_drops_alike("causal", autopar.FakeMesh(pp=2, tp=2), lengths=(5, 11))
+    assert any("dropout_attention" in op.name for op in graph.ops)

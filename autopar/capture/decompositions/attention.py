@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from autopar.capture.derivatives import is_transformed
@@ -14,6 +15,7 @@ from autopar.ops.hashing import draw_keys, threshold
 
 Tensor = torch.Tensor
 native_attention = F.scaled_dot_product_attention
+_FEW_SCORES = 256**2  # of one head. So few are quicker to save for the backward pass than to make again.
 
 
 class _Attention(torch.autograd.Function):
@@ -96,7 +98,7 @@ def scaled_dot_product_attention(
         and (query.shape[1] % key.shape[1] == 0 if enable_gqa else query.shape[1] == key.shape[1])
         and all(x.numel() != 0 and x.dtype == operands[0].dtype and not is_transformed(x) for x in operands)
         and (attn_mask is None or not (attn_mask.requires_grad or is_causal))
-        and (_suits_kernels(operands[0], value) if dropout_p == 0 else _drops_some(dropout_p))
+        and (_suits_kernels(operands[0], value) if dropout_p == 0 else _drops_by_blocks(dropout_p, query, key))
     )
     if not fused:
         return _unfused(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
@@ -113,5 +115,6 @@ def scaled_dot_product_attention(
     return _Attention.apply(*operands, attn_mask, bool(is_causal), scale)[..., :width].contiguous()
 
 
-def _drops_some(p: Any) -> bool:
-    return isinstance(p, float) and 0 < p < 1 and threshold(1 - p) < 2**31
+def _drops_by_blocks(p: Any, query: Tensor, key: Tensor) -> bool:
+    few = statically_known_true(query.shape[2] * key.shape[2] < _FEW_SCORES)
+    return not few and isinstance(p, float) and 0 < p < 1 and threshold(1 - p) < 2**31

@@ -11,12 +11,13 @@ from torch.overrides import TorchFunctionMode
 
 from autopar.capture.decompositions.attention import native_attention, scaled_dot_product_attention
 from autopar.capture.decompositions.encoders import encoder_forward
+from autopar.capture.decompositions.flex import flex_attention, native_flex_attention
 from autopar.capture.decompositions.losses import cross_entropy, ctc_loss, gaussian_nll_loss
 from autopar.capture.decompositions.statistics import batch_norm_forward
 from autopar.capture.patches import patched
 from autopar.errors import CaptureError
 from autopar.rules.pointwise import checked
-from autopar.torch_private import BatchNorm, is_all_true, version_of
+from autopar.torch_private import FLEX_DEVICE_CHECK, BatchNorm, is_all_true, version_of
 
 Tensor = torch.Tensor
 
@@ -80,6 +81,7 @@ OVERRIDES: dict[Callable[..., Any], Callable[..., Any]] = {
     native_attention: scaled_dot_product_attention,
     torch.ops.aten.scaled_dot_product_attention: scaled_dot_product_attention,
     torch.ops.aten.scaled_dot_product_attention.default: scaled_dot_product_attention,
+    native_flex_attention: flex_attention,
     F.multi_head_attention_forward: _multi_head_attention,
     F.cross_entropy: cross_entropy,
     F.ctc_loss: ctc_loss,
@@ -100,6 +102,8 @@ class Overrides(TorchFunctionMode):
         for kind in (BatchNorm, torch.nn.SyncBatchNorm):
             self._patches.enter_context(patched(kind, "forward", batch_norm_forward))
         self._patches.enter_context(patched(torch.nn.TransformerEncoder, "forward", encoder_forward))
+        # Its own kernels have no backward on a CPU, and none on the meta device, but they are not what will run.
+        self._patches.enter_context(patched(*FLEX_DEVICE_CHECK, lambda *_: None))
         return super().__enter__()
 
     def __exit__(self, *exception: Any) -> None:

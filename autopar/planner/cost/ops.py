@@ -30,7 +30,7 @@ _TRANSCENDENTAL = frozenset(
     for name in "exp log tanh sigmoid erf silu silu_backward gelu gelu_backward softplus _softmax _log_softmax".split()  # noqa: SIM905
 )
 _CAUSAL_BLOCK = 256  # a causal kernel skips whole blocks of keys only
-_UNFUSED = 3.0  # how many times as long attention takes with dropout, whose scores pass through memory
+_UNFUSED = 1.5  # how many times as long attention takes with dropout, whose scores pass through memory
 _LAUNCHING_OPS = 8  # to allocate, split into blocks, launch and wait
 
 
@@ -87,7 +87,8 @@ class OpCostModel:
     def redundancy(self, graph: Graph, op: Op) -> float:
         """How many times its `flops` an op costs here. A GPU computes hidden scores too, unless the bias is huge."""
         if op.target in _DROPOUT:
-            return _UNFUSED
+            dtype, rate = op.operands[0].dtype, self.cluster.compute_rate
+            return _UNFUSED * rate(dtype) / rate(torch.promote_types(dtype, torch.float32))
         if op.target not in _MASKED or self.cluster.device_type == "cpu":
             return 1.0
         return 1.0 if math.prod(_lengths(graph, op)) > LARGEST_BIAS else 1 / _unmasked_share(graph, op)
