@@ -60,7 +60,11 @@ def attend(
 
 
 @contextmanager
-def _deterministic() -> Iterator[None]:
+def in_fixed_order(wanted: bool) -> Iterator[None]:
+    """CUDA's backward kernels add in no fixed order. Replicated ranks would drift apart, so they ask for one."""
+    if not wanted or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
     torch.use_deterministic_algorithms(True)
     try:
         yield
@@ -80,9 +84,8 @@ def attend_backward(
     scale: float | None,
     replicated: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """CUDA's kernels add in no fixed order. Ranks that are `replicated` would drift apart, so they ask for one."""
-    if replicated and query.is_cuda and not torch.are_deterministic_algorithms_enabled():
-        with _deterministic():
+    if replicated and query.is_cuda:
+        with in_fixed_order(True):
             return attend_backward(gradient, query, key, value, output, logsumexp, bias, causal, scale)
     gradient, query, key, value, output = _unit_stride(gradient, query, key, value, output)
     causal = causal and bias is None

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
-from autopar.ops.attention import attend, attend_backward, empty_gradients, empty_results
+from autopar.ops.attention import attend, attend_backward, empty_gradients, empty_results, in_fixed_order
 from autopar.ops.library import define
 from autopar.ops.masks import ALL, Mask, Tile, described_mask
+from autopar.ops.packed_attention import attend_packed, attend_packed_backward
 
 Tensor = torch.Tensor
 
@@ -19,6 +20,8 @@ def _only_tile(mask: Mask) -> Tile | None:
 
 def attend_masked(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float | None) -> tuple[Tensor, Tensor]:
     """A query in no tile sees no key, and gets zeros as in eager mode."""
+    if mask.documents:
+        return attend_packed(query, key, value, mask.documents, scale)
     if only := _only_tile(mask):
         return attend(query, key, value, mask.bias(only), only.causal, scale)
     output, logsumexp = (x.zero_() for x in empty_results(query))
@@ -39,7 +42,10 @@ def attend_masked_backward(
     mask: Mask,
     scale: float | None,
     replicated: bool = False,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
+    if mask.documents:
+        with in_fixed_order(replicated):
+            return attend_packed_backward((gradient, query, key, value, output), logsumexp, mask.documents, scale)
     if only := _only_tile(mask):
         tensors = gradient, query, key, value, output, logsumexp
         return attend_backward(*tensors, mask.bias(only), only.causal, scale, replicated)

@@ -19,6 +19,7 @@ from typing import NamedTuple
 import torch
 
 from autopar.ops.attention import additive_mask
+from autopar.ops.packed_attention import Documents, documents_of, is_enabled
 
 Tensor = torch.Tensor
 Band = tuple[int | None, int | None]  # both ends belong to it; None is no limit
@@ -71,6 +72,7 @@ class Mask:
     device: torch.device
     tiles: list[Tile] = field(default_factory=list)
     kept: int = 0
+    documents: Documents | None = None  # if one flash call can stand for all the tiles
 
     def visible(self, tile: Tile) -> Tensor:
         """The tile's part of the dense mask, with sizes of 1 along which it does not vary."""
@@ -192,7 +194,7 @@ def described_mask(
     conditions = [each for each in _conditions(vectors, axes, relations) if not _is_idle(each)]
     mask = Mask((*shape[:3], keys), band, conditions, fill, dtype, like.device)
     if math.prod(mask.shape):
-        mask.tiles = _tiles(mask)
+        mask.tiles = _tiles(mask, shape[3])
     return mask
 
 
@@ -215,7 +217,7 @@ def _is_idle(condition: Condition) -> bool:
     return one_sided and _reads_values(key.device) and bool((key == query).all())
 
 
-def _tiles(mask: Mask) -> list[Tile]:
+def _tiles(mask: Mask, width: int) -> list[Tile]:
     (_, heads, queries, keys), highest = mask.shape, mask.band[1]
     full = Tile(ALL, slice(0, queries), slice(0, keys))
     if not mask.conditions and (mask.band == (None, None) or (mask.band == (None, 0) and queries == keys)):
@@ -224,7 +226,12 @@ def _tiles(mask: Mask) -> list[Tile]:
     if not _reads_values(mask.device):
         # A vector of ones is common, and flash attention is worth one wait: it is several times as fast.
         ordered = highest == 0 or any(each.relation in ORDERS for each in mask.conditions)
-        full.causal = bool(mask.conditions) and ordered and queries == keys and _is_causal(mask.ranges())
+        if mask.conditions and ordered and queries == keys:
+            start, stop, exact = mask.ranges()
+            ends_at_query = exact & (stop == torch.arange(1, keys + 1, device=mask.device))
+            full.causal = bool((ends_at_query & (start == 0)).all())
+            if not full.causal and is_enabled(mask.device, mask.dtype, width) and ends_at_query.all():
+                mask.documents = documents_of(start, mask.shape[0])
         return [full] if full.causal else _within_band(mask)
     if heads * queries * keys <= _FEW_SCORES:
         visible = mask.visible(full)
@@ -243,11 +250,6 @@ def _tiles(mask: Mask) -> list[Tile]:
 def _reads_values(device: torch.device) -> bool:
     """Whether the host can read a tensor without waiting for a device."""
     return device.type == "cpu"
-
-
-def _is_causal(ranges: Ranges) -> bool:
-    counts = torch.arange(1, ranges.stop.shape[1] + 1, device=ranges.stop.device)
-    return bool((ranges.exact & (ranges.start == 0) & (ranges.stop == counts)).all())
 
 
 def _within_band(mask: Mask) -> list[Tile]:

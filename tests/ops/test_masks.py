@@ -3,12 +3,14 @@
 import math
 import operator
 import random
+from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from autopar.ops import masks
+from autopar.ops import masks, packed_attention
 from autopar.ops.masked_attention import attend_masked, attend_masked_backward
 
 
@@ -27,10 +29,10 @@ def random_vector(draw, samples, length):
     return draw.choice([values, values.sort().values, values.sort().values, restarts[None], extreme])
 
 
-def assert_random_masks_match():
-    draw = random.Random(0)
+def checked_random_masks():
+    draw, made = random.Random(0), []
     torch.manual_seed(0)
-    for _ in range(400):
+    for _ in range(600):
         keys = draw.randint(1, 24)
         first = draw.choice([0, draw.randrange(keys)])
         queries = draw.choice([keys - first, draw.randint(1, keys - first)])
@@ -56,17 +58,42 @@ def assert_random_masks_match():
             results = attend_masked(*operands, mask, None)
             found = attend_masked_backward(gradient, *operands, *results, mask, None)
         torch.testing.assert_close([results[0], *found], [expected, *gradients])
+        made.append(mask)
+    return made
 
 
-@pytest.mark.parametrize("way", ["one tile", "by sample", "samples together", "as on a GPU"])
+def flash_forward(query, key, value, bounds, _, longest, *options, scale):
+    """What CUDA's kernel is documented to do. Its meta kernel checks the call, and gives the results' shapes."""
+    arguments = [x.to("meta") for x in (query, key, value, bounds, bounds)]
+    shapes = torch.ops.aten._flash_attention_forward(*arguments, longest, *options, scale=scale)
+    assert bounds.dtype == torch.int32 and longest == bounds.diff().max()
+    documents = ([x[start:stop].transpose(0, 1) for x in (query, key, value)] for start, stop in pairwise(bounds))
+    outputs = [F.scaled_dot_product_attention(*each, is_causal=True, enable_gqa=True) for each in documents]
+    return torch.cat(outputs, 1).transpose(0, 1), torch.arange(shapes[1].numel()).view(shapes[1].shape)
+
+
+def flash_backward(gradient, query, key, value, output, logsumexp, *options, scale):
+    arguments = [x.to("meta") if isinstance(x, torch.Tensor) else x for x in (output, logsumexp, *options)]
+    torch.ops.aten._flash_attention_backward(*(x.to("meta") for x in (gradient, query, key, value)), *arguments)
+    with torch.enable_grad():
+        operands = [x.detach().requires_grad_() for x in (query, key, value)]
+        again = flash_forward(*operands, *options[:-2], False, scale=scale)
+    torch.testing.assert_close(again, (output, logsumexp))
+    return torch.autograd.grad(again[0], operands, gradient)
+
+
+@pytest.mark.parametrize("way", ["one tile", "by sample", "samples together", "as on a GPU", "flash by documents"])
 def test_random_masks(way, monkeypatch):
     monkeypatch.setattr(masks, "_FEWEST_QUERIES", 2)
     monkeypatch.setattr(masks, "_FEW_SCORES", math.inf if way == "one tile" else 0)
     monkeypatch.setattr(masks, "_KEPT_BIAS", 50)
     monkeypatch.setattr(masks, "LARGEST_BIAS", 400)
-    monkeypatch.setattr(masks, "_reads_values", lambda device: way != "as on a GPU")
+    monkeypatch.setattr(masks, "_reads_values", lambda device: way not in ("as on a GPU", "flash by documents"))
+    monkeypatch.setattr(masks, "is_enabled", lambda *_: way == "flash by documents")
+    kernels = SimpleNamespace(_flash_attention_forward=flash_forward, _flash_attention_backward=flash_backward)
+    monkeypatch.setattr(packed_attention, "aten", kernels)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64 if way == "samples together" else 1)
-    assert_random_masks_match()
+    assert any(mask.documents for mask in checked_random_masks()) == (way == "flash by documents")
 
 
 def spans(mask):
