@@ -51,7 +51,8 @@ _Terms = list[_Limit | _Relation] | None
 
 def attention_masks(editor: Editor, op: Op) -> None:
     """The forward and the backward op each keep their results, so neither depends on the other's being rewritten."""
-    mask, graph = op.arguments["mask"], editor.graph
+    mask: Any = op.arguments["mask"]
+    graph = editor.graph
     if mask is None or not plain(op) or any(map(graph.data_sized, op.operands)):
         return
     reader = _Reader(dict(zip(_AXES, mask.shape)))
@@ -67,7 +68,12 @@ def attention_masks(editor: Editor, op: Op) -> None:
     description = [x for x, _ in vectors], [axes for _, axes in vectors], [term.name for term in relations], *band, fill
     for user in mask.users:  # all layers at once, so that the mask is read once
         arguments = user.arguments if user.target in MASKED_OPS else {}
-        if arguments.get("mask") is not mask or not plain(user) or any(map(graph.data_sized, user.operands)):
+        if (
+            not arguments
+            or arguments["mask"] is not mask
+            or not plain(user)
+            or any(map(graph.data_sized, user.operands))
+        ):
             continue
         query, key, scale = arguments["query"], arguments["key"], arguments["scale"]
         if mask.dtype not in (torch.bool, query.dtype):

@@ -22,7 +22,7 @@ def flex_attention(
     query: Tensor, key: Tensor, value: Tensor, score_mod: Any, block_mask: tuple[Any, ...], scale: float, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, and each query's log-sum-exp and largest score, to base 2."""
-    *_, block_size, mask_mod = block_mask
+    block_size, mask_mod = block_mask[-2:]
     if mask_mod is noop_mask and block_size != FLEX_ONE_BLOCK:
         raise CaptureError(
             "flex_attention is given a BlockMask with no mask_mod. Compiled, it follows the blocks, and uncompiled it "

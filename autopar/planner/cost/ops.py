@@ -84,14 +84,15 @@ class OpCostModel:
             for dim, name in enumerate(mesh.dim_names)
         }
 
-    def redundancy(self, graph: Graph, op: Op) -> float:
+    def redundancy(self, graph: Graph, op: Op | None) -> float:
         """How many times its `flops` an op costs here. A GPU computes hidden scores too, unless the bias is huge."""
+        if op is None or op.target not in _MASKED:
+            return 1.0
         if op.target in _DROPOUT:
             dtype, rate = op.operands[0].dtype, self.cluster.compute_rate
             return _UNFUSED * rate(dtype) / rate(torch.promote_types(dtype, torch.float32))
-        if op.target not in _MASKED or self.cluster.device_type == "cpu":
-            return 1.0
-        return 1.0 if math.prod(_lengths(graph, op)) > LARGEST_BIAS else 1 / _unmasked_share(graph, op)
+        skips = self.cluster.device_type == "cpu" or math.prod(_lengths(graph, op)) > LARGEST_BIAS
+        return 1.0 if skips else 1 / _unmasked_share(graph, op)
 
     def traffic(self, size: float) -> float:
         """The seconds in which one op reads and writes `size` bytes."""
