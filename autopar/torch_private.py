@@ -10,15 +10,21 @@ from typing import Any
 import torch
 from torch._decomp import get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._dynamo.source import ConstantSource
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental import proxy_tensor
+from torch.nn.attention import flex_attention
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import GetAttrKey, register_pytree_node, tree_flatten, tree_leaves, tree_map_only
+
+# Flex attention.
+FLEX_ONE_BLOCK = flex_attention._LARGE_SPARSE_BLOCK_SIZE  # the block size of a call with no BlockMask
+FLEX_DEVICE_CHECK = flex_attention, "_validate_device"
 
 # Tensors and modules.
 HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"  # a tensor's tables of them

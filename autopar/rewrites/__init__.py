@@ -13,6 +13,7 @@ import torch
 
 from autopar.ir.graph import Graph, Op
 from autopar.ops.attention import attention
+from autopar.rewrites.attention_masks import MASKED_OPS, attention_masks
 from autopar.rewrites.cross_entropy import cross_entropy
 from autopar.rewrites.editor import Editor
 from autopar.rewrites.grouped_queries import grouped_queries
@@ -20,6 +21,7 @@ from autopar.rewrites.grouped_queries import grouped_queries
 # In order, each with the op at which its pattern is looked for.
 REWRITES: list[tuple[Any, Callable[[Editor, Op], None]]] = [
     (attention, grouped_queries),
+    *((target, attention_masks) for target in MASKED_OPS),
     (torch.ops.aten._log_softmax.default, cross_entropy),
 ]
 

@@ -8,16 +8,16 @@ from collections.abc import Sequence
 import torch
 
 from autopar.ir.graph import Op
+from autopar.ops.hashing import narrow_bits
 from autopar.ops.library import define
 from autopar.rules.registry import rule
 from autopar.rules.rule import Rule, calling, describe, unshardable
 
 Tensor = torch.Tensor
 
-# The multipliers of SplitMix64 and of MurmurHash3's finaliser, as signed integers.
+# The multipliers of SplitMix64, as signed integers.
 _GOLDEN = 0x9E3779B97F4A7C15 - (1 << 64)
 _WIDE = (0xBF58476D1CE4E5B9 - (1 << 64), 0x94D049BB133111EB - (1 << 64))
-_NARROW = 0xC2B2AE35 - (1 << 32)
 
 
 def _mix(x: Tensor) -> Tensor:
@@ -31,17 +31,22 @@ def hashed_bits(seed: Tensor, stream: int, indices: Sequence[Tensor], wide: bool
 
     Rows and columns get strong keys of their own, so for the latter the full-size work is a few 32-bit passes.
     """
-    rows = _key(seed, stream)
-    columns = _mix(~rows)
-    for index in indices[:-1]:
-        rows = _mix(rows.unsqueeze(-1) + index * _GOLDEN)
-    if indices:
-        rows, columns = rows.unsqueeze(-1), _mix(columns + indices[-1] * _GOLDEN)
-    if wide:
-        return _mix(rows + columns)
-    bits = (rows.to(torch.int32) ^ columns.to(torch.int32)).mul_((columns >> 32).to(torch.int32) | 1)
-    bits.bitwise_xor_((bits >> 15).bitwise_and_((1 << 17) - 1))
-    return bits.add_((rows >> 32).to(torch.int32)).mul_(_NARROW)
+    key = _key(seed, stream)
+    rows, columns = _keys(key, indices[:-1], False), _keys(key, indices[-1:], True)
+    rows = rows.unsqueeze(-1) if indices else rows
+    return _mix(rows + columns) if wide else narrow_bits(rows, columns)
+
+
+def _keys(key: Tensor, indices: Sequence[Tensor], of_columns: bool) -> Tensor:
+    keys = _mix(~key) if of_columns else key
+    for index in indices:
+        keys = _mix(keys.unsqueeze(-1) + index * _GOLDEN)
+    return keys
+
+
+def hashed_keys(seed: Tensor, stream: int, indices: Sequence[Tensor], of_columns: bool) -> Tensor:
+    """The keys of the rows or of the columns alone, for an op that makes the bits itself, a block at a time."""
+    return _keys(_key(seed, stream), indices, of_columns)
 
 
 def _key(seed: Tensor, stream: int) -> Tensor:
@@ -55,13 +60,18 @@ def _fake_bits(seed: Tensor, stream: int, indices: Sequence[Tensor], wide: bool 
 random_bits = define(
     "random_bits(Tensor seed, int stream, Tensor[] indices, bool wide=False) -> Tensor", hashed_bits, _fake_bits
 )
+random_keys = define(
+    "random_keys(Tensor seed, int stream, Tensor[] indices, bool of_columns) -> Tensor",
+    hashed_keys,
+    lambda seed, stream, indices, _: _fake_bits(seed, stream, indices, True),
+)
 
 
-@rule(random_bits)
+@rule(random_bits, random_keys)
 def _random_bits(op: Op) -> Rule:
     dims = range(op.results[0].ndim)
     labels = [[], *([dim] for dim in dims), dims]
-    return describe(op, labels, local=calling(hashed_bits))
+    return describe(op, labels, local=calling(hashed_bits if op.target is random_bits else hashed_keys))
 
 
 def _sample(seed: Tensor, stream: int, name: str, parameters: Sequence[Tensor]) -> Tensor:

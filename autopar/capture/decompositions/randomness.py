@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopar.ops.hashing import draw_keys, threshold
 from autopar.rules.pointwise import checked
-from autopar.rules.random import random_bits, sample
+from autopar.rules.random import random_bits, random_keys, sample
 from autopar.rules.registry import overloads
 from autopar.torch_private import current_backward_pass, named_arguments
 
@@ -54,11 +55,16 @@ class Randomness:
         indices = [torch.arange(size, device=self.seed.device) for size in shape]
         return random_bits(self.seed, self._stream(), indices, wide)
 
+    def keys(self, like: Tensor, shape: Sequence[Any]) -> tuple[Tensor, Tensor]:
+        """The keys of the rows and of the columns from which `bits` would be made."""
+        stream, (*rows, columns) = self._stream(), [torch.arange(size, device=self.seed.device) for size in shape]
+        return random_keys(self.seed, stream, rows, False), random_keys(self.seed, stream, [columns], True)
+
     def mask(self, shape: Sequence[Any], probability: float) -> Tensor:
         """True with the given probability."""
         _require(0 <= probability <= 1, f"a probability between 0 and 1, not {probability}")
-        threshold = round(probability * 2**32) - 2**31
-        return self.bits(shape) < threshold if threshold < 2**31 else self.seed.new_ones(shape, dtype=torch.bool)
+        limit = threshold(probability)
+        return self.bits(shape) < limit if limit < 2**31 else self.seed.new_ones(shape, dtype=torch.bool)
 
     def below(self, shape: Sequence[Any], power: int) -> Tensor:
         """Integers from 0 up to 2 ** power."""
@@ -83,7 +89,7 @@ class Randomness:
 
     def decompositions(self) -> dict[Any, Callable[..., Any]]:
         ops = ((op, draw) for draw, packets in _DRAWS.items() for packet in packets for op in overloads(packet))
-        return {op: partial(self._call, op, draw) for op, draw in ops}
+        return {op: partial(self._call, op, draw) for op, draw in ops} | {draw_keys: self.keys}
 
     def _call(self, op: Any, draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         arguments = named_arguments(op, args, kwargs)

@@ -133,7 +133,7 @@ class InstructionCosts:
             written = accumulated(written, read, self.microbatches)
         tensors = [*instruction.operands, *instruction.results]
         if operations := instruction.arithmetic * self.flops[op.index] if op else 0.0:
-            operations *= self._share(tensors)
+            operations *= self._share(tensors) * self.op_costs.redundancy(self.graph, op)
         dtype = tensors[0 if operations else -1].dtype if tensors else None
         return self.op_costs.kernel(kernel, dtype, operations, read + written, written), 0.0, 0
 
