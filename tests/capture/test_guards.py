@@ -28,6 +28,7 @@ from torch import nn
 
 import autopar
 from tests.capture.toys import Around, Middle, assert_alike, assert_refused, batch, compiled, compiles
+from tests.reference import assert_trains_alike
 
 
 class Trainer:
@@ -347,3 +348,13 @@ def test_a_cache_of_the_latest_length_is_right():
     for rows in (4, 8, 6, 12, 4):
         torch.testing.assert_close(model.step(batch(rows=rows)), reference(batch(rows=rows)))
     assert compiles(model) == 2
+
+
+def test_a_native_enum_is_an_ordinary_value():
+    def attend(self, x):
+        with torch.nn.attention.sdpa_kernel(self.backend):
+            return torch.nn.functional.scaled_dot_product_attention(*[x[:, None, :, None].flatten(3)] * 3).view_as(x)
+
+    model = Around(Middle(attend)).double()
+    model.middle.backend = torch.nn.attention.SDPBackend.MATH
+    assert_trains_alike(model, autopar.FakeMesh(dp=2), (batch(),))

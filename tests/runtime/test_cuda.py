@@ -61,6 +61,7 @@ def test_packed_documents(way, monkeypatch):
 
 
 def test_dropout_by_blocks_drops_what_the_quadratic_form_drops(monkeypatch):
+    monkeypatch.setattr("autopar.capture.decompositions.attention._DROPS_BY_BLOCKS_ON_CUDA", True)
     results = []
     for few in (0, 10**6):
         monkeypatch.setattr("autopar.capture.decompositions.attention._FEW_SCORES", few)

@@ -16,6 +16,7 @@ from autopar.ops.hashing import draw_keys, threshold
 Tensor = torch.Tensor
 native_attention = F.scaled_dot_product_attention
 _FEW_SCORES = 256**2  # of one head. So few are quicker to save for the backward pass than to make again.
+_DROPS_BY_BLOCKS_ON_CUDA = False  # It has not been timed there, where Inductor fuses the quadratic form.
 
 
 class _Attention(torch.autograd.Function):
@@ -117,4 +118,5 @@ def scaled_dot_product_attention(
 
 def _drops_by_blocks(p: Any, query: Tensor, key: Tensor) -> bool:
     few = statically_known_true(query.shape[2] * key.shape[2] < _FEW_SCORES)
-    return not few and isinstance(p, float) and 0 < p < 1 and threshold(1 - p) < 2**31
+    tried = not query.is_cuda or _DROPS_BY_BLOCKS_ON_CUDA
+    return tried and not few and isinstance(p, float) and 0 < p < 1 and threshold(1 - p) < 2**31

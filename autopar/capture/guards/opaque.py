@@ -43,7 +43,7 @@ _OPERATORS = frozenset(
 @functools.cache
 def is_opaque(kind: Any) -> bool:
     native = [cls for cls in kind.__mro__[:-1] if is_native(cls)]
-    if not native or issubclass(kind, _UNDERSTOOD) or is_inert(kind):
+    if not native or issubclass(kind, _UNDERSTOOD) or is_inert(kind) or hasattr(kind, "__members__"):  # a C++ enum
         return False
     # A type that is hashed by value cannot change: dates, decimals, patterns, dtypes.
     return not any(vars(cls).get("__hash__") and "__eq__" in vars(cls) for cls in native)
