@@ -15,6 +15,7 @@ from autopar.passes.lowered import Lowered, Settings
 from autopar.passes.partition.partitioner import partition
 from autopar.passes.prune import prune
 from autopar.passes.recompute import recompute
+from autopar.passes.recompute_ops import recompute_ops
 from autopar.passes.stage_cut import stage_cut
 from autopar.passes.weight_split import weight_split
 from autopar.passes.zero import zero
@@ -25,6 +26,7 @@ INSTRUCTION_PASSES: list[Callable[[Lowered], None]] = [
     partition,
     gradient_buckets,
     recompute,
+    recompute_ops,
     prune,
     weight_split,
     zero,

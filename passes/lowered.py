@@ -17,6 +17,8 @@ SENDS_IN_FLIGHT = 2
 REDUCTIONS_IN_FLIGHT = 2  # under ZeRO, where each holds its full gradients until it is done
 # A matmul's operands wait for later micro-batches' while they are this small beside the gradient, each and in all.
 THIN_SHARE, HELD_SHARE = 1 / 8, 1 / 4
+# In `Strategy.recompute`, op-level recomputation. No module's name begins with a dot, so this clashes with no glob.
+CHEAP_OPS = ".ops"
 
 _BUCKETS, _SMALLEST, _LARGEST = 8, 1 << 20, 1 << 27
 
@@ -29,6 +31,11 @@ class Settings:
     split_backward: bool = False
     reduce_dtype: torch.dtype | None = None
     gathers: tuple[int, ...] = ()  # under ZeRO-3 in a pipeline, how often a step gathers each stage
+    fuses: bool = False  # whether Inductor compiles the programs
+
+
+def recomputes_ops(recompute: bool | tuple[str, ...] | None) -> bool:
+    return isinstance(recompute, tuple) and CHEAP_OPS in recompute
 
 
 class Bucket(NamedTuple):

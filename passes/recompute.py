@@ -4,15 +4,15 @@ A region is a module that `Strategy.recompute` names, each block if that is True
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from functools import cache
+from collections.abc import Callable, Container, Hashable, Sequence
+from functools import cache, partial
 
 from autopar.completion.pins import enclosing, matching
 from autopar.completion.stages import block_of
 from autopar.ir.graph import Op
 from autopar.ir.instructions import Compute, Instruction
 from autopar.ir.program import Local, Section
-from autopar.passes.lowered import Lowered
+from autopar.passes.lowered import CHEAP_OPS, Lowered
 from autopar.rules.registry import is_opaque
 
 Regions = Callable[[Op], Hashable | None]
@@ -30,7 +30,8 @@ def recompute(lowered: Lowered) -> None:
 
 def regions_of(wanted: bool | tuple[str, ...] | None, modules: Sequence[str]) -> Regions:
     """For `Strategy.recompute`, a function from an op to its region, or to None."""
-    named = {name for glob in wanted for name in matching(glob, modules, "module")} if isinstance(wanted, tuple) else ()
+    globs = wanted if isinstance(wanted, tuple) else ()
+    named = {name for glob in globs if glob != CHEAP_OPS for name in matching(glob, modules, "module")}
 
     @cache
     def region(module: str) -> str | None:
@@ -55,23 +56,34 @@ def recomputed(
     saved = {
         x for each in forward for x in each.operands if regions.get(x.producer) != regions.get(each) and not is_read(x)
     }
+
+    def is_repeated(stage: int, local: Local) -> bool:
+        made = local.producer
+        if made is None or made.place != (Section.FORWARD, stage) or local in saved:
+            return False
+        return made in regions or is_read(local)
+
     copies: dict[int, dict[Local, Local]] = defaultdict(dict)  # by stage
     result = []
     for instruction in instructions:
         if (place := instruction.place).section is Section.BACKWARD:
-            again, missing, pending = copies[place.stage], set(), list(instruction.operands)
-            while pending:
-                local = pending.pop()
-                made = local.producer
-                if made is None or made in missing or local in saved or local in again:
-                    continue
-                if made.place == (Section.FORWARD, place.stage) and (made in regions or is_read(local)):
-                    missing.add(made)
-                    pending += made.operands
+            again = copies[place.stage]
+            missing = lacking(instruction, again, partial(is_repeated, place.stage))
             result += [made.copied(place, again) for made in sorted(missing, key=order.__getitem__)]
             instruction.rewire(lambda local: again.get(local, local))  # noqa: B023
         result.append(instruction)
     return result
+
+
+def lacking(reader: Instruction, again: Container[Local], is_repeated: Callable[[Local], bool]) -> set[Instruction]:
+    """The forward instructions to repeat for a backward one. `again` has the tensors that are recomputed already."""
+    missing, pending = set[Instruction](), list(reader.operands)
+    while pending:
+        local = pending.pop()
+        if (made := local.producer) and made not in missing and local not in again and is_repeated(local):
+            missing.add(made)
+            pending += made.operands
+    return missing
 
 
 def _repeats(instruction: Instruction) -> bool:

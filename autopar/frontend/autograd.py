@@ -16,7 +16,8 @@ from autopar.errors import ExecutionError
 from autopar.frontend.dispatch import BoundCall, Mode
 from autopar.frontend.interrupts import uninterrupted
 from autopar.frontend.launcher import Launcher, Sources
-from autopar.ir.graph import Value
+from autopar.passes.lowered import CHEAP_OPS
+from autopar.passes.recompute_ops import read_in_backward
 from autopar.runtime.executor import StepExecutor
 from autopar.torch_private import version_of
 
@@ -59,7 +60,7 @@ class Invocation:
                 name in self.parameters
                 or recomputes
                 or any(op.checkpoint for op in graph.ops)
-                or _read_in_backward(graph.parameters[name])
+                or read_in_backward(graph.parameters[name])
             ):
                 raise ExecutionError(
                     f"The parameter {name!r} was changed in place between a forward and its backward. Update after it."
@@ -77,7 +78,9 @@ class Invocation:
         given = {key: cotangent for key, cotangent in zip(self.keys, cotangents) if cotangent is not None}
         mode = Mode(False, True, tuple(given), True)
         guessed = tuple(given) == self.captured.differentiated
-        self._check_parameters(runs is None or not guessed or bool(plan and plan.strategy.recompute))
+        # Cheap ops are never recomputed from a frozen parameter that the backward pass would not read anyway.
+        modules = plan is not None and plan.strategy.recompute not in (False, (CHEAP_OPS,))
+        self._check_parameters(runs is None or not guessed or modules)
         self.runs = None
         if runs is None or not guessed:
             call, part = self.reopen(mode, list(given.values())), StepExecutor.step
@@ -92,11 +95,6 @@ class Invocation:
             name: launcher.local_part(call, name, x) for (kind, name), x in outputs.items() if kind == "input_gradient"
         }
         return [*map(gradients.get, self.parameters), *map(found.get, self.inputs)]
-
-
-def _read_in_backward(value: Value) -> bool:
-    """Whether the backward pass reads the value, or what may be a view of it."""
-    return any(op.backward or (len(op.operands) == 1 and any(map(_read_in_backward, op.results))) for op in value.users)
 
 
 def _second_derivative() -> ExecutionError:

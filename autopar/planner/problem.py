@@ -76,7 +76,13 @@ def settings(cluster: Cluster, strategy: Strategy, context: DistributedContext, 
     gathers = gather_counts(schedule) if strategy.zero == 3 else ()
     zero, recompute = strategy.zero or 0, strategy.recompute or False
     return Settings(
-        lambda each: costs().seconds(each), zero, recompute, schedule.splits_backward, strategy.gradient_dtype, gathers
+        lambda each: costs().seconds(each),
+        zero,
+        recompute,
+        schedule.splits_backward,
+        strategy.gradient_dtype,
+        gathers,
+        strategy.fuses,
     )
 
 

@@ -7,7 +7,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSeriali
 
 from autopar import schedules
 from autopar.errors import PlanError, nearest
-from autopar.planner.cost.cluster import parse_bytes
+from autopar.passes.lowered import CHEAP_OPS
+from autopar.planner.cost.cluster import Cluster, parse_bytes
 from autopar.schedules import Schedule
 
 MAX_MICROBATCHES = 4096
@@ -55,6 +56,7 @@ class Strategy(BaseModel):
     chunks: int | None = Field(None, ge=1, le=64)
     schedule: Annotated[str | Schedule, PlainValidator(_schedule), PlainSerializer(str, when_used="json")] | None = None
     zero: int | None = Field(None, ge=0, le=3)
+    # True for every block; or globs over modules, among which ".ops" stands for the cheap ops everywhere.
     recompute: Annotated[bool | tuple[str, ...] | None, BeforeValidator(_globs)] = None
 
     search: Annotated[Literal["exact", "mcmc", "none"], _Word] = "exact"
@@ -89,6 +91,16 @@ class Strategy(BaseModel):
     def demanded_microbatches(self) -> int:
         """The count that the user has fixed, in this field or by a table; 0 if it is open."""
         return self.microbatches or (self.schedule.microbatches if isinstance(self.schedule, Schedule) else 0)
+
+    @property
+    def fuses(self) -> bool:
+        return self.backend == "inductor"
+
+    def least_recompute(self, cluster: Cluster) -> bool | tuple[str, ...]:
+        """What is recomputed even with memory to spare. On a GPU, cheap ops are nearly free once they are fused."""
+        if self.recompute is not None:
+            return self.recompute or False
+        return (CHEAP_OPS,) if self.fuses and cluster.device_type == "cuda" else False
 
     @property
     def stored_dtype(self) -> torch.dtype | None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from autopar.ir.instructions import Compute
+from autopar.ir.instructions import Compute, Instruction
 from autopar.passes.codegen.in_place import op_name
 from autopar.rules.random import hashed_bits
 from autopar.torch_private import inductor_compile
@@ -57,13 +57,15 @@ class _Kernel:
 _KERNELS: dict[Any, Callable[..., Any]] = {}
 
 
-def _fusable(node: fx.Node) -> bool:
-    instruction, name = node.meta.get("instruction"), op_name(node)
+def fusable(instruction: Instruction | None) -> bool:
+    """Whether the instruction can be part of a compiled kernel."""
     if not isinstance(instruction, Compute) or instruction.rule is None:
         return False
+    target = instruction.target
+    name = target.overloadpacket.__name__ if getattr(target, "namespace", None) == "aten" else ""
     plain = all(x.dtype and not x.dtype.is_complex for x in (*instruction.operands, *instruction.results))
-    pointwise = bool(name) and torch.Tag.pointwise in instruction.target.tags
-    return plain and (pointwise or name in _FUSABLE or node.target is hashed_bits) and not _undoes_rounding(node)
+    pointwise = bool(name) and torch.Tag.pointwise in target.tags
+    return plain and (pointwise or name in _FUSABLE or target is hashed_bits)
 
 
 def _undoes_rounding(node: fx.Node) -> bool:
@@ -82,7 +84,8 @@ def inductor(source: fx.Graph) -> fx.Graph:
     run: dict[fx.Node, None] = {}
     for node in source.nodes:
         joins = not run.keys().isdisjoint(node.all_input_nodes)
-        if (_fusable(node) and (joins or not _is_view(node))) or (node.target is operator.getitem and joins):
+        fuses = fusable(node.meta.get("instruction")) and not _undoes_rounding(node)
+        if (fuses and (joins or not _is_view(node))) or (node.target is operator.getitem and joins):
             run[node] = None
             continue
         if joins or node.op == "output":

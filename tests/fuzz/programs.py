@@ -123,8 +123,8 @@ def _options(body):
         fields["microbatches"] = body.pick(2, 2, 3)
     if "pp" in body.mesh and body.chance(0.6):
         fields["schedule"] = body.pick("fthenb", "1f1b", "zb-h1", "zb-h1", "vpp", "zb-vpp", "zb-v")
-    if body.chance(0.25):
-        fields["recompute"] = True
+    if body.chance(0.5):
+        fields["recompute"] = body.pick(True, ".ops")
     if body.chance(0.08) and not body.mixes_samples:
         fields["inputs"] = "local"
     if body.chance(0.1):

@@ -7,6 +7,7 @@ from autopar.errors import PlanError, nearest
 from autopar.ir.context import DistributedContext
 from autopar.ir.graph import Op, Source, Value
 from autopar.ir.layout import REDUCTIONS, REPLICATED, Role
+from autopar.passes.lowered import CHEAP_OPS
 from autopar.planner.cost.step import PeakMemory
 from autopar.planner.strategy import Strategy
 from autopar.schedules import Schedule
@@ -37,8 +38,12 @@ def describe_strategy(strategy: Strategy, pipelined: bool) -> str:
     if pipelined:
         name = "custom" if isinstance(strategy.schedule, Schedule) else strategy.schedule
         parts += [f"schedule={name}", f"chunks={strategy.chunks}"]
-    if strategy.recompute:
-        parts.append("recompute=" + ("all" if strategy.recompute is True else f"{len(strategy.recompute)} named"))
+    if strategy.recompute is True:
+        parts.append("recompute=all")
+    elif strategy.recompute:
+        named = len(set(strategy.recompute) - {CHEAP_OPS})
+        levels = ["cheap ops"] * (CHEAP_OPS in strategy.recompute) + [f"{named} named"] * bool(named)
+        parts.append(f"recompute={' and '.join(levels)}")
     return ", ".join(parts)
 
 

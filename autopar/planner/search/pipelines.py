@@ -7,8 +7,8 @@ import math
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
-from itertools import pairwise
+from functools import cache, lru_cache
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from autopar import schedules
 from autopar.completion.storage import zero_axes
 from autopar.errors import PlanError
 from autopar.ir.mesh import PIPELINE
-from autopar.passes.lowered import GATHERS_IN_FLIGHT, batched
+from autopar.passes.lowered import CHEAP_OPS, GATHERS_IN_FLIGHT, batched
 from autopar.planner.cost.ops import OpCostModel
 from autopar.planner.cost.step import ParameterFootprint, StepCostModel, Work, by_rank, combined
 from autopar.planner.problem import stage_ranks, table
@@ -42,12 +42,23 @@ class PipelineConfig(NamedTuple):
     zero: int
 
 
+class _Budget(NamedTuple):
+    """The memory that one pipeline rank has for its segments."""
+
+    own: np.ndarray  # the segments
+    flight: float  # how many micro-batches of each it holds at its peak
+    room: float
+
+    def need(self, rows: np.ndarray) -> float:
+        return rows[self.own, _ACTIVATIONS].sum() * self.flight + rows[self.own, _WORKING].max()
+
+
 @dataclass(frozen=True)
 class Candidate:
     pipelines: "PipelineSearch" = field(repr=False)
     config: PipelineConfig
     cut: Cut
-    recomputed: tuple[int, ...]  # segments
+    recomputed: tuple[str, ...]  # for lack of memory: the cheap ops, and blocks
     seconds: float
     peak: float
     fits: bool
@@ -59,11 +70,10 @@ class Candidate:
 
     @property
     def strategy(self) -> Strategy:
-        pipelines, given = self.pipelines, self.pipelines.search_space.problem.strategy
-        segments = pipelines.staging(self.config).segments
-        names = tuple(dict.fromkeys(segments[index].block for index in self.recomputed))
-        recompute = (names or False) if given.recompute is None else given.recompute
-        return pipelines.strategy(self.config).model_copy(update={"recompute": recompute})
+        problem = self.pipelines.search_space.problem
+        least = problem.strategy.least_recompute(problem.cluster)
+        recompute = (*least, *self.recomputed) if isinstance(least, tuple) else self.recomputed or least
+        return self.pipelines.strategy(self.config).model_copy(update={"recompute": recompute})
 
 
 class PipelineSearch:
@@ -95,6 +105,7 @@ class PipelineSearch:
         self._summaries: dict[tuple[int, int], Summary] = {}
         self._stage_ranks: dict[tuple[str | Schedule, int], tuple[int, ...]] = {}
         self._even: dict[tuple[int, tuple[int, ...]], Cut] = {}
+        self._footprint = cache(self._measure_footprint)  # stages repeat, within a cut and between cuts
 
     def settings(self, microbatches: int) -> list[PipelineConfig]:
         """The valid configurations, simplest first. ZeRO 1 and 2 run alike, as does 3 if all chunks stay gathered."""
@@ -156,15 +167,17 @@ class PipelineSearch:
         assert found is not None
         return found
 
-    def roomy_cut(self, config: PipelineConfig, limit: float) -> Cut:
+    def roomy_cut(self, config: PipelineConfig, limit: float, ops: bool) -> Cut:
         """The cut that balances the stages' times, with the recomputation that each one's memory would force."""
         summary, ranks = self.summary(config), self.stage_ranks(config)
         everything = self._footprint(SegmentWeights.total(summary.weights), config)
         resident = sum(self._step_costs(config).resident(everything)) / (summary.weights[:, 0].sum() or 1)
-        seconds, saving = summary.plain[:, :3].sum(1), self._savings(summary)
+        rows, is_open = summary.lean if ops else summary.plain, self.search_space.problem.strategy.recompute is None
+        seconds = rows[:, :3].sum(1)
+        saving = np.maximum(rows[:, _ACTIVATIONS] - summary.recomputed[:, _ACTIVATIONS], 0) * is_open
         extra = (summary.recomputed[:, :3].sum(1) - seconds)[saving > 0].sum() / (saving.sum() or 1)
         time, fixed, saved = spans(seconds), spans(summary.weights[:, 0]) * resident, spans(saving)
-        held, flights = spans(summary.plain[:, _ACTIVATIONS]), self._profile(config)[1]
+        held, flights = spans(rows[:, _ACTIVATIONS]), self._profile(config)[1]
         room, total = limit - summary.recomputed[:, _WORKING].max(), seconds.sum() or 1
 
         def loads(stage: int) -> np.ndarray:
@@ -180,15 +193,15 @@ class PipelineSearch:
     def arrange(self, config: PipelineConfig, limit: float) -> Candidate:
         candidate = self.evaluate(config, self.even_cut(config), limit)
         if self.ranks > 1 and (candidate.recomputed or not candidate.fits):
-            other = self.evaluate(config, self.roomy_cut(config, limit), limit)
+            other = self.evaluate(config, self.roomy_cut(config, limit, CHEAP_OPS in candidate.recomputed), limit)
             return min(candidate, other, key=lambda each: each.rank)
         return candidate
 
     def evaluate(self, config: PipelineConfig, cut: Cut, limit: float, play: bool = False) -> Candidate:
-        """Recomputes as few segments as fit `limit`. With `play` the table is simulated, and otherwise scaled."""
+        """Recomputes no more than `limit` calls for. With `play` the table is simulated, and otherwise scaled."""
         summary, step_costs, ranks = self.summary(config), self._step_costs(config), self.stage_ranks(config)
         owners, (idle, flights) = np.repeat(ranks, np.diff(cut)), self._profile(config)
-        rows, held, recomputed = summary.plain.copy(), [], list[int]()
+        rows, held, budgets = summary.plain, [], []
         buffers = by_rank(
             [work._replace(working=0.0) for work in _stage_works(rows.tolist(), cut)], ranks, step_costs.microbatches
         )
@@ -197,8 +210,12 @@ class PipelineSearch:
             held.append(self._footprint(SegmentWeights.total(summary.weights[own]), config))
             if len(own) and self.search_space.problem.strategy.recompute is None:
                 free = limit - sum(step_costs.resident(held[-1])) - buffers[rank].working
-                recomputed += self._to_recompute(summary, own, flights[rank] / ranks.count(rank), free)
-        rows[recomputed] = summary.recomputed[recomputed]
+                budgets.append(_Budget(own, flights[rank] / ranks.count(rank), free))
+        ops, blocks = self._recomputation(summary, budgets)
+        rows = (summary.lean if ops else rows).copy()
+        if blocks:
+            rows[blocks] = summary.recomputed[blocks]
+        recomputed = (CHEAP_OPS,) * ops + tuple(dict.fromkeys(summary.segments[index].block for index in blocks))
         works = _stage_works(rows.tolist(), cut)
         totals = by_rank(works, ranks, step_costs.microbatches)
         room = [limit - sum(step_costs.resident(footprint)) - work.working for footprint, work in zip(held, totals)]
@@ -212,24 +229,18 @@ class PipelineSearch:
         seconds += max(step_costs.exposed(each, work) + step_costs.update(each) for each, work in zip(held, totals))
         seconds += self._closing
         peak = max(sum(step_costs.memory(each, saved, work.working)) for each, saved, work in zip(held, peaks, totals))
-        return Candidate(self, config, cut, tuple(sorted(recomputed)), seconds, peak, peak <= limit)
+        return Candidate(self, config, cut, recomputed, seconds, peak, peak <= limit)
 
-    def _savings(self, summary: Summary) -> np.ndarray:
-        saving = np.maximum(summary.plain[:, _ACTIVATIONS] - summary.recomputed[:, _ACTIVATIONS], 0)
-        return saving * (self.search_space.problem.strategy.recompute is None)
-
-    def _to_recompute(self, summary: Summary, own: np.ndarray, flight: float, room: float) -> list[int]:
-        """The fewest of a rank's segments that make it fit, or else come nearest; the cheapest a byte go first."""
-        plain, again = summary.plain[own], summary.recomputed[own]
-        need = plain[:, _ACTIVATIONS].sum() * flight + plain[:, _WORKING].max()
-        if need <= room:
-            return []
-        saving = self._savings(summary)[own]
-        useful = np.flatnonzero(saving > 0)
-        order = useful[np.argsort((again - plain)[useful, :3].sum(1) / saving[useful], kind="stable")]
-        growth = np.maximum(np.maximum.accumulate(again[order, _WORKING]) - plain[:, _WORKING].max(), 0)
-        needs = np.concatenate([[need], need - np.cumsum(saving[order]) * flight + growth])
-        return own[order[: np.argmax(needs <= max(room, needs.min()))]].tolist()
+    def _recomputation(self, summary: Summary, budgets: list[_Budget]) -> tuple[bool, list[int]]:
+        """Whether to recompute cheap ops, and which segments in full: the quickest way to fit, or to come nearest."""
+        if all(budget.need(summary.plain) <= budget.room for budget in budgets):
+            return False, []
+        options = []
+        for ops in (False,) if summary.least.ops else (False, True):
+            rows = summary.lean if ops else summary.plain
+            overflows, seconds, segments = zip(*(_blocks_to_recompute(summary, rows, each) for each in budgets))
+            options.append((max(overflows), max(seconds), ops, sorted(chain(*segments))))
+        return min(options)[2:]
 
     def _step_costs(self, config: PipelineConfig) -> StepCostModel:
         zero, stages = config.zero if self._zero else 0, len(self.stage_ranks(config))
@@ -246,7 +257,7 @@ class PipelineSearch:
         idle, flights = _named(schedule, self.ranks, config.chunks, short)
         return idle, tuple(f * count / short if f == short * config.chunks > 1 else f for f in flights)
 
-    def _footprint(self, weights: SegmentWeights, config: PipelineConfig) -> ParameterFootprint:
+    def _measure_footprint(self, weights: SegmentWeights, config: PipelineConfig) -> ParameterFootprint:
         sharding = self._zero if config.zero else []
         parts = math.prod(axis.size for axis in sharding)
 
@@ -291,6 +302,25 @@ class PipelineSearch:
             gather_seconds=gathers * calls(weights.used, "all_gather", ""),
             reduce_seconds=reducing + weights.reduce_seconds + shared,
         )
+
+
+def _blocks_to_recompute(summary: Summary, rows: np.ndarray, budget: _Budget) -> tuple[float, float, list[int]]:
+    """The fewest of a rank's segments that make it fit, or else come nearest; the cheapest a byte go first.
+
+    Before them it returns the bytes that still do not fit, and the rank's seconds for one micro-batch.
+    """
+    own, flight, room = budget
+    plain, need = rows[own], budget.need(rows)
+    if need <= room:
+        return 0.0, plain[:, :3].sum(), []
+    again = summary.recomputed[own]
+    saving, extra = plain[:, _ACTIVATIONS] - again[:, _ACTIVATIONS], (again - plain)[:, :3].sum(1)
+    useful = np.flatnonzero(saving > 0)
+    order = useful[np.argsort(extra[useful] / saving[useful], kind="stable")]
+    growth = np.maximum(np.maximum.accumulate(again[order, _WORKING]) - plain[:, _WORKING].max(), 0)
+    needs = np.concatenate([[need], need - np.cumsum(saving[order]) * flight + growth])
+    count = np.argmax(needs <= max(room, needs.min()))
+    return max(needs[count] - room, 0.0), plain[:, :3].sum() + extra[order[:count]].sum(), own[order[:count]].tolist()
 
 
 def _stage_works(rows: list[list[float]], cut: Cut) -> list[Work]:

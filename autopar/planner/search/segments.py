@@ -1,6 +1,7 @@
 """What each segment of the model costs under one layout, without lowering it. Equal segments are summed up once."""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple
@@ -10,10 +11,10 @@ import numpy as np
 from autopar.completion.stages import block_of
 from autopar.ir.graph import Op, Value
 from autopar.ir.instructions import Instruction
-from autopar.ir.program import Local
-from autopar.passes.recompute import Regions, recomputed, regions_of
+from autopar.passes.lowered import recomputes_ops
+from autopar.passes.recompute import recomputed, regions_of
+from autopar.passes.recompute_ops import with_ops_recomputed
 from autopar.planner.cost.instructions import Programs
-from autopar.planner.cost.step import Work
 from autopar.planner.problem import Problem
 from autopar.planner.search.blocks import FORWARD, BlockLowering, flow
 from autopar.planner.search.folding import Decision, FoldedGraph
@@ -100,8 +101,15 @@ def describe_segments(folded: FoldedGraph, runs: Sequence[Sequence[Op]], recompu
     return [replace(part, kind=kinds[key]) for part, key in zip(parts, keys)]
 
 
+class Level(NamedTuple):
+    """How much of a segment is recomputed, beside the modules that the user has named."""
+
+    ops: bool = False
+    block: bool = False
+
+
 class Summary:
-    """Arrays with a row for each segment: its `Work`, its `Work` when recomputed, and its `SegmentWeights`."""
+    """Arrays with a row for each segment: its `Work` at each level of recomputation, and its `SegmentWeights`."""
 
     def __init__(
         self,
@@ -112,49 +120,40 @@ class Summary:
         pipelined: bool,
     ) -> None:
         self.problem, self.sizes, self.axes, self.layout = problem, sizes, sizes.axes, layout
-        self.folded, self.context = sizes.folded, sizes.folded.context
-        kinds = dict.fromkeys(segment.kind for segment in segments)
-        works = {kind: self._works(segments[kind]) for kind in kinds}
-        weights = {kind: self._weights(segments[kind], pipelined) for kind in kinds}
-        self.plain, self.recomputed = (np.array([works[s.kind][i] for s in segments]) for i in (0, 1))
-        self.weights = np.array([weights[segment.kind] for segment in segments])
+        self.folded, self.context, self.segments = sizes.folded, sizes.folded.context, segments
+        self.least = Level(ops=recomputes_ops(problem.strategy.least_recompute(problem.cluster)))
+        self._kinds = {kind: self._lowered(segments[kind]) for kind in dict.fromkeys(each.kind for each in segments)}
+        self._splits = {kind: sizes.costs.work(each.split) for kind, each in self._kinds.items()}
+        weights = {kind: self._weights(segments[kind], pipelined) for kind in self._kinds}
+        self.plain, self.weights = self._rows(self.least), np.array([weights[each.kind] for each in segments])
 
-    def _works(self, segment: Segment) -> tuple[Work, Work]:
-        """The segment's work with the recomputation that the user asked for, and with its whole block recomputed."""
+    @cached_property
+    def lean(self) -> np.ndarray:
+        """With the cheap ops recomputed. Like the next, it is made only where memory is short."""
+        return self._rows(Level(ops=True))
+
+    @cached_property
+    def recomputed(self) -> np.ndarray:
+        """With the segment's whole block recomputed."""
+        return self._rows(self.least._replace(block=True))
+
+    def _rows(self, level: Level) -> np.ndarray:
+        """Takes the weight gradients' time from the split backward pass, and counts the incoming gradient."""
+        works = {}
+        for kind, split in self._splits.items():
+            work = self.sizes.costs.work(self._kinds[kind].at(level))
+            inputs = max(work.input_gradient - split.weight_gradient, 0.0)
+            changes = {"weight_gradient": split.weight_gradient, "deferred": split.deferred}
+            works[kind] = work._replace(input_gradient=inputs, working=work.working + work.message, **changes)
+        return np.array([works[segment.kind] for segment in self.segments])
+
+    def _lowered(self, segment: Segment) -> "_SegmentPrograms":
         states = [self.layout[self.folded.like[op]] for op in segment.ops]
         flows = [flow(self.folded, self.layout, len(self.axes), value) for value in segment.outside]
         if (key := (segment.ops, self.axes, *states, *flows)) not in self.folded.lowered:
-            self.folded.lowered[key] = self._programs(segment)
-        split, *others = map(self.sizes.costs.work, self.folded.lowered[key])
-
-        def adjusted(work: Work) -> Work:
-            """Takes the weight gradients' time from the split backward pass, and counts the incoming gradient."""
-            inputs = max(work.input_gradient - split.weight_gradient, 0.0)
-            changes = {"weight_gradient": split.weight_gradient, "deferred": split.deferred}
-            return work._replace(input_gradient=inputs, working=work.working + work.message, **changes)
-
-        return adjusted(others[0]), adjusted(others[1])
-
-    def _programs(self, segment: Segment) -> list[Programs]:
-        folded, regions = self.folded, dict(zip(segment.ops, segment.regions))
-        block = BlockLowering(folded, self.axes, self.layout, segment.ops, self.sizes.costs.seconds)
-        plain = block.programs(segment.leaving, [value for value in segment.leaving if value in folded.saved])
-        regions.update({helper: regions[op] for op in segment.ops for helper in folded.helpers[op]})
-
-        def recomputing(region_of: Regions) -> list[Instruction]:
-            copies: dict[Local, Local] = {}
-            own = [each.copied(each.place, copies) for each in block.programs(segment.leaving, segment.leaving)]
-            return recomputed(own, region_of, lambda local: False)
-
-        def programs(instructions: list[Instruction], later: Collection[Op | None] = ()) -> Programs:
-            found: list[list[Instruction]] = [[], [], []]
-            for each in instructions:
-                found[0 if each.place is FORWARD else 1 + (each.op in later)].append(each)
-            return Programs(found[0], found[1], found[2], folded.alike)
-
-        given = recomputing(regions.get) if any(region is not None for region in segment.regions) else plain
-        whole = recomputing(lambda op: segment.block) if segment.block else given
-        return [programs(plain, folded.deferrable), programs(given), programs(whole)]
+            block = BlockLowering(self.folded, self.axes, self.layout, segment.ops, self.sizes.costs.seconds)
+            self.folded.lowered[key] = _SegmentPrograms(segment, block, self.sizes, self.problem.strategy.fuses)
+        return self.folded.lowered[key]
 
     def _weights(self, segment: Segment, pipelined: bool) -> SegmentWeights:
         problem, rows = self.problem, [[0.0] * len(SegmentWeights._fields)]
@@ -190,3 +189,40 @@ class Summary:
             counts = [stored, stored * trained, count * trained, trained, used, cast, gradient, shared, seconds]
             rows.append([*counts, *thin, stored])
         return SegmentWeights.total(np.array(rows))
+
+
+class _SegmentPrograms:
+    """One segment's instructions under one layout, through the same passes that recompute in the real programs."""
+
+    def __init__(self, segment: Segment, block: BlockLowering, sizes: Sizes, fuses: bool) -> None:
+        self.segment, self.block, self.folded, self.nbytes = segment, block, sizes.folded, sizes.costs.nbytes
+        self.fuses, self._levels = fuses, dict[Level, Programs]()
+        self.plain = block.programs(segment.leaving, [x for x in segment.leaving if x in self.folded.saved])
+        self.split = self._programs(self.plain, self.folded.deferrable)
+
+    def at(self, level: Level) -> Programs:
+        level = Level(block=True) if level.block and self.segment.block else Level(ops=level.ops)
+        if level not in self._levels:
+            self._levels[level] = self._programs(self._instructions(level))
+        return self._levels[level]
+
+    def _instructions(self, level: Level) -> list[Instruction]:
+        segment, folded = self.segment, self.folded
+        named = any(region is not None for region in segment.regions)
+        if not (named or any(level)):
+            return self.plain
+        # The next segment may recompute from any value that it is given, so all of them stay.
+        found = self.block.programs(segment.leaving, segment.leaving)
+        found = [each if each.place is FORWARD else copy(each) for each in found]  # the passes rewire these
+        if named or level.block:
+            regions = {
+                each: region for op, region in zip(segment.ops, segment.regions) for each in (op, *folded.helpers[op])
+            }
+            found = recomputed(found, (lambda op: segment.block) if level.block else regions.get, lambda local: False)
+        return with_ops_recomputed(found, folded.graph, self.nbytes, self.fuses) if level.ops else found
+
+    def _programs(self, instructions: list[Instruction], later: Collection[Op | None] = ()) -> Programs:
+        found: list[list[Instruction]] = [[], [], []]
+        for each in instructions:
+            found[0 if each.place is FORWARD else 1 + (each.op in later)].append(each)
+        return Programs(found[0], found[1], found[2], self.folded.alike)

@@ -23,7 +23,8 @@ def without_search(problem: Problem) -> tuple[DistributedContext, Strategy]:
         count = given.microbatches or (max(1, min(samples, 4 * ranks)) if ranks > 1 else 1)
         chunks = given.chunks or schedules.default_chunks(schedule)
     zero = given.zero if given.zero is not None else 3 if "dp_shard" in mesh.dim_names else 0
-    decided = {"schedule": schedule, "chunks": chunks, "zero": zero, "recompute": given.recompute or False}
+    recompute = given.least_recompute(problem.cluster)
+    decided = {"schedule": schedule, "chunks": chunks, "zero": zero, "recompute": recompute}
     strategy, demanded = given.model_copy(update=decided | {"microbatches": count}), given.demands_microbatches
     owners, strict = stage_ranks(strategy, mesh), demanded and problem.strict
     complete(context, problem.pins, Guidance(owners, count, strict, zero=zero, split_points=given.split_points))
