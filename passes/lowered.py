@@ -15,6 +15,8 @@ from autopar.ir.program import Local, Place
 GATHERS_IN_FLIGHT = 2
 SENDS_IN_FLIGHT = 2
 REDUCTIONS_IN_FLIGHT = 2  # under ZeRO, where each holds its full gradients until it is done
+# Where gradient buckets are kept between steps, since new memory is slow to touch. A GPU's allocator caches it anyway.
+KEEPS_BUCKETS = {"cpu"}
 # A matmul's operands wait for later micro-batches' while they are this small beside the gradient, each and in all.
 THIN_SHARE, HELD_SHARE = 1 / 8, 1 / 4
 # In `Strategy.recompute`, op-level recomputation. No module's name begins with a dot, so this clashes with no glob.

@@ -1,7 +1,7 @@
 """A rank's gradients: accumulated in place in their buckets, each of which is reduced as soon as it is complete.
 
-The finished gradients are views of the buckets. A bucket's memory serves the model's next step too, whatever its
-shapes, unless someone still holds a view of it.
+The finished gradients are views of the buckets. On a CPU a bucket's memory serves the model's next step too, whatever
+its shapes, unless someone still holds a view of it.
 """
 
 import math
@@ -17,7 +17,7 @@ from autopar.ir.geometry import Coordinates
 from autopar.ir.layout import REPLICATED
 from autopar.ir.storage import Storage
 from autopar.ops.matmul import matmul_into
-from autopar.passes.lowered import HELD_SHARE, REDUCTIONS_IN_FLIGHT, THIN_SHARE, Bucket
+from autopar.passes.lowered import HELD_SHARE, KEEPS_BUCKETS, REDUCTIONS_IN_FLIGHT, THIN_SHARE, Bucket
 from autopar.runtime.gathering import packings
 from autopar.torch_private import storage_users
 
@@ -120,7 +120,7 @@ class GradientAccumulator:
         return self._slots[name], True
 
     def _flat(self, index: int, length: int, keep: bool) -> Tensor:
-        key = self.fixed.keys[index]
+        key, keep = self.fixed.keys[index], keep and self.fixed.device.type in KEEPS_BUCKETS
         flat, users = self._kept.get(key, (None, 0)) if keep else (None, 0)
         if flat is None or storage_users(flat) != users:
             flat = torch.empty(length, dtype=self.fixed.buckets[index].dtype, device=self.fixed.device)

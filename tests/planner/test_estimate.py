@@ -35,7 +35,8 @@ def test_time_is_the_products_and_the_bubble():
 
 
 def test_memory_and_traffic_by_formula():
-    plain, sharded = (cost(FakeMesh(dp=4), zero=zero) for zero in (0, 2))
+    hosts = ARITHMETIC_ALONE.model_copy(update={"device_type": "cpu"})  # which keep their gradients between steps
+    plain, sharded = (cost(FakeMesh(dp=4), zero=zero, cluster=hosts) for zero in (0, 2))
     (memory,) = plain.memory
     assert (memory.parameters, memory.gradients, memory.optimizer) == (WEIGHTS, WEIGHTS, 2 * WEIGHTS)
     # Four outputs are saved, and this rank's rows of the input.

@@ -4,7 +4,7 @@ import pytest
 
 import autopar
 from autopar import FakeMesh, Plan, ProcessMesh, Strategy
-from autopar.passes import min_cut
+from autopar.passes import lowered, min_cut
 from benchmarks import prediction, workloads
 from benchmarks.harness import training
 from tests.planner.small import plan_transformer
@@ -68,3 +68,22 @@ def test_peak_memory_against_two_real_ranks():
     none, ops = run_ranks(predicted_and_measured, 2, timeout=200)[0]
     assert ops[0] == pytest.approx(ops[1], rel=0.1)
     assert none[0] - ops[0] == pytest.approx(none[1] - ops[1], rel=0.1) and ops[1] < 0.9 * none[1]
+
+
+def without_kept_buckets():
+    lowered.KEEPS_BUCKETS.clear()  # as on a GPU
+    found = []
+    for workload in (workloads.transformer(256, 4, 1024, 256), workloads.transformer(256, 4, 256, 256)):
+        strategy, batch = Strategy(recompute=OPS, microbatches=1, zero=0), workload.batch()
+        model = autopar.compile(workload.build(), ProcessMesh(dp=1), strategy=strategy)
+        cost = model.prepare(**batch).cost
+        step = training(lambda model=model, batch=batch: model.step(**batch), model.parameters())
+        found.append((cost.peak_bytes, cost.memory[0], prediction.peak_bytes(model, step)))
+    return found
+
+
+def test_gradients_take_the_place_of_freed_activations():
+    early, late = run_ranks(without_kept_buckets, 1, timeout=200)[0]
+    assert early[1].gradients < late[1].gradients < late[1].parameters
+    for predicted, _, measured in (early, late):
+        assert predicted == pytest.approx(measured, rel=0.05)

@@ -3,8 +3,10 @@
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 
+import numpy as np
+
 from autopar.ir.graph import Source
-from autopar.ir.instructions import AccumulateMatmul, Instruction, Keep, Reshard, Unshard
+from autopar.ir.instructions import Accumulate, AccumulateMatmul, Instruction, Keep, Reshard, Unshard
 from autopar.ir.mesh import PIPELINE
 from autopar.ir.program import EVERYWHERE, LOOP, Place
 from autopar.passes.collectives import Transfer
@@ -28,7 +30,8 @@ def estimate(problem: Problem, strategy: Strategy, lowered: Lowered, transfers: 
     ranks = range(context.mesh.size(PIPELINE))
     zero = lowered.settings.zero if any(group.gathered for gs in lowered.groups.values() for group in gs) else 0
     step_costs = StepCostModel(meter.op_costs, strategy, zero, count, len(state.stage_ranks))
-    works = [meter.work([programs.get(Place(s, stage), []) for s in LOOP]) for stage in range(len(state.stage_ranks))]
+    stages = [[programs.get(Place(s, stage), []) for s in LOOP] for stage in range(len(state.stage_ranks))]
+    works = list(map(meter.work, stages))
     own = by_rank(works, state.stage_ranks, state.microbatches)
     moved = [[each for each in transfers if state.stage_ranks[each.stage] == rank] for rank in ranks]
     held = [meter.footprint(rank, moved[rank]) for rank in ranks]
@@ -39,8 +42,14 @@ def estimate(problem: Problem, strategy: Strategy, lowered: Lowered, transfers: 
     if len(ranks) > 1:
         own = by_rank(works, state.stage_ranks, count, receive_buffers(lower(schedule, costs=costs)))
     standing = [meter.standing(rank) for rank in ranks]
-    peaks = map(step_costs.memory, held, timeline.peak_bytes, (w.working + extra for w, extra in zip(own, standing)))
-    memory = tuple(PeakMemory(**dict(zip(PeakMemory.model_fields, map(round, peak)))) for peak in peaks)
+    peaks = [(peak, work.working, 0.0) for peak, work in zip(timeline.peak_bytes, own)]
+    if step_costs.late_gradients:
+        peaks = [meter.single_peak(stages[0], works[0])]
+    sizes = (
+        step_costs.memory(footprint, saved, working + extra, to_come)
+        for footprint, (saved, working, to_come), extra in zip(held, peaks, standing)
+    )
+    memory = tuple(PeakMemory(**dict(zip(PeakMemory.model_fields, map(round, each)))) for each in sizes)
     outside = sum(
         meter.costs.seconds(program)
         for (section, where), program in programs.items()
@@ -87,6 +96,22 @@ class _Meter:
         work = self.costs.work(Programs(programs[0], programs[1], programs[2], self._known))
         calling = _CALLING_OPS * self.problem.cluster.op_overhead_seconds
         return Work._make([*(seconds + calling * bool(each) for seconds, each in zip(work, programs)), *work[3:]])
+
+    def single_peak(self, programs: list[list[Instruction]], work: Work) -> tuple[float, float, float]:
+        """The activations, the working memory, and the gradients still to come, at the peak of a one-pass step.
+
+        A bucket is allocated at its first term, and by then the backward pass has freed some activations.
+        """
+        levels = self.costs.levels(Programs(programs[0], programs[1], programs[2], self._known))
+        buckets = {name: bucket for bucket in self.lowered.buckets.get(0, []) for name in bucket.names}
+        to_come, seen = np.zeros_like(levels), set()
+        for index, each in enumerate(each for program in programs for each in program):
+            if isinstance(each, Accumulate) and (bucket := buckets[each.name]) not in seen:
+                seen.add(bucket)
+                to_come[: 2 * index + 1] += self.size(bucket.names, bucket.dtype.itemsize)
+        peak = (levels - to_come).argmax()
+        activations = min(levels[peak], work.activations)
+        return activations, levels[peak] - activations, to_come[peak]
 
     def standing(self, rank: int) -> float:
         """What a rank holds through the step beside its weights: the call's tensors, results, and waiting operands."""

@@ -93,15 +93,20 @@ class InstructionCosts:
     def seconds(self, instructions: Sequence[Instruction]) -> float:
         return sum([computing + waiting for computing, waiting, _ in map(self._price, instructions)])
 
-    def work(self, programs: Programs) -> Work:
-        """One micro-batch through these programs."""
-        computing, waiting, staging = np.array([*map(self._price, programs.distinct), (0.0, 0.0, 0)]).T
+    def levels(self, programs: Programs) -> np.ndarray:
+        """The bytes alive before the first instruction, and then during and after each."""
+        staging = np.array([*(self._price(each)[2] for each in programs.distinct), 0])
         sizes = np.array([*map(self.nbytes, programs.tensors)])
         starts, stops, tensors = programs.lifetimes
         changes = np.bincount(np.r_[starts, stops], np.r_[sizes[tensors], -sizes[tensors]], 2 * len(programs.order) + 1)
-        levels = changes.cumsum().astype(float)  # before the first instruction, and then during and after each
+        levels = changes.cumsum().astype(float)
         levels[1::2] += staging[programs.order]
-        first, second = programs.bounds
+        return levels
+
+    def work(self, programs: Programs) -> Work:
+        """One micro-batch through these programs."""
+        computing, waiting, _ = np.array([*map(self._price, programs.distinct), (0.0, 0.0, 0)]).T
+        levels, (first, second) = self.levels(programs), programs.bounds
         seconds = (computing + waiting)[programs.order]
         phases = seconds[:first].sum(), seconds[first:second].sum(), seconds[second:].sum()
         memory = levels[2 * first], levels[2 * second], levels.max() - levels[2 * first]

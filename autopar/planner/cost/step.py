@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pydantic import BaseModel, ConfigDict, Field
 
 from autopar.ir.mesh import PIPELINE
-from autopar.passes.lowered import REDUCTIONS_IN_FLIGHT, SENDS_IN_FLIGHT
+from autopar.passes.lowered import KEEPS_BUCKETS, REDUCTIONS_IN_FLIGHT, SENDS_IN_FLIGHT
 from autopar.planner.cost.ops import OpCostModel
 from autopar.planner.strategy import MAX_MICROBATCHES, Strategy
 from autopar.schedules import Costs
@@ -99,10 +99,19 @@ class StepCostModel:
     def __init__(self, op_costs: OpCostModel, strategy: Strategy, zero: int, microbatches: int, stages: int) -> None:
         self.op_costs, self.optimizer, self.zero, self.microbatches = op_costs, strategy.optimizer, zero, microbatches
         self.layerwise, self.regathers = zero == 3 and stages == 1, zero == 3
+        # Whether gradients take the place of freed activations. A second micro-batch would find them all there.
+        self.late_gradients = microbatches == stages == 1 and not zero
+        self.late_gradients &= op_costs.cluster.device_type not in KEEPS_BUCKETS
 
-    def memory(self, held: ParameterFootprint, activations: float, working: float) -> tuple[float, ...]:
-        """The fields of a `PeakMemory`: at the step's peak, or in the update if that is higher."""
+    def memory(
+        self, held: ParameterFootprint, activations: float, working: float, to_come: float = 0.0
+    ) -> tuple[float, ...]:
+        """The fields of a `PeakMemory`: at the step's peak, or in the update if that is higher.
+
+        `to_come` are the bytes of gradients that are allocated only after that peak.
+        """
         stored, gradients, state, copies = self.resident(held)
+        gradients -= to_come
         if self.zero:
             # By the time that more buckets are in flight, the backward pass has freed some of its own memory.
             gradients += max(0.0, REDUCTIONS_IN_FLIGHT * held.bucket - working - activations / 2)

@@ -48,8 +48,11 @@ class _Budget(NamedTuple):
     own: np.ndarray  # the segments
     flight: float  # how many micro-batches of each it holds at its peak
     room: float
+    to_come: np.ndarray | None  # see `Summary.to_come`; None if all gradients are there from the start
 
     def need(self, rows: np.ndarray) -> float:
+        if self.to_come is not None:
+            return _single_peak(rows, self.to_come)
         return rows[self.own, _ACTIVATIONS].sum() * self.flight + rows[self.own, _WORKING].max()
 
 
@@ -202,6 +205,7 @@ class PipelineSearch:
         summary, step_costs, ranks = self.summary(config), self._step_costs(config), self.stage_ranks(config)
         owners, (idle, flights) = np.repeat(ranks, np.diff(cut)), self._profile(config)
         rows, held, budgets = summary.plain, [], []
+        to_come = summary.to_come if step_costs.late_gradients else None
         buffers = by_rank(
             [work._replace(working=0.0) for work in _stage_works(rows.tolist(), cut)], ranks, step_costs.microbatches
         )
@@ -210,7 +214,7 @@ class PipelineSearch:
             held.append(self._footprint(SegmentWeights.total(summary.weights[own]), config))
             if len(own) and self.search_space.problem.strategy.recompute is None:
                 free = limit - sum(step_costs.resident(held[-1])) - buffers[rank].working
-                budgets.append(_Budget(own, flights[rank] / ranks.count(rank), free))
+                budgets.append(_Budget(own, flights[rank] / ranks.count(rank), free, to_come))
         ops, blocks = self._recomputation(summary, budgets)
         rows = (summary.lean if ops else rows).copy()
         if blocks:
@@ -226,6 +230,8 @@ class PipelineSearch:
         else:
             seconds = _scaled_seconds(costs, ranks, config.microbatches, idle)
             peaks = [work.activations * flights[rank] / ranks.count(rank) for rank, work in enumerate(totals)]
+        if to_come is not None:
+            peaks = [_single_peak(rows, to_come) - totals[0].working]
         seconds += max(step_costs.exposed(each, work) + step_costs.update(each) for each, work in zip(held, totals))
         seconds += self._closing
         peak = max(sum(step_costs.memory(each, saved, work.working)) for each, saved, work in zip(held, peaks, totals))
@@ -309,7 +315,7 @@ def _blocks_to_recompute(summary: Summary, rows: np.ndarray, budget: _Budget) ->
 
     Before them it returns the bytes that still do not fit, and the rank's seconds for one micro-batch.
     """
-    own, flight, room = budget
+    own, flight, room, to_come = budget
     plain, need = rows[own], budget.need(rows)
     if need <= room:
         return 0.0, plain[:, :3].sum(), []
@@ -319,8 +325,18 @@ def _blocks_to_recompute(summary: Summary, rows: np.ndarray, budget: _Budget) ->
     order = useful[np.argsort(extra[useful] / saving[useful], kind="stable")]
     growth = np.maximum(np.maximum.accumulate(again[order, _WORKING]) - plain[:, _WORKING].max(), 0)
     needs = np.concatenate([[need], need - np.cumsum(saving[order]) * flight + growth])
-    count = np.argmax(needs <= max(room, needs.min()))
+    if to_come is not None:  # the peak moves as segments are recomputed
+        rows = rows.copy()
+        for count, segment in enumerate(order.tolist(), 1):
+            rows[segment] = again[segment]
+            needs[count] = _single_peak(rows, to_come)
+    count = int(np.argmax(needs <= max(room, needs.min())))
     return max(needs[count] - room, 0.0), plain[:, :3].sum() + extra[order[:count]].sum(), own[order[:count]].tolist()
+
+
+def _single_peak(rows: np.ndarray, to_come: np.ndarray) -> float:
+    """The most that one pass through all segments needs, beyond the memory that is set aside for gradients."""
+    return (rows[:, _ACTIVATIONS].cumsum() + rows[:, _WORKING] - to_come).max()
 
 
 def _stage_works(rows: list[list[float]], cut: Cut) -> list[Work]:

@@ -137,6 +137,14 @@ class Summary:
         """With the segment's whole block recomputed."""
         return self._rows(self.least._replace(block=True))
 
+    @cached_property
+    def to_come(self) -> np.ndarray:
+        """The bytes of gradients that have no term yet while each segment's backward pass runs."""
+        tied = {value for segment in self.segments for value in segment.borrowed}
+        alone = [tied.isdisjoint(segment.parameters) for segment in self.segments]
+        gradients = self.weights[:, SegmentWeights._fields.index("gradients")] * alone
+        return gradients.cumsum() - gradients
+
     def _rows(self, level: Level) -> np.ndarray:
         """Takes the weight gradients' time from the split backward pass, and counts the incoming gradient."""
         works = {}
