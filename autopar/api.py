@@ -57,9 +57,12 @@ def compile(
         raise PlanError('A device count needs inputs="global": the data ranks are not known until the plan is made.')
     if plan is None:
         check_limits(mesh, strategy)
+    # A model without weights is only planned, for the cluster's devices. Any other runs where it is put.
+    planned_only = isinstance(mesh, FakeMesh) and any(parameter.is_meta for parameter in model.parameters())
     weights = _take_over(model, mesh, device_type, strategy)
     if cluster is None and isinstance(mesh, ProcessMesh):
         machine = Cluster.local(weights.device)
+    strategy = strategy.on(machine.device_type if planned_only else weights.device.type)
     pins = Pins(dict(shardings or {}), dict(stages or {}), dict(batch_dims or {}), weights.aliases)
     compiler = Compiler(model, weights, mesh, pins, strategy, machine, plan)
     return CompiledModel(Dispatcher(compiler, loss_fn, dict(metrics or {})))
@@ -83,7 +86,7 @@ def _planned_strategy(plan: Plan, mesh: Mesh, strategy: Strategy | None) -> Stra
         raise PlanError(f"The plan was made for the mesh ({plan.mesh}), not ({mesh}). Use that mesh, or plan anew.")
     for name in sorted(strategy.model_fields_set - {"search"}) if strategy else ():
         wanted, planned = getattr(strategy, name), getattr(plan.strategy, name)
-        if wanted not in (None, planned):
+        if wanted not in (None, "auto", planned):
             raise PlanError(f"The plan has {name}={planned!r}, but the strategy asks for {wanted!r}. Drop one of them.")
     return plan.strategy
 

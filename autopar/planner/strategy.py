@@ -68,7 +68,7 @@ class Strategy(BaseModel):
     reduce_dtype: Dtype | None = None
     optimizer: Annotated[Literal["adamw", "sgd"] | Annotated[float, Field(ge=0)], _Word] = "adamw"
     memory_limit: Annotated[int, BeforeValidator(parse_bytes), Field(gt=0)] | None = None
-    backend: Annotated[Literal["eager", "inductor"], _Word] = "eager"
+    backend: Annotated[Literal["auto", "eager", "inductor"], _Word] = "auto"
     inputs: Annotated[Literal["global", "local"], _Word] = "global"
     split_points: Annotated[tuple[str, ...], BeforeValidator(_globs)] = ()  # modules before which a stage may begin
 
@@ -91,6 +91,11 @@ class Strategy(BaseModel):
     def demanded_microbatches(self) -> int:
         """The count that the user has fixed, in this field or by a table; 0 if it is open."""
         return self.microbatches or (self.schedule.microbatches if isinstance(self.schedule, Schedule) else 0)
+
+    def on(self, device_type: str) -> "Strategy":
+        """This strategy with `backend="auto"` decided: Inductor on a GPU, and eager on a CPU."""
+        backend = "inductor" if device_type == "cuda" else "eager"
+        return self.model_copy(update={"backend": backend}) if self.backend == "auto" else self
 
     @property
     def fuses(self) -> bool:

@@ -142,7 +142,7 @@ class _Case:
         if mesh is None:
             dtypes = {name: getattr(strategy, name) for name in ("param_dtype", "master_dtype", "reduce_dtype")}
             options = {name: options.get(name) for name in ("loss_fn", "metrics")}
-            options["strategy"] = Strategy(search="none", microbatches=1, recompute=False, **dtypes)
+            options["strategy"] = Strategy(search="none", microbatches=1, recompute=False, backend="eager", **dtypes)
         model = compile(step.model, mesh or FakeMesh(dp=1), **options)
         graphs = []
 

@@ -109,10 +109,12 @@ def test_tp_cuts_every_matrix_and_no_input(kind):
     assert all(plan.tensors[name].spec[0] is None for name in example.kwargs if name in plan.tensors)
 
 
-def test_sequence_parallelism_at_scale_has_four_transfers_each_way_a_layer():
-    plan = plan_transformer(FakeMesh(tp=8), width=4096, length=4096, cluster="h100", param_dtype=torch.bfloat16)
+@pytest.mark.parametrize(("recompute", "again"), [(False, 0), (None, 2)])
+def test_sequence_parallelism_at_scale_has_four_transfers_each_way_a_layer(recompute, again):
+    options = {"cluster": "h100", "param_dtype": torch.bfloat16, "recompute": recompute}
+    plan = plan_transformer(FakeMesh(tp=8), width=4096, length=4096, **options)
     large = [each for each in plan.collectives if each.bytes > 2**20 and each.module.startswith("layers.1")]
-    assert sorted(each.kind.value for each in large) == ["all_gather"] * 4 + ["reduce_scatter"] * 4
+    assert sorted(each.kind.value for each in large) == ["all_gather"] * (4 + again) + ["reduce_scatter"] * 4
 
 
 @pytest.mark.parametrize("mesh", [FakeMesh(4), FakeMesh(a=2, b=3), FakeMesh(pp=2, dp_shard=2, tp=2)], ids=str)
