@@ -38,6 +38,7 @@ CASES = {
     ),
     "bfloat16": Case({"pp": 2, "dp": 2}, {"zero": 3, "param_dtype": torch.bfloat16, "microbatches": 2}),
     "inductor": Case({"pp": 2}, {"backend": "inductor", "microbatches": 4}),
+    "the default back end": Case({"dp": 2, "tp": 2}, {"backend": "auto", "zero": 3}),
     "save and resume": Case({"dp": 2}, {"zero": 3}, resumed_on={"pp": 2}),
     **{f"start: {start}": Case({"pp": 4}, {"microbatches": 4}, start) for start in STARTS},
 }
@@ -69,7 +70,8 @@ def train(model, optimizer, step, seeds, device):
 def run(case, device, folder):
     def build(mesh=None, **strategy):
         model = llama(layers=8, tie_word_embeddings=case.tied).float()
-        model = autopar.compile(model, mesh, strategy=autopar.Strategy(**strategy)) if mesh else model.to(device)
+        strategy = autopar.Strategy(**{"backend": "eager"} | strategy)  # compiling every case would take minutes
+        model = autopar.compile(model, mesh, strategy=strategy) if mesh else model.to(device)
         return model, torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.5)
 
     def plain_step(**batch):
