@@ -4,6 +4,7 @@ from autopar.rules import attention as attention
 from autopar.rules import convolutions as convolutions
 from autopar.rules import cross_entropy as cross_entropy
 from autopar.rules import factories as factories
+from autopar.rules import head as head
 from autopar.rules import images as images
 from autopar.rules import indexing as indexing
 from autopar.rules import linalg as linalg

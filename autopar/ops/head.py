@@ -1,0 +1,255 @@
+"""A linear head and its log-softmax as one op. It works on chunks of tokens, so the logits never exist in full.
+
+    logits   = cap * tanh(scale * (x @ weight.T + bias))        a `cap` of 0 stands for no tanh
+    log_prob = logits.log_softmax(1).gather(1, index)           0 for a token that is not `counted`
+
+While a chunk's logits exist, the op can also make *slopes*: the gradients of `(log_prob * token_weights).sum()` for
+`x`, `weight` and `bias`, as far as they are `wanted`. The backward pass then has only to scale them.
+
+A token's *totals* are its highest logit, the sum of exp(logit - highest), and its label's logit. They are all that
+ranks with shards of the classes must exchange.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from autopar.ops.library import define
+from autopar.ops.matmul import matmul, matmul_into, matmul_with_bias
+
+TOTALS = 3
+BLOCKS = 8  # of a chunk. Only one at a time is held in float32.
+_SMALLEST_BLOCK = 1 << 19  # elements; below that, calling the kernels costs more than running them
+
+Tokens = Tensor | slice
+
+
+def chunk_length(classes: int, width: int) -> int:
+    """The most tokens in a chunk. Each chunk adds to all of the weight's slope, which small ones would do too often."""
+    return max(512, min(4 * width, 2048), width, BLOCKS * _SMALLEST_BLOCK // max(classes, 1))
+
+
+def block_length(classes: int, width: int) -> int:
+    return max(chunk_length(classes, width) // BLOCKS, 1)
+
+
+class Head(NamedTuple):
+    """The op's arguments on one rank, which has the classes from `start` on."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    labels: Tensor
+    counted: Tensor | None
+    token_weights: Tensor | None
+    wanted: Sequence[bool]
+    scale: float
+    cap: float
+    dtype: torch.dtype  # of the softmax
+    start: int
+    classes: int  # over all ranks
+
+
+class _Block(NamedTuple):
+    """Some tokens, part of the way from their logits to the logits' slopes."""
+
+    exponentials: Tensor  # exp(logit - highest), times the cap's derivative
+    totals: Tensor  # over this rank's classes
+    column: Tensor  # of the label, or 0 where another rank has it
+    mine: Tensor
+    derivative: Tensor | float  # the cap's, at the label
+
+
+class Chunk(NamedTuple):
+    """Tokens that wait for the other ranks' totals. The blocks' exponentials are views of `logits`."""
+
+    tokens: Tokens
+    logits: Tensor
+    blocks: list[_Block]
+
+
+def _chunks(head: Head, count: int | None = None) -> list[Tokens]:
+    """The tokens to compute, in `count` parts or in as few as fit. There is always at least one."""
+    chosen, total = None, len(head.x)
+    if head.counted is not None and head.x.is_cpu:  # on any other device, their number would cost a wait for it
+        # A token that is not finite spoils the gradients even without a label, and a label out of range is an error.
+        faulty = ~head.x.sum(1).isfinite() | (head.labels < 0) | (head.labels >= head.classes)
+        if not (needed := head.counted | faulty).all():
+            chosen = needed.nonzero().squeeze(1)
+            total = len(chosen)
+    count = count or max(-(-total // chunk_length(*head.weight.shape)), 1)
+    parts = [slice(total * each // count, total * (each + 1) // count) for each in range(count)]
+    return [part if chosen is None else chosen[part] for part in parts]
+
+
+def _logits(head: Head, x: Tensor) -> Tensor:
+    return matmul(x, head.weight.t()) if head.bias is None else matmul_with_bias(head.bias, x, head.weight.t())
+
+
+def _exponentiate(head: Head, logits: Tensor, labels: Tensor) -> _Block:
+    derivative = None
+    if head.cap or head.scale != 1 or logits.itemsize > head.dtype.itemsize:
+        logits = logits.to(head.dtype).mul_(head.scale)
+    if head.cap:
+        logits = logits.tanh_()
+        derivative = logits.square().neg_().add_(1) if any(head.wanted) else None
+        logits = logits.mul_(head.cap)
+    labels = labels.unsqueeze(1)
+    mine = (labels >= head.start) & (labels < head.start + logits.shape[1])
+    # A label outside all the classes stays outside this rank's, so that `gather` raises on every rank.
+    column = torch.where(mine | (labels < 0) | (labels >= head.classes), labels - head.start, 0)
+    picked = torch.where(mine, logits.gather(1, column), 0).to(head.dtype)
+    # All of a shard's logits may be -inf, where a bias masks the padding of a vocabulary.
+    highest = logits.amax(1, keepdim=True).to(head.dtype).clamp(min=torch.finfo(head.dtype).min)
+    exponentials = (logits.sub_(highest) if logits.dtype == head.dtype else logits - highest).exp_()
+    totals = torch.cat([highest, exponentials.sum(1, keepdim=True), picked], 1)
+    if derivative is None:
+        return _Block(exponentials, totals, column, mine, 1.0)
+    return _Block(exponentials.mul_(derivative), totals, column, mine, derivative.gather(1, column))
+
+
+def _differentiate(head: Head, block: _Block, totals: Tensor, weights: Tensor, out: Tensor) -> None:
+    """Writes the slopes of a block's logits, weights * (one_hot - softmax). `totals` are over all ranks' classes."""
+    weights = weights.unsqueeze(1) * (head.scale * (head.cap or 1))
+    share = (block.totals[:, :1] - totals[:, :1]).exp() / totals[:, 1:2]
+    torch.mul(block.exponentials, -weights * share, out=out)
+    # The label's own comes from the totals: 1 - softmax would cancel after a rounding to half precision.
+    own = -weights * log_prob_of(totals).unsqueeze(1).expm1() * block.derivative
+    out.scatter_(1, block.column, torch.where(block.mine, own.to(out.dtype), out.gather(1, block.column)))
+
+
+def _token_weights(head: Head, tokens: Tokens) -> Tensor:
+    weights = head.x.new_ones(len(head.x), dtype=head.dtype) if head.token_weights is None else head.token_weights
+    weights = weights if head.counted is None else torch.where(head.counted, weights, 0)
+    return weights[tokens]
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type in which the weight's and the bias's slopes are summed over chunks."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _add_slopes(head: Head, tokens: Tokens, x: Tensor, of_logits: Tensor, slopes: list[Tensor]) -> list[Tensor]:
+    """Adds a chunk's part to `slopes`, in place; the first chunk is given none."""
+    (classes, width), first, dtype = head.weight.shape, not slopes, sum_dtype(x.dtype)
+    earlier, result = iter(slopes), []
+    if head.wanted[0]:
+        result.append(x.new_zeros(head.x.shape) if first else next(earlier))
+        result[-1][tokens] = matmul(of_logits, head.weight)
+    # In half precision each tile of classes goes through a temporary.
+    tile = classes if x.dtype == dtype else -(-classes // BLOCKS)
+    if head.wanted[1]:
+        result.append(x.new_empty(classes, width, dtype=dtype) if first else next(earlier))
+        for left, total in zip(of_logits.t().split(tile), result[-1].split(tile)):
+            if x.dtype == dtype:
+                matmul_into(left, x, total, first)
+            else:
+                (total.copy_ if first else total.add_)(matmul(left, x))
+    if head.wanted[2]:
+        sums = torch.cat([each.sum(0, dtype=dtype) for each in of_logits.split(tile, 1)])
+        result.append(sums if first else next(earlier).add_(sums))
+    return result
+
+
+def sweep(arguments: Sequence[Any], given: Tensor | None = None) -> list[Tensor]:
+    """The totals over this rank's classes, and the slopes. Those need all the classes here, or the totals `given`."""
+    head = Head(*arguments)
+    totals, slopes, length = _no_totals(head), list[Tensor](), block_length(*head.weight.shape)
+    for tokens in _chunks(head):
+        x, found = head.x[tokens], []
+        logits = _logits(head, x)
+        rows = logits, head.labels[tokens], _token_weights(head, tokens), (totals if given is None else given)[tokens]
+        for part, labels, weights, known in zip(*(each.split(length) for each in rows)):
+            block = _exponentiate(head, part, labels)
+            if any(head.wanted):
+                _differentiate(head, block, block.totals if given is None else known, weights, part)
+            found.append(block.totals)
+            del block, part
+        totals[tokens] = torch.cat(found)
+        slopes = _add_slopes(head, tokens, x, logits, slopes)
+        del logits, rows  # before the next chunk's are made
+    return [totals, *slopes]
+
+
+def totals_of(arguments: Sequence[Any]) -> Tensor:
+    return sweep(arguments)[0]
+
+
+def _no_totals(head: Head) -> Tensor:
+    return head.x.new_zeros(len(head.x), TOTALS, dtype=head.dtype)
+
+
+def start_chunk(arguments: Sequence[Any], number: int, count: int) -> tuple[Tensor, Chunk]:
+    """On a shard of the classes: the totals of one of `count` chunks, with zeros for all other tokens."""
+    head = Head(*arguments)
+    tokens, totals, length = _chunks(head, count)[number], _no_totals(head), block_length(*head.weight.shape)
+    logits, blocks = _logits(head, head.x[tokens]), []
+    for part, labels in zip(logits.split(length), head.labels[tokens].split(length)):
+        blocks.append(_exponentiate(head, part, labels))
+        blocks[-1] = blocks[-1]._replace(exponentials=part.copy_(blocks[-1].exponentials))
+    totals[tokens] = torch.cat([block.totals for block in blocks])
+    return totals, Chunk(tokens, logits, blocks)
+
+
+def finish_chunk(arguments: Sequence[Any], chunk: Chunk, spread: Tensor, slopes: list[Tensor]) -> list[Tensor]:
+    """The chunk's totals over all ranks, from their sum in `spread`, and the slopes with the chunk's part added."""
+    head, totals = Head(*arguments), merge_totals(spread)
+    rows = totals[chunk.tokens], _token_weights(head, chunk.tokens)
+    for block, known, weights in zip(chunk.blocks, *(each.split(block_length(*head.weight.shape)) for each in rows)):
+        _differentiate(head, block, known, weights, block.exponentials)
+    return [totals, *_add_slopes(head, chunk.tokens, head.x[chunk.tokens], chunk.logits, slopes)]
+
+
+def spread_totals(totals: Tensor, members: Sequence[int], sizes: Sequence[int]) -> Tensor:
+    """Each rank's totals in columns of their own, so that one sum over the ranks brings them all together."""
+    spread = totals.new_zeros(len(totals), *sizes, TOTALS)
+    spread[:, *members] = totals
+    return spread.flatten(1)
+
+
+def merge_totals(*spread: Tensor) -> Tensor:
+    """The totals over all ranks' classes, from the sums of `spread_totals` for chunks that share no token."""
+    highest, total, picked = sum(spread[1:], spread[0]).unflatten(1, (-1, TOTALS)).unbind(2)
+    highest = highest.masked_fill(total == 0, torch.finfo(total.dtype).min)  # an empty shard gave zeros
+    overall = highest.amax(1, keepdim=True)
+    return torch.stack([overall.squeeze(1), (total * (highest - overall).exp()).sum(1), picked.sum(1)], 1)
+
+
+def log_prob_of(totals: Tensor, counted: Tensor | None = None) -> Tensor:
+    highest, total, picked = totals.unbind(1)
+    log_prob = (picked - highest) - total.log()  # large logits cancel before the small logarithm is taken away
+    return log_prob if counted is None else torch.where(counted, log_prob, 0)
+
+
+def _forward(*arguments: Any) -> list[Tensor]:
+    head = Head(*arguments[:-1], 0, len(arguments[1]))  # type: ignore[call-arg]
+    totals, *slopes = sweep(head)
+    return [log_prob_of(totals, head.counted), totals, *slopes]
+
+
+def _backward(*arguments: Any) -> list[Tensor]:
+    return sweep((*arguments[:-1], 0, len(arguments[1])), arguments[-1])[1:]
+
+
+def _scaled(slope: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.mul(slope, factor, out=slope.new_empty(slope.shape, dtype=dtype))
+
+
+def _never_traced(*_: Any) -> Any:
+    raise NotImplementedError("Only a rewrite makes this op, after the trace.")
+
+
+_ARGUMENTS = (
+    "Tensor x, Tensor weight, Tensor? bias, Tensor index, Tensor? counted, Tensor? token_weights, bool[] wanted, "
+    "float scale, float cap, ScalarType dtype"
+)
+# Returns the log-probabilities, the totals and the slopes. On sharded classes it takes `rounds` chunks.
+linear_log_prob = define(f"linear_log_prob({_ARGUMENTS}, int rounds) -> Tensor[]", _forward, _never_traced)
+# Makes the logits again, where `token_weights` are not known before the backward pass. Returns the slopes.
+linear_log_prob_backward = define(
+    f"linear_log_prob_backward({_ARGUMENTS}, Tensor totals) -> Tensor[]", _backward, _never_traced
+)
+# Unlike `mul`, it lets a partial sum pass whatever the factor is, as the matmul that it stands for would.
+scaled_slope = define("scaled_slope(Tensor slope, Tensor factor, ScalarType dtype) -> Tensor", _scaled, _scaled)
