@@ -10,7 +10,8 @@ A token's *totals* are its highest logit, the sum of exp(logit - highest), and i
 ranks with shards of the classes must exchange.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -72,13 +73,12 @@ class Chunk(NamedTuple):
 
 def _chunks(head: Head, count: int | None = None) -> list[Tokens]:
     """The tokens to compute, in `count` parts or in as few as fit. There is always at least one."""
+    head.x.new_empty(1).expand(head.classes).gather(0, head.labels)  # raises, on every rank, for a label out of range
     chosen, total = None, len(head.x)
     if head.counted is not None and head.x.is_cpu:  # on any other device, their number would cost a wait for it
-        # A token that is not finite spoils the gradients even without a label, and a label out of range is an error.
-        faulty = ~head.x.sum(1).isfinite() | (head.labels < 0) | (head.labels >= head.classes)
-        if not (needed := head.counted | faulty).all():
-            chosen = needed.nonzero().squeeze(1)
-            total = len(chosen)
+        # In eager mode a token that is not finite spoils the gradients even without a label.
+        needed = (head.counted | ~head.x.sum(1).isfinite()).nonzero().squeeze(1)
+        chosen, total = None if len(needed) == total else needed, len(needed)
     count = count or max(-(-total // chunk_length(*head.weight.shape)), 1)
     parts = [slice(total * each // count, total * (each + 1) // count) for each in range(count)]
     return [part if chosen is None else chosen[part] for part in parts]
@@ -98,8 +98,7 @@ def _exponentiate(head: Head, logits: Tensor, labels: Tensor) -> _Block:
         logits = logits.mul_(head.cap)
     labels = labels.unsqueeze(1)
     mine = (labels >= head.start) & (labels < head.start + logits.shape[1])
-    # A label outside all the classes stays outside this rank's, so that `gather` raises on every rank.
-    column = torch.where(mine | (labels < 0) | (labels >= head.classes), labels - head.start, 0)
+    column = torch.where(mine, labels - head.start, 0)
     picked = torch.where(mine, logits.gather(1, column), 0).to(head.dtype)
     # All of a shard's logits may be -inf, where a bias masks the padding of a vocabulary.
     highest = logits.amax(1, keepdim=True).to(head.dtype).clamp(min=torch.finfo(head.dtype).min)
@@ -120,10 +119,9 @@ def _differentiate(head: Head, block: _Block, totals: Tensor, weights: Tensor, o
     out.scatter_(1, block.column, torch.where(block.mine, own.to(out.dtype), out.gather(1, block.column)))
 
 
-def _token_weights(head: Head, tokens: Tokens) -> Tensor:
+def _token_weights(head: Head) -> Tensor:
     weights = head.x.new_ones(len(head.x), dtype=head.dtype) if head.token_weights is None else head.token_weights
-    weights = weights if head.counted is None else torch.where(head.counted, weights, 0)
-    return weights[tokens]
+    return weights if head.counted is None else torch.where(head.counted, weights, 0)
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -153,51 +151,69 @@ def _add_slopes(head: Head, tokens: Tokens, x: Tensor, of_logits: Tensor, slopes
     return result
 
 
-def sweep(arguments: Sequence[Any], given: Tensor | None = None) -> list[Tensor]:
+def _finish_block(head: Head, logits: Tensor, labels: Tensor, weights: Tensor, totals: Tensor | None = None) -> Tensor:
+    """Returns a block's totals, and leaves the slopes of its logits in their place."""
+    block = _exponentiate(head, logits, labels)
+    if any(head.wanted):
+        _differentiate(head, block, block.totals if totals is None else totals, weights, logits)
+    return block.totals
+
+
+def _start_block(head: Head, logits: Tensor, labels: Tensor) -> tuple[Any, ...]:
+    """Leaves a block's exponentials in the place of its logits, and returns its other fields."""
+    exponentials, *rest = _exponentiate(head, logits, labels)
+    logits.copy_(exponentials)
+    return tuple(rest)
+
+
+@cache
+def _kernel(function: Callable[..., Any], compiled: bool) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=True) if compiled else function
+
+
+def _blocks(head: Head, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    return zip(*(each.split(block_length(*head.weight.shape)) for each in tensors))
+
+
+def sweep(arguments: Sequence[Any], given: Tensor | None = None, compiled: bool = False) -> list[Tensor]:
     """The totals over this rank's classes, and the slopes. Those need all the classes here, or the totals `given`."""
-    head = Head(*arguments)
-    totals, slopes, length = _no_totals(head), list[Tensor](), block_length(*head.weight.shape)
+    head, kernel = Head(*arguments), _kernel(_finish_block, compiled)
+    totals, slopes, weights = _no_totals(head), list[Tensor](), _token_weights(head)
     for tokens in _chunks(head):
-        x, found = head.x[tokens], []
+        x, others = head.x[tokens], [each[tokens] for each in (head.labels, weights, given) if each is not None]
         logits = _logits(head, x)
-        rows = logits, head.labels[tokens], _token_weights(head, tokens), (totals if given is None else given)[tokens]
-        for part, labels, weights, known in zip(*(each.split(length) for each in rows)):
-            block = _exponentiate(head, part, labels)
-            if any(head.wanted):
-                _differentiate(head, block, block.totals if given is None else known, weights, part)
-            found.append(block.totals)
-            del block, part
-        totals[tokens] = torch.cat(found)
+        totals[tokens] = torch.cat([kernel(head, *block) for block in _blocks(head, logits, *others)])
         slopes = _add_slopes(head, tokens, x, logits, slopes)
-        del logits, rows  # before the next chunk's are made
+        del logits  # before the next chunk's are made
     return [totals, *slopes]
 
 
-def totals_of(arguments: Sequence[Any]) -> Tensor:
-    return sweep(arguments)[0]
+def totals_of(arguments: Sequence[Any], compiled: bool = False) -> Tensor:
+    return sweep(arguments, None, compiled)[0]
 
 
 def _no_totals(head: Head) -> Tensor:
     return head.x.new_zeros(len(head.x), TOTALS, dtype=head.dtype)
 
 
-def start_chunk(arguments: Sequence[Any], number: int, count: int) -> tuple[Tensor, Chunk]:
+def start_chunk(arguments: Sequence[Any], number: int, count: int, compiled: bool = False) -> tuple[Tensor, Chunk]:
     """On a shard of the classes: the totals of one of `count` chunks, with zeros for all other tokens."""
-    head = Head(*arguments)
-    tokens, totals, length = _chunks(head, count)[number], _no_totals(head), block_length(*head.weight.shape)
-    logits, blocks = _logits(head, head.x[tokens]), []
-    for part, labels in zip(logits.split(length), head.labels[tokens].split(length)):
-        blocks.append(_exponentiate(head, part, labels))
-        blocks[-1] = blocks[-1]._replace(exponentials=part.copy_(blocks[-1].exponentials))
+    head, kernel = Head(*arguments), _kernel(_start_block, compiled)
+    tokens, totals = _chunks(head, count)[number], _no_totals(head)
+    logits = _logits(head, head.x[tokens])
+    blocks = [_Block(part, *kernel(head, part, labels)) for part, labels in _blocks(head, logits, head.labels[tokens])]
     totals[tokens] = torch.cat([block.totals for block in blocks])
     return totals, Chunk(tokens, logits, blocks)
+
+
+COMPILABLE = (sweep, totals_of, start_chunk)  # under the Inductor back end, these are told `compiled=True`
 
 
 def finish_chunk(arguments: Sequence[Any], chunk: Chunk, spread: Tensor, slopes: list[Tensor]) -> list[Tensor]:
     """The chunk's totals over all ranks, from their sum in `spread`, and the slopes with the chunk's part added."""
     head, totals = Head(*arguments), merge_totals(spread)
-    rows = totals[chunk.tokens], _token_weights(head, chunk.tokens)
-    for block, known, weights in zip(chunk.blocks, *(each.split(block_length(*head.weight.shape)) for each in rows)):
+    rows = _blocks(head, totals[chunk.tokens], _token_weights(head)[chunk.tokens])
+    for block, (known, weights) in zip(chunk.blocks, rows):
         _differentiate(head, block, known, weights, block.exponentials)
     return [totals, *_add_slopes(head, chunk.tokens, head.x[chunk.tokens], chunk.logits, slopes)]
 
@@ -205,7 +221,7 @@ def finish_chunk(arguments: Sequence[Any], chunk: Chunk, spread: Tensor, slopes:
 def spread_totals(totals: Tensor, members: Sequence[int], sizes: Sequence[int]) -> Tensor:
     """Each rank's totals in columns of their own, so that one sum over the ranks brings them all together."""
     spread = totals.new_zeros(len(totals), *sizes, TOTALS)
-    spread[:, *members] = totals
+    spread[:, *members] = totals  # type: ignore[index]
     return spread.flatten(1)
 
 

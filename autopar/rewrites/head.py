@@ -18,7 +18,18 @@ from autopar.ir.layout import Size
 from autopar.ir.sizes import plain as canonical
 from autopar.ops.head import TOTALS, chunk_length, linear_log_prob, linear_log_prob_backward, scaled_slope, sum_dtype
 from autopar.rewrites.editor import Editor, like
-from autopar.rewrites.logits import BACKWARD_OF, BIAS, PERMUTE, WEIGHT, Logits, X, find_logits, inverse, oriented
+from autopar.rewrites.logits import (
+    BACKWARD_OF,
+    BIAS,
+    PERMUTE,
+    WEIGHT,
+    Gradient,
+    Logits,
+    X,
+    find_logits,
+    inverse,
+    oriented,
+)
 from autopar.rewrites.token_weights import TokenWeights
 
 aten = torch.ops.aten
@@ -77,49 +88,51 @@ class _Fusion:
 
     def run(self, recomputes: bool, rounds: int) -> None:
         editor, pick, found, known = self.editor, self.pick, self.found, self.known
-        # The head's module now has the op, so that its stage pins and its entry in a plan hold.
+        # The op belongs to the head's module, so that the module's stage pins and its place in a plan hold.
         pick.module, pick.line, pick.checkpoint = found.matmul.module, found.matmul.line, found.matmul.checkpoint
-        x, (weight, dim) = self._tokens(), oriented(found.matmul.args[-1], 1)
-        weight = self._call(PERMUTE, weight, [1, 0], shape=weight.shape[::-1]) if dim else weight
-        operands = x, weight, found.bias, self._flat(pick.operands[1]), (mask := known.counted()) and self._flat(mask)
-        weighted = any(self.wanted[WEIGHT:]) and not recomputes
-        summed = sum_dtype(x.dtype)
-        every = (
-            like(x, "x_slope"),
-            Value("weight_slope", weight.shape, summed),
-            Value("bias_slope", weight.shape[:1], summed),
-        )
-        slopes = {kind: slope for kind, slope in enumerate(every) if self.wanted[kind]}
-        log_prob, totals = (
-            like(pick.results[0], *each) for each in [("log_prob", (self.count,)), ("totals", (self.count, TOTALS))]
-        )
+        operands = self._operands()
+        slopes, weighted = self._slopes(*operands[:2]), any(self.wanted[WEIGHT:]) and not recomputes
+        result = pick.results[0]
+        log_prob, totals = like(result, "log_prob", (self.count,)), like(result, "totals", (self.count, TOTALS))
         wanted = [on and not recomputes for on in self.wanted]
         args = (*operands, self._flat(known.weights()) if weighted else None, wanted, *self.options, rounds)
         forward = editor.add(pick, linear_log_prob, args, [log_prob, totals, *([] if recomputes else slopes.values())])
         reached = known.reached() if weighted else None
         anywhere = reached and self._call(aten.any.default, reached, shape=())
-        editor.replace(pick, aten.reshape.default, (log_prob, list(pick.results[0].shape)), pick.results[:1])
+        editor.replace(pick, aten.reshape.default, (log_prob, list(result.shape)), [result])
         for number, gradient in enumerate(sorted(found.gradients, key=lambda each: each.op.index)):
             assert found.upstream is not None
             self.at, gradient.op.origins = gradient.op, (forward,)
             if recomputes and not number:
                 args = (*operands, self._flat(found.upstream), self.wanted, *self.options, totals)
                 editor.add(self.at, linear_log_prob_backward, args, list(slopes.values()))
-            (result,), value = gradient.op.results, slopes[gradient.of]
-            if not recomputes:
-                factor = self._scalar(reached if gradient.of == X else anywhere) if weighted else found.upstream
-                factor = self._reshaped(factor, (self.count, 1)) if factor.ndim else factor
-                value = self._call(scaled_slope, value, factor, result.dtype, dtype=result.dtype)
-            elif value.dtype != result.dtype:
-                cast = Value(value.name, value.shape, result.dtype)
-                value = editor.call(self.at, aten._to_copy.default, (value,), cast, {"dtype": result.dtype})
-            value = self._all_tokens(value) if gradient.of == X else value
-            view = (
-                (PERMUTE, (value, [1, 0]))
-                if gradient.transposed
-                else (aten.reshape.default, (value, list(result.shape)))
-            )
-            editor.replace(gradient.op, *view, [result])
+            factor = self._scalar(reached if gradient.of == X else anywhere) if weighted else found.upstream
+            self._give(gradient, slopes[gradient.of], None if recomputes else factor)
+
+    def _operands(self) -> tuple[Any, ...]:
+        """The op's `x`, `weight`, `bias`, `index` and `counted`."""
+        (weight, dim), bias, counted = oriented(self.found.matmul.args[-1], 1), self.found.bias, self.known.counted()
+        weight = self._call(PERMUTE, weight, [1, 0], shape=weight.shape[::-1]) if dim else weight
+        bias, index = bias and self._reshaped(bias, weight.shape[:1]), self._flat(self.pick.operands[1])
+        return self._tokens(), weight, bias, index, counted and self._flat(counted)
+
+    def _slopes(self, x: Value, weight: Value) -> dict[int, Value]:
+        dtype = sum_dtype(x.dtype)
+        summed = Value("weight_slope", weight.shape, dtype), Value("bias_slope", weight.shape[:1], dtype)
+        return {kind: slope for kind, slope in enumerate([like(x, "x_slope"), *summed]) if self.wanted[kind]}
+
+    def _give(self, gradient: Gradient, value: Value, factor: Value | None) -> None:
+        """Makes a gradient's op a view of its slope, times a scalar or a factor for each token."""
+        editor, (result,) = self.editor, gradient.op.results
+        if factor:
+            factor = self._reshaped(factor, (self.count, 1)) if factor.ndim else factor
+            value = self._call(scaled_slope, value, factor, result.dtype, dtype=result.dtype)
+        elif value.dtype != result.dtype:
+            cast = like(result, value.name, value.shape)
+            value = editor.call(self.at, aten._to_copy.default, (value,), cast, {"dtype": result.dtype})
+        value = self._all_tokens(value) if gradient.of == X else value
+        target, how = (PERMUTE, [1, 0]) if gradient.transposed else (aten.reshape.default, list(result.shape))
+        editor.replace(gradient.op, target, (value, how), [result])
 
     def _scalar(self, reached: Value | None) -> Value:
         """The scalar of the tokens' weights; 0 where it reaches no token, even if it is infinite."""

@@ -86,7 +86,7 @@ def find_logits(editor: Editor, pick: Op) -> Logits | None:
         if not (backward.backward and _follow(editor, found, backward.results[0], Route(pick.args[1]), readers)):
             return None
     alone = all(readers.issuperset(editor.users(each.operands[0])) for each in ops)
-    fits = found.bias is None or found.bias.shape == op.results[0].shape[1:]
+    fits = found.bias is None or _is_row(found.bias, op.results[0])
     return found if alone and fits and plain(op, *readers) and not any(each.backward for each in ops) else None
 
 
@@ -95,7 +95,11 @@ def _adds_bias(op: Op, dim: int) -> bool:
         return False
     (logits, bias), (result,) = op.operands, op.results
     alike = logits.shape == result.shape and logits.dtype == bias.dtype
-    return alike and dim == result.ndim - 1 and bias.shape == result.shape[-1:]
+    return alike and dim == result.ndim - 1 and _is_row(bias, result)
+
+
+def _is_row(bias: Value, logits: Value) -> bool:
+    return bias.shape[-1:] == logits.shape[-1:] == (bias.numel,)
 
 
 def _follow(editor: Editor, found: Logits, value: Value, route: Route, visited: set[Op]) -> bool:
@@ -119,7 +123,7 @@ def _gradient(found: Logits, op: Op, value: Value, route: Route) -> Gradient | N
     if op.target is aten.sum.dim_IntList:
         kept = set(range(value.ndim)) - {dim % value.ndim for dim in op.args[1] or range(value.ndim)}
         fits = {dim for dim in kept if value.shape[dim] != 1} == {route.dim}
-        return Gradient(op, BIAS) if fits and found.route.views[: len(route.views)] == route.views else None
+        return Gradient(op, BIAS) if fits else None
     if op.target is not aten.mm.default or route.views != found.route.views:
         return None
     side, (x, transposed_weight) = op.operands.index(value), found.matmul.args[-2:]

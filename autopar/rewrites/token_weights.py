@@ -17,7 +17,7 @@ _WHERE, _MUL = aten.where.self, aten.mul.Tensor
 # These keep each element in its place, and are linear in their first operand.
 _ELEMENTWISE = (aten.reshape.default, aten.neg.default, aten._to_copy.default, _MUL, aten.mul.Scalar)
 _LINEAR = (*_ELEMENTWISE, aten.div.Tensor, aten.div.Scalar, aten.expand.default, aten.permute.default)
-_LINEAR += (aten.slice_backward.default, aten.select_backward.default)
+_PADDING = (aten.slice_backward.default, aten.select_backward.default)
 
 
 class TokenWeights:
@@ -65,7 +65,7 @@ class TokenWeights:
         """The single number of which `value` is a multiple, if the other factor is known."""
         while value.ndim:
             op = value.producer
-            if op is None or not plain(op) or op.target not in (*_LINEAR, _WHERE) or not value.dtype.is_floating_point:
+            if not (op and plain(op) and op.target in (*_LINEAR, *_PADDING, _WHERE) and value.dtype.is_floating_point):
                 return None
             unknown = [operand for operand in op.operands if not self._is_known(operand)]
             places = op.args[:2] if op.target is _MUL else op.args[1:2] if op.target is _WHERE else op.args[:1]

@@ -62,7 +62,7 @@ class _Steps:
     def usage(
         self, nbytes: Bytes, rounds: int = 0, starts: bool = True, finishes: bool = True, overwritten: Any = ()
     ) -> Usage:
-        """What the kernel moves and holds beside its operands and results: of all chunks, or of one of `rounds`."""
+        """What the kernel moves, and holds beside its operands and results: for all chunks, or for one of `rounds`."""
         width, narrow, wide = self.x.value.shape[1], self.x.dtype.itemsize, self.named["dtype"].itemsize
         tokens, classes = (nbytes(each) // (width * narrow) for each in (self.x, self.weight))
         chunks = rounds or max(-(-tokens // head.chunk_length(classes, width)), 1)

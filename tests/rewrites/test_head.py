@@ -1,6 +1,8 @@
 """The head and its loss run as one op, in chunks, and equal eager mode; near misses are left alone."""
 
 import copy
+import random
+from unittest import mock
 
 import pytest
 import torch
@@ -11,8 +13,10 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import autopar
+from autopar.ir.context import Reason
 from autopar.ops import head as kernels
 from autopar.rewrites import head as rewrite
+from tests.ranks import run_ranks
 from tests.reference import LLAMA_PINS, assert_close, assert_trains_alike, llama, prepared, text_batch, whole
 
 CLASSES = 11
@@ -109,7 +113,7 @@ MATCHES = {
         F.cross_entropy(head(x).mT, y, reduction="none").sum(1) / (y >= 0).sum(1)
     ).mean(),
     "a learnt scalar": lambda head, x, y: usual(head, x, y) * head.weight.std(),
-    "by hand": lambda head, x, y: (log_probs(x @ head.weight.T + head.bias, y) * (y > 3)).mean(),
+    "by hand": lambda head, x, y: (log_probs(x @ head.weight.T + head.bias[None], y) * (y > 3)).mean(),
     "stored transposed": lambda head, x, y: entropy(x @ head.weight.sin().reshape(3, -1), y),
     "scaled": lambda head, x, y: entropy(head(x) / 0.3, y),
     "capped": lambda head, x, y: entropy((head(x) / 0.7).tanh() * 2, y),
@@ -183,6 +187,22 @@ def test_a_language_model_with_tied_weights(small, sizes, options):
     assert fused(assert_trains_alike(model, autopar.FakeMesh(**sizes), (), inputs, steps=1, tolerance=1e-5, **options))
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_any_layout_of_each_op(small, monkeypatch, seed):
+    chance = random.Random(seed)
+
+    def at_random(context, axis, fixed=None):
+        for value in context.graph.parameters.values():
+            context.state.placements[axis][value.index] = chance.randrange(-1, len(context.factoring.factors(value)))
+        for op, choices in zip(context.graph.ops, context.factoring.choices):
+            context.choose(axis, op, chance.choice(choices), Reason("planner"))
+
+    monkeypatch.setattr(autopar.completion, "complete_axis", at_random)
+    monkeypatch.setattr(rewrite, "FEWEST_RECOMPUTED", 1)
+    model, mesh = build([MATCHES["shifted logits"], preference][seed % 2]), autopar.FakeMesh(x=2, y=3)
+    assert fused(assert_trains_alike(model, mesh, batch(5, 12), steps=1, microbatches=1 + seed // 4, search="none"))
+
+
 def assert_same_step(reference, model, args, step=None):
     reference.zero_grad(), model.zero_grad()
     (expected := reference(*args)).backward()
@@ -224,6 +244,33 @@ def test_other_lengths_and_other_calls(small, inputs):
     assert fused(model)
 
 
+def with_lengths_of_their_own():
+    reference, rank = build(MATCHES["shifted logits"], classes=1 << 16), torch.distributed.get_rank
+    mesh, strategy = autopar.ProcessMesh(dp=2), autopar.Strategy(inputs="local")
+    model = autopar.compile(copy.deepcopy(reference), mesh, strategy=strategy)
+    (x, labels), lengths = batch(4, 9, 1 << 16), (6, 9)
+    labels[:2, lengths[0] :] = -100
+    (expected := reference(x, labels)).backward()
+    loss = model.step(*(each.chunk(2)[rank()][:, : lengths[rank()]] for each in (x, labels)))
+    assert_close(loss, expected.detach(), "loss", 1e-9)
+    for name, parameter in reference.named_parameters():
+        assert_close(model.get_parameter(name).grad, parameter.grad, name, 1e-9)
+    assert fused(model)
+
+
+def test_real_ranks_with_lengths_of_their_own():
+    run_ranks(with_lengths_of_their_own, 2)
+
+
+def test_inductor_compiles_the_softmax():
+    reference, args = build(classes=1 << 15), batch(classes=1 << 15)
+    mesh, strategy = autopar.FakeMesh(dp=1), autopar.Strategy(backend="inductor")
+    model = autopar.compile(copy.deepcopy(reference), mesh, strategy=strategy)
+    with mock.patch.object(kernels, "_kernel", wraps=kernels._kernel) as kernel:
+        assert_same_step(reference, model, args)
+    assert kernel.call_args.args[1]
+
+
 class Returning(Model):
     def forward(self, x):
         return self.head(self.body(x).tanh())
@@ -242,6 +289,8 @@ def test_logits_that_are_asked_for_exist_on_the_heads_stage(small, first):
         result = model.step(x, target=labels, return_output=asks)
         assert_close(model.head.weight.grad, reference.head.weight.grad, "gradient", 1e-9)
         assert bool(fused(model)) != asks
+        context = model.executable.context
+        assert context.stages_of(context.graph.parameters["head.weight"]) == (1,)
         if asks:
             assert_close(result[1], reference(x).detach(), "logits", 1e-9)
 

@@ -30,5 +30,7 @@ def head_and_loss(body):
     pair = body.pick(f"{scores}.flatten(0, -2), {labels}.flatten()", f"{scores}.movedim(-1, 1), {labels}")
     weights = body.buffer(f"randn({classes}).abs() + 0.1") if body.chance(0.2) else None
     loss = f"F.cross_entropy({pair}, {weights}, ignore_index=-1"
-    loss = body.pick(f"{loss})", f"{loss})", f"{loss}, reduction='sum') / 99", f"{loss}, reduction='none').sin().mean()")
+    loss = body.pick(
+        f"{loss})", f"{loss})", f"{loss}, reduction='sum') / 99", f"{loss}, reduction='none').sin().mean()"
+    )
     body.add("forward", f"loss = loss + {loss}{body.pick('', '', '', f' + {logits}.mean()')}")
