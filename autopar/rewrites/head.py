@@ -33,7 +33,7 @@ from autopar.rewrites.logits import (
 from autopar.rewrites.token_weights import TokenWeights
 
 aten = torch.ops.aten
-FEWEST_LOGITS = 1 << 18  # on a rank; fewer are quicker in one piece
+FEWEST_LOGITS = 1 << 22  # on a rank; fewer are quicker in one piece
 FEWEST_RECOMPUTED = 1 << 28  # logits on a rank whose memory, 1 GiB a copy, is worth a fourth matmul
 _ROUNDS = 3  # on sharded classes each takes one all-reduce, and `class_log_prob` takes three
 _GROWTH = 4  # a program with symbolic sizes also serves longer inputs than it was traced with
@@ -45,9 +45,10 @@ def fuse_head(editor: Editor, pick: Op) -> None:
     if not (found and options):
         return
     graph, (width, classes), count = editor.graph, found.matmul.args[-1].shape, pick.results[0].numel
-    tokens = -(-graph.hint(count) // editor.batch_parts) * (1 if isinstance(count, int) else _GROWTH)
+    tokens = -(-graph.hint(count) // editor.batch_parts)
     if tokens * classes < FEWEST_LOGITS or classes < 2 * width:
         return
+    tokens *= 1 if isinstance(count, int) else _GROWTH
     known, wanted = TokenWeights(editor, pick, found.upstream), {each.of for each in found.gradients}
     recomputes = bool(wanted - {X}) and known.scalar is None
     # With fewer tokens than the width, the logits are smaller than the weight's slope that would be held instead.

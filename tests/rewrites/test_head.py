@@ -245,10 +245,11 @@ def test_other_lengths_and_other_calls(small, inputs):
 
 
 def with_lengths_of_their_own():
-    reference, rank = build(MATCHES["shifted logits"], classes=1 << 16), torch.distributed.get_rank
+    rewrite.FEWEST_LOGITS = 1  # this process ends with the test
+    reference, rank = build(MATCHES["shifted logits"]), torch.distributed.get_rank
     mesh, strategy = autopar.ProcessMesh(dp=2), autopar.Strategy(inputs="local")
     model = autopar.compile(copy.deepcopy(reference), mesh, strategy=strategy)
-    (x, labels), lengths = batch(4, 9, 1 << 16), (6, 9)
+    (x, labels), lengths = batch(4, 9), (6, 9)
     labels[:2, lengths[0] :] = -100
     (expected := reference(x, labels)).backward()
     loss = model.step(*(each.chunk(2)[rank()][:, : lengths[rank()]] for each in (x, labels)))
@@ -262,8 +263,9 @@ def test_real_ranks_with_lengths_of_their_own():
     run_ranks(with_lengths_of_their_own, 2)
 
 
-def test_inductor_compiles_the_softmax():
-    reference, args = build(classes=1 << 15), batch(classes=1 << 15)
+def test_inductor_compiles_the_softmax(monkeypatch):
+    monkeypatch.setattr(rewrite, "FEWEST_LOGITS", 1)
+    reference, args = build(), batch()
     mesh, strategy = autopar.FakeMesh(dp=1), autopar.Strategy(backend="inductor")
     model = autopar.compile(copy.deepcopy(reference), mesh, strategy=strategy)
     with mock.patch.object(kernels, "_kernel", wraps=kernels._kernel) as kernel:

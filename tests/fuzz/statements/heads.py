@@ -1,18 +1,18 @@
-"""Heads that are large enough to run as one op with their loss."""
+"""Heads with their loss, which run as one op."""
 
 from tests.fuzz.body import require
 from tests.fuzz.statements.registry import statement
 
-_REPEATS = 32  # tokens that are made of each of the value's
+_REPEATS = 4  # tokens that are made of each of the value's
 
 
-@statement(2)
+@statement(3)
 def head_and_loss(body):
     x = body.value(lambda x: x.shape[-1] and x.batch_dims == [0] and 1 < x.ndim < 4)
     sizes = {tuple(body.evaluate(name)): name for name in ("length", "samples") if not body.nested}
     shape = [x.shape[dim] or sizes.get(tuple(each[dim] for each in x.shapes)) for dim in range(x.ndim - 1)]
     require(all(shape) and max(each[:-1].numel() for each in x.shapes) <= 64)
-    width, classes = x.shape[-1], body.pick(1031, 2048, 4096)
+    width, classes = x.shape[-1], body.pick(13, 16, 40)
     hidden = body.let(f"({x}.unsqueeze(-2) * {body.parameter(_REPEATS, width)}).tanh()")
     if body.chance(0.6):
         logits = f"{body.layer(f'nn.Linear({width}, {classes}, bias={body.chance(0.5)})')}({hidden})"
