@@ -88,4 +88,6 @@ def lacking(reader: Instruction, again: Container[Local], is_repeated: Callable[
 
 def _repeats(instruction: Instruction) -> bool:
     """Nothing says that a second call of a custom op without a rule would give the same result."""
-    return not (isinstance(instruction, Compute) and instruction.rule is None and is_opaque(instruction.target))
+    if not isinstance(instruction, Compute):
+        return True
+    return not (instruction.inner or (instruction.rule is None and is_opaque(instruction.target)))

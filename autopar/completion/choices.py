@@ -36,7 +36,8 @@ def choices_of(
             absent = [
                 PARTIAL if p in rule.addends and operands not in sharding else REPLICATED for p in range(operands)
             ]
-            placements = [sharding.get(p, absent[p] if p < operands else rule.reduction) for p in range(count)]
+            absent += [REPLICATED if p in rule.reduced else rule.reduction for p in range(count - operands)]
+            placements = [sharding.get(p, absent[p]) for p in range(count)]
             position, index = slot = next(iter(sharding.items()))
             batch = factors_of(dims[position])[index][1].batch
             choices.append(Choice(tuple(placements[:operands]), tuple(placements[operands:]), slot, batch))

@@ -102,12 +102,17 @@ class Compute(Instruction):
     kernel: Any = None  # the op that it costs as much as, if `target` only wraps that
     rule: Any = None  # of an op that is sharded: it says what the op gives on an empty shard
     aliasing: Aliasing = Aliasing.FRESH  # type: ignore[misc]
+    # Of a kernel that works in chunks: its usage, which its operands and results do not show. It may add to an
+    # operand in place, so no pass may run it twice.
+    inner: Callable[[Bytes], Usage] | None = None
 
     @property
     def arguments(self) -> tuple[Any, ...]:
         return self.target, self.args, self.kwargs
 
     def usage(self, nbytes: Bytes) -> Usage | None:
+        if self.inner:
+            return self.inner(nbytes)
         return None if self.aliasing is Aliasing.OPERAND else super().usage(nbytes)
 
     def emit(self, graph: torch.fx.Graph, rank: Any, arguments: tuple[Any, ...], name: str | None) -> torch.fx.Node:

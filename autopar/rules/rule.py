@@ -18,7 +18,7 @@ import torch
 from autopar.errors import PlanError
 from autopar.ir.geometry import Coordinates, Grid
 from autopar.ir.graph import Op, Value, substitute
-from autopar.ir.layout import PARTIAL, Layout, Size
+from autopar.ir.layout import PARTIAL, Axis, Layout, Size
 from autopar.ir.program import Call, Local, Query
 from autopar.ir.sizes import divide, plain
 
@@ -33,8 +33,12 @@ class Misfit(PlanError):
 class Emitter(Protocol):
     """How an algorithm adds its instructions."""
 
-    def compute(self, call: Call, *like: Local, kernel: Any = None, arithmetic: float = 0.0) -> list[Local]:
-        """New tensors, shaped and laid out as `like`. `kernel` and `arithmetic` say what it costs, as in `Compute`."""
+    axes: tuple[Axis, ...]
+
+    def compute(
+        self, call: Call, *like: Local, kernel: Any = None, arithmetic: float = 0.0, inner: Any = None
+    ) -> list[Local]:
+        """New tensors, shaped and laid out as `like`. The other arguments say what it costs, as in `Compute`."""
 
     def reshard(self, local: Local, layout: Layout) -> Local: ...
 
@@ -82,6 +86,7 @@ class Rule:
     sizes: Mapping[Label, Size]
     whole: frozenset[Label]
     reduction: int  # how the partial results combine
+    reduced: tuple[int, ...]  # results that the algorithms reduce themselves, and so are never partial
     linear: tuple[tuple[int, ...], ...]  # sets of operands in which the op is linear, so that partial sums pass through
     addends: tuple[int, ...]  # operands that are added to the first result, and so are partial where it is
     contiguous: frozenset[Label]  # labels that may be sharded only so that each rank holds one range
@@ -102,6 +107,7 @@ def describe(
     whole: str | Iterable[Label] = (),
     sizes: Mapping[Any, Size] | None = None,
     reduction: int | None = PARTIAL,
+    reduced: Iterable[int] = (),
     linear: Iterable[Iterable[int]] = (),
     addends: Iterable[int] = (),
     contiguous: Iterable[Label] = (),
@@ -145,6 +151,7 @@ def describe(
         known,
         frozenset(fixed),
         reduction or PARTIAL,
+        tuple(reduced),
         tuple(map(tuple, linear)),
         tuple(addends),
         frozenset(contiguous),

@@ -39,8 +39,14 @@ class Lowering:
             self.common.append(self.instructions[-1])
         return self._shared[key]
 
-    def compute(self, call: Call, *like: Local, kernel: Any = None, arithmetic: float = 0.0) -> list[Local]:
-        details = {"slots": tuple(range(len(like))) if len(like) > 1 else None, "arithmetic": arithmetic}
+    def compute(
+        self, call: Call, *like: Local, kernel: Any = None, arithmetic: float = 0.0, inner: Any = None
+    ) -> list[Local]:
+        details = {
+            "slots": tuple(range(len(like))) if len(like) > 1 else None,
+            "arithmetic": arithmetic,
+            "inner": inner,
+        }
         aliasing = Aliasing.OPERAND if aliased(call.target) else Aliasing.FRESH
         results = [_temporary(call, each) for each in like]
         return self.add(call, results, kernel=kernel or call.target, rule=self.rule, aliasing=aliasing, **details)

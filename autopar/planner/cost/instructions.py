@@ -140,7 +140,7 @@ class InstructionCosts:
         if operations := instruction.arithmetic * self.flops[op.index] if op else 0.0:
             operations *= self._share(tensors) * self.op_costs.redundancy(self.graph, op)
         dtype = tensors[0 if operations else -1].dtype if tensors else None
-        return self.op_costs.kernel(kernel, dtype, operations, read + written, written), 0.0, 0
+        return self.op_costs.kernel(kernel, dtype, operations, read + written, written), 0.0, usage.staging
 
     def _share(self, tensors: Sequence[Local]) -> float:
         """The part of an op's arithmetic that falls to a rank."""
