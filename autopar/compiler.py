@@ -20,7 +20,7 @@ from autopar.distributed.peers import peers
 from autopar.errors import CaptureError
 from autopar.ir.context import DistributedContext
 from autopar.ir.graph import Graph
-from autopar.ir.mesh import FakeMesh, Mesh
+from autopar.ir.mesh import PIPELINE, FakeMesh, Mesh
 from autopar.parameters.store import Weights
 from autopar.passes.chain import lower
 from autopar.passes.lowered import Lowered
@@ -62,10 +62,16 @@ class Compiler:
     def compile(self, request: Request) -> Executable:
         self.seconds.clear()
         captured = self._timed("capture", capture, self.module, request)
-        self._timed("rewrite", rewrite, captured.graph)
+        self._timed("rewrite", rewrite, captured.graph, self._batch_parts())
         searched = self._timed("plan", self._search, request, captured)
         context = searched.context if searched else self._timed("plan", self._complete, request, captured)
         return self._timed("passes", self._lower, captured, context, searched)
+
+    def _batch_parts(self) -> int:
+        """A guess, made before the plan, of the data ranks times the micro-batches."""
+        stages = self.mesh.size(PIPELINE)
+        microbatches = self.strategy.microbatches or (4 * stages if stages > 1 else 1)
+        return self.mesh.size() // (stages * self.mesh.size("tp")) * microbatches
 
     def _search(self, request: Request, captured: Captured) -> Lowered | None:
         """Makes the plan, for training even if this call does not train. Returns its programs if they serve it."""
@@ -76,7 +82,7 @@ class Compiler:
             training = replace(request, differentiate=(LOSS,) if request.loss else None, grad_enabled=True)
             with suppress(CaptureError):  # A model that has no gradient can still be evaluated.
                 planned = self._timed("capture", capture, self.module, training)
-                rewrite(planned.graph)
+                rewrite(planned.graph, self._batch_parts())
         model = ModelIdentity.of(self.module, self.weights.aliases)
         self.plan, lowered = search(replace(problem, graph=planned.graph), model, partial(self._timed, "passes", lower))
         return lowered if planned is captured and request.loss else None

@@ -78,6 +78,9 @@ def recall(
     stages = {}
     for op, key in _keys(context).items():
         if (line := decisions.ops.get(op.module, {}).get(key)) is None:
+            # A rewrite may have fired in one of the traces alone. The op then stays with its module, and its weights.
+            if op.module in decisions.ops and not context.weights.keys().isdisjoint(op.operands):
+                stages[op] = min(int(other.split()[0]) for other in decisions.ops[op.module].values())
             continue
         stage, *words = line.split()
         stages[op] = int(stage)

@@ -15,6 +15,7 @@ from autopar.completion.pins import enclosing, matching
 from autopar.errors import PlanError
 from autopar.ir.context import FLOATING, DistributedContext
 from autopar.ir.graph import Op
+from autopar.ops.head import linear_log_prob
 
 Limits = Sequence[tuple[int, int]]  # each segment's earliest and latest stage
 Cut = tuple[int, ...]  # each stage's first segment, and then the number of segments
@@ -29,7 +30,9 @@ def block_of(module: str) -> str:
 
 def rough_work(context: DistributedContext, op: Op) -> float:
     graph, rule = context.graph, context.rules[op.index]
-    return (graph.hint(rule.flops) if rule else 0) + _FLOPS_A_BYTE * sum(map(graph.nbytes, op.results))
+    # Other ops have about twice their own work still to come in the backward pass. A fused head does that at once.
+    flops = (graph.hint(rule.flops) if rule else 0) / (3 if op.target is linear_log_prob else 1)
+    return flops + _FLOPS_A_BYTE * sum(map(graph.nbytes, op.results))
 
 
 def staged_ops(context: DistributedContext) -> list[Op]:
