@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from autopar.ir.instructions import Compute, Instruction
+from autopar.ops.head import COMPILABLE
 from autopar.passes.codegen.in_place import op_name
 from autopar.rules.random import hashed_bits
 from autopar.torch_private import inductor_compile
@@ -92,6 +93,8 @@ def inductor(source: fx.Graph) -> fx.Graph:
             _close(list(run), graph, copies)
             run = {}
         copies[node] = graph.node_copy(node, copies.__getitem__)
+        if node.target in COMPILABLE:  # its loop stays outside, and compiles the ops between its matmuls
+            copies[node].kwargs = {"compiled": True}
     return graph
 
 
