@@ -32,7 +32,10 @@ def assert_matches_eager(build, train, mesh, **options):
     # The runs of ops that would be fused are made and called, but not compiled: that takes seconds for each.
     with (
         torch.random.fork_rng(devices=[]),
-        mock.patch.multiple(inductor, inductor_compile=_uncompiled, _STATIC_SHAPES=1 << 30, _KERNELS={}),
+        mock.patch.multiple(inductor, inductor_compile=_uncompiled, _STATIC_SHAPES=1 << 30, _KERNELS={}, COMPILABLE=()),
+        # Small heads count as large, and take several chunks.
+        mock.patch.multiple("autopar.rewrites.head", FEWEST_LOGITS=1, FEWEST_RECOMPUTED=1, chunk_length=lambda *_: 24),
+        mock.patch("autopar.ops.head.chunk_length", lambda *_: 24),
     ):
         model = _seeded(build)
         compiled = autopar.compile(model, mesh, loss_fn=_loss, strategy=autopar.Strategy(**fields), **options)
