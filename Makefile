@@ -35,6 +35,7 @@ bench: $(READY)
 	$(BENCH).steps 192,3,1024 640,2,256 64,10,128
 	$(BENCH).schedules
 	$(BENCH).gathers
+	$(BENCH).head
 	$(BENCH).attention_masks
 	$(BENCH).memory
 	$(BENCH).compile_time
