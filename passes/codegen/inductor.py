@@ -40,7 +40,8 @@ class _Kernel:
 
     def _compile(self, key: Any, args: tuple[Any, ...]) -> Callable[..., Any]:
         if len(self.variants) >= _STATIC_SHAPES:
-            self.dynamic = self.dynamic or torch.compile(self.module, dynamic=True)
+            if self.dynamic is None:  # a compiled module has no truth value
+                self.dynamic = torch.compile(self.module, dynamic=True)
             return self.dynamic
         numbers = {index: x for index, x in enumerate(args) if not isinstance(x, Tensor)}
         graph, positions = fx.Graph(), [index for index in range(len(args)) if index not in numbers]

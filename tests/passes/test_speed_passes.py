@@ -1,5 +1,6 @@
 """What makes a step quicker leaves its result alone. The sizes here are just large enough to set each of them off."""
 
+from copy import deepcopy
 from unittest import mock
 
 import pytest
@@ -85,3 +86,19 @@ def test_inductor(monkeypatch):
     monkeypatch.setattr(inductor, "inductor_compile", compiled := mock.Mock(wraps=inductor.inductor_compile))
     assert_trains_alike(llama(heads=2), autopar.FakeMesh(tp=2, pp=2), kwargs=text_batch(), **options)
     assert compiled.call_count > 5
+
+
+class Gated(nn.Linear):
+    def forward(self, x):
+        return (super().forward(x).tanh() * x).sum()
+
+
+def test_inductor_serves_any_number_of_lengths(monkeypatch):
+    monkeypatch.setattr(inductor, "inductor_compile", lambda module, _: module)  # the first lengths' kernels
+    monkeypatch.setattr(inductor, "_KERNELS", {})
+    reference = prepared(Gated(4, 4))
+    model = autopar.compile(deepcopy(reference), autopar.FakeMesh(dp=1), strategy=autopar.Strategy(backend="inductor"))
+    for length in range(5, 12):
+        x = torch.randn(3, length, 4, dtype=torch.float64)
+        (expected := reference(x)).backward()
+        torch.testing.assert_close((model.step(x), model.weight.grad), (expected.detach(), reference.weight.grad))
