@@ -96,6 +96,8 @@ class ShapeVariants:
         symbols: list[Any] = [executable.captured.shapes.bind(shapes) for shapes in batch_split.shapes]
         if None in symbols or (batch_split.variable_length and executable.sharded_inputs != batch_split.dims):
             return None
+        if any(map(executable.captured.graph.is_outgrown, symbols)):
+            return None
         variable, counts = executable.variable_length, batch_split.counts
         differing = {symbol for each in symbols for symbol, size in each.items() if size != symbols[0][symbol]}
         if not differing <= (variable.lengths if variable else frozenset()):

@@ -104,6 +104,7 @@ class Graph:
     hints: dict[Any, int]  # the traced value of each symbolic size
     modules: tuple[str, ...]  # every module's name
     device: torch.device
+    limits: dict[Size, int] = field(default_factory=dict)  # sizes, and the values from which a new trace does better
 
     @property
     def parameters(self) -> dict[str, Value]:
@@ -117,11 +118,14 @@ class Graph:
     def gradient_terms(self) -> list[Value]:
         return [term for terms in self.gradients.values() for term in terms]
 
-    def hint(self, size: Size) -> int:
-        """A size at the traced shapes. One that depends on data counts as 1."""
+    def hint(self, size: Size, symbols: dict[Any, int] | None = None) -> int:
+        """A size at the traced shapes, or at those of `symbols`. One that depends on data counts as 1."""
         if isinstance(size, int):
             return size
-        return int(size.xreplace({symbol: self.hints.get(symbol, 1) for symbol in size.free_symbols}))
+        return int(size.xreplace({symbol: (symbols or self.hints).get(symbol, 1) for symbol in size.free_symbols}))
+
+    def is_outgrown(self, symbols: dict[Any, int]) -> bool:
+        return any(self.hint(size, symbols) >= limit for size, limit in self.limits.items())
 
     def nbytes(self, value: Value) -> int:
         return self.hint(value.numel) * (value.dtype.itemsize if value.dtype else 0)

@@ -45,17 +45,26 @@ def fuse_head(editor: Editor, pick: Op) -> None:
     if not (found and options):
         return
     graph, (width, classes), count = editor.graph, found.matmul.args[-1].shape, pick.results[0].numel
-    tokens = -(-graph.hint(count) // editor.batch_parts)
-    if tokens * classes < FEWEST_LOGITS or classes < 2 * width:
+    if classes < 2 * width:
         return
+    tokens = -(-graph.hint(count) // editor.batch_parts)
+    if tokens * classes < FEWEST_LOGITS:
+        return _leave(editor, count, width, classes)
     tokens *= 1 if isinstance(count, int) else _GROWTH
     known, wanted = TokenWeights(editor, pick, found.upstream), {each.of for each in found.gradients}
     recomputes = bool(wanted - {X}) and known.scalar is None
     # With fewer tokens than the width, the logits are smaller than the weight's slope that would be held instead.
     if (WEIGHT in wanted and tokens < width) or (recomputes and tokens * classes < FEWEST_RECOMPUTED):
-        return
+        return _leave(editor, count, width, classes)
     rounds = min(-(-tokens // chunk_length(classes, width)), _ROUNDS)
     _Fusion(editor, pick, found, known, options).run(recomputes, rounds)
+
+
+def _leave(editor: Editor, count: Size, width: int, classes: int) -> None:
+    """A head that is too small now. Longer inputs get a program of their own before their logits take much memory."""
+    limits, tokens = editor.graph.limits, max(-(-max(FEWEST_LOGITS, FEWEST_RECOMPUTED) // classes), width)
+    limit = tokens * editor.batch_parts
+    limits[count] = min(limits.get(count, limit), limit)
 
 
 def _options(found: Logits, pick: Op) -> tuple[float, float, torch.dtype] | None:

@@ -244,6 +244,17 @@ def test_other_lengths_and_other_calls(small, inputs):
     assert fused(model)
 
 
+def test_short_first_batches_do_not_leave_long_ones_with_all_their_logits(monkeypatch):
+    monkeypatch.setattr(rewrite, "FEWEST_LOGITS", 2 * 10 * CLASSES)
+    monkeypatch.setattr(rewrite, "FEWEST_RECOMPUTED", 2 * 20 * CLASSES)
+    reference = build()
+    model = autopar.compile(copy.deepcopy(reference), autopar.FakeMesh(dp=2))
+    for length, compiles in [(5, 1), (6, 2), (19, 2), (20, 3), (7, 3), (50, 3)]:
+        args = batch(length=length)
+        assert_close(model.step(*args), reference(*args).detach(), "loss", 1e-9)
+        assert (bool(fused(model)), model.compiles) == (length >= 20, compiles)
+
+
 def with_lengths_of_their_own():
     rewrite.FEWEST_LOGITS = 1  # this process ends with the test
     reference, rank = build(MATCHES["shifted logits"]), torch.distributed.get_rank
