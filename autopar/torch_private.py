@@ -176,6 +176,13 @@ def control_flow_op(name: str) -> tuple[Any, str]:
     return import_module(f"torch._higher_order_ops.{name}"), f"{name}_op"
 
 
+def overwrite_functional(tensor: Any, value: torch.Tensor) -> None:
+    """Makes a `FunctionalTensor`, and with it every view of its memory, stand for `value`."""
+    torch._functionalize_replace(tensor.elem, value)
+    torch._functionalize_commit_update(tensor.elem)
+    sync_functional(tensor.elem)
+
+
 def functionalized_view(op: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """Calls a view op on C++ functional tensors, as `FunctionalTensorMode` would."""
     include = torch._C._dispatch_tls_local_include_set().add(_FUNCTIONALIZE)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from autopar.capture.constants import READS, Constants
 from autopar.capture.overlap import overlaps_itself
@@ -20,6 +21,7 @@ from autopar.torch_private import (
     from_functional,
     functionalized_view,
     has_kernel,
+    overwrite_functional,
     schema_of,
     share_storage,
     sync_functional,
@@ -50,6 +52,19 @@ def _writes_to_first(op: Any) -> bool:
     """To its elements: `t_` and the like change only sizes and strides."""
     aliases = [argument.alias_info for argument in schema_of(op).arguments[:1]]
     return torch.Tag.inplace_view not in op.tags and any(alias and alias.is_write for alias in aliases)
+
+
+@cache
+def _outputs(op: Any) -> list[str]:
+    return [argument.name for argument in schema_of(op).arguments if argument.is_out]
+
+
+def _keep_strides(x: Tensor, old: Tensor) -> None:
+    """A write leaves the strides alone, but its functional form, such as `tril` for `tril_`, may choose new ones."""
+    new = _unwrapped(x)
+    resized = not statically_known_true(sym_eq(new.shape, old.shape))  # by `out=`
+    if not resized and not statically_known_true(sym_eq(new.stride(), old.stride())):
+        overwrite_functional(x, aten.copy.default(old, new))
 
 
 def _unwrapped(argument: Any) -> Any:
@@ -102,7 +117,11 @@ class Functionalizer(FunctionalTensorMode):
             return value
         if _writes_to_first(op) and type(args[0]) is FunctionalTensor:
             self._check_write(op, args[0].elem)
+        written = [args[0]] if _writes_to_first(op) else [kwargs.get(name) for name in _outputs(op)]
+        before = [(x, _unwrapped(x)) for x in written if type(x) is FunctionalTensor]
         result = super().__torch_dispatch__(op, classes, args, kwargs)
+        for x, old in before:
+            _keep_strides(x, old)
         if op is aten.rand.default:
             self.constants.uniform.add(self.node(result))
         return result

@@ -37,6 +37,19 @@ def dropout_and_an_unused_output(self, x):
     return x * self.weight * mask + x * self.weight * (1 - mask)
 
 
+def write_through_a_transpose(self, x):
+    """`tril` returns a contiguous tensor, and `tril_` keeps the strides that the reads count on."""
+    h = x * self.weight
+    h.t().tril_()
+    return h.as_strided((4, 3), (6, 2)) + h.view(-1)[:3]
+
+
+def output_through_a_transpose(self, x):
+    h = torch.empty_like(x)
+    torch.tril(x.t(), out=h.t())
+    return h.as_strided((4, 6), (6, 1)) * self.weight
+
+
 class Model(nn.Module):
     def __init__(self, compute):
         super().__init__()
@@ -56,6 +69,8 @@ class Model(nn.Module):
         dropout_that_is_off,
         logits_after_their_loss,
         dropout_and_an_unused_output,
+        write_through_a_transpose,
+        output_through_a_transpose,
     ],
 )
 def test_matches_eager_mode(compute):
