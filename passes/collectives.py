@@ -46,7 +46,8 @@ def transfers(lowered: Lowered) -> Iterator[Transfer]:
             size = elements * bucket.dtype.itemsize
             for axis in (*bucket.scattered, *bucket.reduced):
                 kind = CollectiveKind.REDUCE_SCATTER if axis in bucket.scattered else CollectiveKind.ALL_REDUCE
-                yield Transfer(kind, context.axes[axis].name, size, stage, "gradients", parameter=bucket.names[0])
+                calls = bucket.rounds if axis in bucket.scattered else 1
+                yield Transfer(kind, context.axes[axis].name, size, stage, "gradients", None, calls, bucket.names[0])
                 size //= context.axes[axis].size if axis in bucket.scattered else 1
             for name in bucket.names:
                 if others := len(set(context.state.storage[name].holders) - {rank}):

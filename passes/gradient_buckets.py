@@ -20,11 +20,13 @@ def gradient_buckets(lowered: Lowered) -> None:
     state = context.state
     counts: dict[int, Counter[str]] = defaultdict(Counter)
     stages: dict[int, dict[str, int]] = defaultdict(dict)  # in the order in which the gradients are complete
+    sources: dict[tuple[int, str], set[int | None]] = defaultdict(set)  # the stages of its terms; None after the loop
     for index, instruction in enumerate(lowered.instructions):
         if isinstance(instruction, AccumulateTensor):
             (section, stage), name = instruction.place, instruction.name
             rank = state.stage_ranks[stage] if section in LOOP else stage
             counts[rank][name] += state.microbatches if section in LOOP else 1
+            sources[rank, name].add(stage if section in LOOP else None)
             stages[rank].pop(name, None)
             stages[rank][name] = stage if section in LOOP else state.stage_ranks.index(rank)
             if instruction.term.dtype == _dtype(lowered, name):
@@ -35,11 +37,14 @@ def gradient_buckets(lowered: Lowered) -> None:
             stored, dtype = state.storage[name].layout, _dtype(lowered, name)
             scattered = tuple(axis for axis in lowered.partial[name] if stored[axis] >= 0)
             reduced = tuple(axis for axis in lowered.partial[name] if stored[axis] < 0)
-            kinds[dtype, scattered, reduced, stage][name] = lowered.parameter_elements(name) * dtype.itemsize
+            # Terms from two stages arrive mixed with other micro-batches', so such a gradient waits for them all.
+            often = lowered.settings.reduce_every == "microbatch" and scattered and sources[rank, name] == {stage}
+            rounds = state.microbatches if often else 1
+            kinds[dtype, scattered, reduced, stage, rounds][name] = lowered.parameter_elements(name) * dtype.itemsize
         total = sum(size for sizes in kinds.values() for size in sizes.values())
         lowered.buckets[rank] = [
-            Bucket(run, dtype, scattered, reduced, sum(counts[rank][name] for name in run), stage)
-            for (dtype, scattered, reduced, stage), sizes in kinds.items()
+            Bucket(run, dtype, scattered, reduced, sum(counts[rank][name] for name in run), stage, rounds)
+            for (dtype, scattered, reduced, stage, rounds), sizes in kinds.items()
             for run in batched(sizes, total)
         ]
 

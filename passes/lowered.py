@@ -34,6 +34,7 @@ class Settings:
     reduce_dtype: torch.dtype | None = None
     gathers: tuple[int, ...] = ()  # under ZeRO-3 in a pipeline, how often a step gathers each stage
     fuses: bool = False  # whether Inductor compiles the programs
+    reduce_every: str = "step"  # or "microbatch"
 
 
 def recomputes_ops(recompute: bool | tuple[str, ...] | None) -> bool:
@@ -49,6 +50,7 @@ class Bucket(NamedTuple):
     reduced: tuple[int, ...]  # and then all-reduced
     contributions: int  # how many terms arrive in a step; the last one starts the reduction
     stage: int
+    rounds: int = 1  # how often a step reduce-scatters it, each time after an equal share of the terms
 
 
 class Group(NamedTuple):

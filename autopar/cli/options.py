@@ -50,6 +50,7 @@ class Options:
     schedule: Annotated[Text, _strategy("NAME", "fthenb, 1f1b, vpp, zb-h1, zb-vpp or zb-v.")] = None
     chunks: Annotated[Integer, _strategy("N", "Stages on each pipeline rank.")] = None
     zero: Annotated[Integer, _strategy("0-3", "The ZeRO level.")] = None
+    reduce_every: Annotated[Text, _strategy("WHEN", "step, or microbatch to hold no full gradients.")] = None
     recompute: Annotated[Text, _strategy("GLOBS", "true, false, or module globs between commas.")] = None
     split_points: Annotated[
         Texts, _strategy("GLOB", "Modules before which a stage may begin.", "--split-points", "--split-point")

@@ -83,6 +83,7 @@ def settings(cluster: Cluster, strategy: Strategy, context: DistributedContext, 
         strategy.gradient_dtype,
         gathers,
         strategy.fuses,
+        strategy.reduce_every or "step",
     )
 
 

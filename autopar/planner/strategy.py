@@ -48,7 +48,7 @@ _Word = BeforeValidator(_word)
 
 
 class Strategy(BaseModel):
-    """`microbatches`, `chunks`, `schedule`, `zero` and `recompute` are the planner's to choose when left at None."""
+    """The fields from `microbatches` to `recompute` are the planner's to choose when left at None."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
 
@@ -56,6 +56,8 @@ class Strategy(BaseModel):
     chunks: int | None = Field(None, ge=1, le=64)
     schedule: Annotated[str | Schedule, PlainValidator(_schedule), PlainSerializer(str, when_used="json")] | None = None
     zero: int | None = Field(None, ge=0, le=3)
+    # Under ZeRO 2 or 3, "microbatch" reduce-scatters that often, so that a rank holds no full gradients in between.
+    reduce_every: Annotated[Literal["step", "microbatch"] | None, _Word] = None
     # True for every block; or globs over modules, among which ".ops" stands for the cheap ops everywhere.
     recompute: Annotated[bool | tuple[str, ...] | None, BeforeValidator(_globs)] = None
 
@@ -82,6 +84,11 @@ class Strategy(BaseModel):
             raise StrategyError(
                 f"Strategy({name}={fields.get(name)!r}) is not valid: {problem['msg']}.{hint}"
             ) from None
+        if self.reduce_every == "microbatch" and self.zero in (0, 1):
+            raise StrategyError(
+                f"Strategy(reduce_every='microbatch', zero={self.zero}) is not valid: it saves memory by sharding "
+                "gradients, which that stage does not do. Set zero to 2 or 3, or leave it to the planner."
+            )
 
     @property
     def demands_microbatches(self) -> bool:

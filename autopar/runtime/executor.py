@@ -137,6 +137,8 @@ class StepExecutor:
         rank = self.rank
         rank.microbatch, rank.frame, rank.outbox = microbatch, self._frames[place.stage, microbatch], ()
         rank.inbox = [arrival() for arrival in self._inboxes.pop((place, microbatch), ())]
+        if place.section is F:
+            self.gradients.free_full_gradients()
         self._call(place, microbatch)
         if rank.outbox:
             following = Place(place.section, place.stage + _ONWARD[place.section])

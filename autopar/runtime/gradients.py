@@ -1,5 +1,8 @@
 """A rank's gradients: accumulated in place in their buckets, each of which is reduced as soon as it is complete.
 
+Under `reduce_every="microbatch"` a bucket is complete once for each micro-batch. It is then reduce-scattered and freed,
+and only this rank's shards are summed over the micro-batches.
+
 The finished gradients are views of the buckets. On a CPU a bucket's memory serves the model's next step too, whatever
 its shapes, unless someone still holds a view of it.
 """
@@ -41,6 +44,7 @@ class Buckets:
         self.packings = [packings([storage[name] for name in b.names], b.scattered[::-1], at) for b in buckets]
         self.shapes = [[_unscattered(storage[name], b.scattered, at) for name in b.names] for b in buckets]
         self.offsets = [offsets_of(list(map(math.prod, shapes))) for shapes in self.shapes]
+        self.periods = [b.contributions // b.rounds for b in buckets]  # the terms between two reductions
         # Equal for the buckets of other programs that can use the same memory.
         self.keys = [(b.names, b.dtype, b.scattered) for b in buckets]
 
@@ -63,6 +67,7 @@ class GradientAccumulator:
         self._held: dict[str, list[tuple[Tensor, Tensor]]] = {}
         self._missing = [bucket.contributions for bucket in fixed.buckets]
         self._reducing: deque[Callable[[], None]] = deque()
+        self._shards: dict[int, FlatViews | None] = {}  # of the buckets with more rounds to come: their sums so far
 
     def add(self, name: str, term: Tensor) -> None:
         slot, first = self._slot(name)
@@ -73,6 +78,7 @@ class GradientAccumulator:
         """An embedding's gradient, added row by row with no dense term between."""
         slot, first = self._slot(name)
         indices, rows = indices.reshape(-1).long(), rows.reshape(indices.numel(), slot.shape[1])
+        rows = rows.to(slot.dtype)
         if padding >= 0:
             rows = rows.masked_fill((indices == padding).unsqueeze(1), 0)
         slot = slot.zero_() if first else slot
@@ -84,12 +90,18 @@ class GradientAccumulator:
         """Adds `left @ right`. Thin matmuls wait, since one over several micro-batches writes the gradient once."""
         if transposed:
             left, right = right.t(), left.t()
-        bucket, held = self.fixed.buckets[self.fixed.bucket_of[name]], self._held.setdefault(name, [])
+        index, held = self.fixed.bucket_of[name], self._held.setdefault(name, [])
         held.append((left, right))
         share = (left.numel() + right.numel()) / max(left.shape[0] * right.shape[1], 1)
-        if bucket.contributions < 2 * len(bucket.names) or share > THIN_SHARE or share * len(held) > HELD_SHARE:
+        alone = self.fixed.periods[index] < 2 * len(self.fixed.buckets[index].names)
+        if alone or share > THIN_SHARE or share * len(held) > HELD_SHARE:
             self._multiply(name)
         self._arrived(name)
+
+    def free_full_gradients(self) -> None:
+        """Waits for earlier micro-batches' reductions, so that a forward pass does not hold their buckets too."""
+        while self._shards and self._reducing:
+            self._reducing.popleft()()
 
     def finish(self) -> dict[str, Tensor]:
         """This rank's sums, in their stored layouts."""
@@ -132,20 +144,36 @@ class GradientAccumulator:
         index = self.fixed.bucket_of[name]
         self._missing[index] -= 1
         bucket = self.fixed.buckets[index]
-        if self._missing[index] or not (bucket.scattered or bucket.reduced):
+        if self._missing[index] % self.fixed.periods[index] or not (bucket.scattered or bucket.reduced):
             return
-        for waiting in (name for name in bucket.names if name in self._held):
-            self._multiply(waiting)
+        for each in bucket.names:
+            if each in self._held:
+                self._multiply(each)
+        for each in bucket.names:
+            if each not in self._written:  # its term comes in another part of the schedule, and so in a later round
+                self._slot(each)[0].zero_()
         if bucket.scattered and len(self._reducing) >= REDUCTIONS_IN_FLIGHT:
             self._reducing.popleft()()
-        first, *rest = (*bucket.scattered, *bucket.reduced)
+        first, last = (*bucket.scattered, *bucket.reduced)[0], not self._missing[index]
         pending = self._along(index, first, self._memory.pop(index))
         for each in bucket.names:  # once they are packed, the full gradients can go
             del self._slots[each]
+        self._written.difference_update(bucket.names)
+        if not last:
+            self._shards.setdefault(index, None)
 
         def complete() -> None:
             memory = pending()
-            for axis in rest:
+            for axis in bucket.scattered[1:]:
+                memory = self._along(index, axis, memory)()
+            if earlier := self._shards.get(index):
+                earlier[0].add_(memory[0])
+                memory = earlier
+            if not last:
+                self._shards[index] = memory
+                return
+            self._shards.pop(index, None)
+            for axis in bucket.reduced[0 if bucket.scattered else 1 :]:
                 memory = self._along(index, axis, memory)()
             self._slots.update(zip(bucket.names, memory[1]))
 
@@ -156,6 +184,6 @@ class GradientAccumulator:
         if axis in bucket.reduced:
             return then(self.communicator.all_reduce(memory[0], dim, "sum"), memory)
         packing = self.fixed.packings[index][axis]
-        row = self._flat(index, packing.width, keep=axis == bucket.scattered[-1])
+        row = self._flat(index, packing.width, keep=axis == bucket.scattered[-1] and not self._shards.get(index))
         pending = scatter(self.communicator, dim, packing, memory[1], row)
         return lambda: (row, pending())

@@ -182,4 +182,5 @@ class _Meter:
             bucket=max(full, default=0),
             gather_seconds=sum(t.calls * self.call(t) for t in once if t.kind == "all_gather"),
             reduce_seconds=sum(t.calls * self.call(t) for t in once if t.phase == "gradients"),
+            waiting=sum(self.size(b.names, b.dtype.itemsize) for b in buckets if b.scattered and b.rounds == 1),
         )

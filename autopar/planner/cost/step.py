@@ -91,13 +91,15 @@ class ParameterFootprint(NamedTuple):
     bucket: float
     gather_seconds: float
     reduce_seconds: float
+    waiting: float = 0.0  # the full gradients that cannot be reduced for each micro-batch
 
 
 class StepCostModel:
-    """The sums that hold for one mesh and one set of decided `zero` and `microbatches`."""
+    """The sums that hold for one mesh and one set of decided `zero`, `reduce_every` and `microbatches`."""
 
     def __init__(self, op_costs: OpCostModel, strategy: Strategy, zero: int, microbatches: int, stages: int) -> None:
         self.op_costs, self.optimizer, self.zero, self.microbatches = op_costs, strategy.optimizer, zero, microbatches
+        self.rounds = microbatches if zero and strategy.reduce_every == "microbatch" else 1  # of reduce-scatters
         self.layerwise, self.regathers = zero == 3 and stages == 1, zero == 3
         # Whether gradients take the place of freed activations. A second micro-batch would find them all there.
         self.late_gradients = microbatches == stages == 1 and not zero
@@ -126,17 +128,20 @@ class StepCostModel:
         state = 2 * held.trained if self.optimizer == "adamw" else state
         gradients = max(held.gradients, held.trained)
         if self.zero:
-            # One micro-batch fills and reduces a bucket at a time. With several, all stay until the last.
-            gradients = (held.trained if self.microbatches == 1 else gradients) + held.bucket
+            # Buckets are filled and reduced one at a time, unless they must wait for later micro-batches.
+            waiting = held.waiting * (self.microbatches > 1)
+            gradients = (held.trained + waiting if self.rounds == self.microbatches else gradients) + held.bucket
         return held.stored, gradients, state, held.copies
 
     def exposed(self, held: ParameterFootprint, work: Work) -> float:
         """The seconds of gathers and reductions that do not hide. `work` is one micro-batch on the rank's stages."""
         overlap, backward = self.op_costs.cluster.overlap, work.input_gradient + work.weight_gradient
-        hidden = min(overlap * held.reduce_seconds, backward)
+        # The next forward pass waits for a micro-batch's last bucket.
+        waited = min(held.bucket / (held.gradients or 1), 1) * (1 - 1 / self.rounds)
+        hidden = min(overlap * held.reduce_seconds * (1 - waited), self.rounds * backward)
         cover = self.microbatches * work.seconds - hidden if self.regathers else work.forward
         hidden += min(overlap * held.gather_seconds, cover)
-        cluster, passes = self.op_costs.cluster, 1 + (2 * self.microbatches if self.layerwise else 1)
+        cluster, passes = self.op_costs.cluster, self.rounds + (2 * self.microbatches if self.layerwise else 1)
         # Where the host is the device, it also pays for packing and unpacking each tensor.
         packing = passes * _PACKING_OPS * held.tensors if self.zero and cluster.device_type == "cpu" else 0
         return held.gather_seconds + held.reduce_seconds - hidden + packing * cluster.op_overhead_seconds

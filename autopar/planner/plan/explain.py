@@ -35,6 +35,8 @@ def describe_memory(memory: PeakMemory) -> str:
 
 def describe_strategy(strategy: Strategy, pipelined: bool) -> str:
     parts = [f"microbatches={strategy.microbatches}", f"zero={strategy.zero}"]
+    if strategy.reduce_every == "microbatch":
+        parts.append("reduce_every=microbatch")
     if pipelined:
         name = "custom" if isinstance(strategy.schedule, Schedule) else strategy.schedule
         parts += [f"schedule={name}", f"chunks={strategy.chunks}"]

@@ -40,6 +40,7 @@ class PipelineConfig(NamedTuple):
     schedule: str | Schedule
     chunks: int
     zero: int
+    reduce_every: str = "step"
 
 
 class _Budget(NamedTuple):
@@ -105,6 +106,8 @@ class PipelineSearch:
         # The loss is summed over the batch, and handed to every stage.
         self._closing = sum(op_costs.collective("all_reduce", 0, axis.name) for axis in self._batch)
         self._closing += op_costs.collective("broadcast", 0, PIPELINE) if self.ranks > 1 else 0.0
+        given = search_space.problem.strategy
+        self._strategies = {when: given.model_copy(update={"reduce_every": when}) for when in ("step", "microbatch")}
         self._summaries: dict[tuple[int, int], Summary] = {}
         self._stage_ranks: dict[tuple[str | Schedule, int], tuple[int, ...]] = {}
         self._even: dict[tuple[int, tuple[int, ...]], Cut] = {}
@@ -116,8 +119,9 @@ class PipelineSearch:
         for schedule, chunks in self.search_space.schedules(self.ranks):
             zeros = [0, 2, 3][: 1 if not self._zero else 3 if self.ranks == 1 or chunks > RESIDENT_STAGES else 2]
             zeros = zeros[1:] if any(axis.name == "dp_shard" for axis in self._zero) else zeros
+            zeros = [z for z in zeros if z or given.reduce_every != "microbatch"] or [2]
             options = [
-                PipelineConfig(microbatches, schedule, chunks, z)
+                PipelineConfig(microbatches, schedule, chunks, z, given.reduce_every or "step")
                 for z in (zeros if given.zero is None else [given.zero])
             ]
             try:
@@ -194,6 +198,15 @@ class PipelineSearch:
         return self._cut(config, loads)
 
     def arrange(self, config: PipelineConfig, limit: float) -> Candidate:
+        """Reducing for each micro-batch sends more, so it is tried only where memory is short."""
+        candidate = self._best_cut(config, limit)
+        is_open = self.search_space.problem.strategy.reduce_every is None and config.microbatches > 1
+        if is_open and self._zero and config.zero >= 2 and (candidate.recomputed or not candidate.fits):
+            other = self._best_cut(config._replace(reduce_every="microbatch"), limit)
+            return min(candidate, other, key=lambda each: each.rank)
+        return candidate
+
+    def _best_cut(self, config: PipelineConfig, limit: float) -> Candidate:
         candidate = self.evaluate(config, self.even_cut(config), limit)
         if self.ranks > 1 and (candidate.recomputed or not candidate.fits):
             other = self.evaluate(config, self.roomy_cut(config, limit, CHEAP_OPS in candidate.recomputed), limit)
@@ -250,7 +263,7 @@ class PipelineSearch:
 
     def _step_costs(self, config: PipelineConfig) -> StepCostModel:
         zero, stages = config.zero if self._zero else 0, len(self.stage_ranks(config))
-        return StepCostModel(self.op_costs, self.search_space.problem.strategy, zero, config.microbatches, stages)
+        return StepCostModel(self.op_costs, self._strategies[config.reduce_every], zero, config.microbatches, stages)
 
     def _profile(self, config: PipelineConfig) -> tuple[float, tuple[float, ...]]:
         schedule, count = config.schedule, config.microbatches
@@ -270,13 +283,13 @@ class PipelineSearch:
         def run(total: float) -> float:
             return max(total / _runs(int(total), int(weights.tensors)), weights.largest * total / (weights.stored or 1))
 
-        def calls(total: float, kind: str, others: str) -> float:
+        def calls(total: float, kind: str, others: str, rounds: int = 1) -> float:
             count = _runs(int(total), int(weights.tensors)) if total else 0
             seconds, size = 0.0, total / max(count, 1)
             for axis in sharding:
                 seconds, size = seconds + self.op_costs.collective(kind, size, axis.name), size / axis.size
             rest = (axis for axis in self._batch if others and axis not in sharding)
-            return count * (seconds + sum(self.op_costs.collective(others, size, axis.name) for axis in rest))
+            return count * (rounds * seconds + sum(self.op_costs.collective(others, size, axis.name) for axis in rest))
 
         copies, gathers, step_costs = weights.used if sharding else weights.cast, 1.0, self._step_costs(config)
         group = run(copies)
@@ -287,7 +300,7 @@ class PipelineSearch:
             gathers = _gathers(config.schedule, self.ranks, config.chunks, config.microbatches)
         copies += min(group, copies / GATHERS_IN_FLIGHT) if sharding else 0
         shared = weights.shared and self.op_costs.collective("send", weights.shared / parts, PIPELINE)
-        reducing = calls(weights.gradients - weights.thin, "reduce_scatter", "all_reduce")
+        reducing = calls(weights.gradients - weights.thin, "reduce_scatter", "all_reduce", step_costs.rounds)
         size = weights.thin_operands / max(weights.thin_gathers, 1)
         for axis in self._batch if weights.thin else ():
             size *= axis.size

@@ -22,9 +22,11 @@ def without_search(problem: Problem) -> tuple[DistributedContext, Strategy]:
         samples = context.batch_size // math.prod(context.axes[axis].size for axis in usual_batch_axes(context))
         count = given.microbatches or (max(1, min(samples, 4 * ranks)) if ranks > 1 else 1)
         chunks = given.chunks or schedules.default_chunks(schedule)
-    zero = given.zero if given.zero is not None else 3 if "dp_shard" in mesh.dim_names else 0
+    usual = 3 if "dp_shard" in mesh.dim_names else 2 if given.reduce_every == "microbatch" else 0
+    zero = usual if given.zero is None else given.zero
     recompute = given.least_recompute(problem.cluster)
     decided = {"schedule": schedule, "chunks": chunks, "zero": zero, "recompute": recompute}
+    decided["reduce_every"] = given.reduce_every or "step"
     strategy, demanded = given.model_copy(update=decided | {"microbatches": count}), given.demands_microbatches
     owners, strict = stage_ranks(strategy, mesh), demanded and problem.strict
     complete(context, problem.pins, Guidance(owners, count, strict, zero=zero, split_points=given.split_points))
