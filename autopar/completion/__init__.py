@@ -23,7 +23,7 @@ from autopar.errors import PlanError, nearest
 from autopar.ir.context import DistributedContext
 from autopar.ir.factoring import Choice
 from autopar.ir.graph import Graph, Op, Value
-from autopar.ir.layout import Role
+from autopar.ir.layout import CONTEXT, Role
 from autopar.ir.mesh import Mesh
 from autopar.ir.storage import Storage
 from autopar.rules import rules_of
@@ -41,9 +41,17 @@ class Pins:
 
 
 def make_context(
-    graph: Graph, mesh: Mesh, pins: Pins, local_inputs: bool = False, earlier: Decisions | None = None
+    graph: Graph,
+    mesh: Mesh,
+    pins: Pins,
+    local_inputs: bool = False,
+    earlier: Decisions | None = None,
+    any_shape: bool = False,
 ) -> DistributedContext:
-    """With `earlier` decisions the parameters keep their factors, and pins may name arguments that this call lacks."""
+    """With `earlier` decisions the parameters keep their factors, and pins may name arguments that this call lacks.
+
+    With `any_shape`, the factors also serve meshes of other shapes.
+    """
     arguments = {part for name in graph.inputs for part in (name, name.partition(".")[0])}
     for name in pins.batch_dims.keys() - arguments if earlier is None else ():
         raise PlanError(f"batch_dims names {name!r}, which is no tensor argument. Nearest: {nearest(name, arguments)}.")
@@ -52,7 +60,7 @@ def make_context(
     settled = {value: earlier.parameters[name].dims for name, value in graph.parameters.items()} if earlier else {}
     rules = _rules(graph)
     while True:
-        factoring = factorize(graph, rules, batch, settled, local_inputs)
+        factoring = factorize(graph, rules, batch, settled, local_inputs, any_shape or mesh.size(CONTEXT) > 1)
         context = DistributedContext(graph, mesh, rules, factoring, local_inputs)
         unbatched = batch.keys() & tables(context, pins.batch_dims)
         if not unbatched:
@@ -99,6 +107,7 @@ def usual_batch_axes(context: DistributedContext) -> list[int]:
 def complete(context: DistributedContext, pins: Pins, given: Guidance) -> None:
     state, ranks = context.state, given.stage_ranks
     state.batch_axes = frozenset(usual_batch_axes(context) if given.batch_axes is None else given.batch_axes)
+    state.batch_axes |= set(context.context_axes)
     for axis in range(len(context.axes) - 1):
         complete_axis(context, axis, given.layouts[axis] if given.layouts else None)
     for axis in sorted(set(range(len(context.axes) - 1)) - state.batch_axes):

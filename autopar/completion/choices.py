@@ -13,7 +13,8 @@ from autopar.ir.sizes import divide, plain
 from autopar.rules.rule import Rule
 
 # Per label and tensor that has it: its factors, by the size of what precedes them in the label, with their indices.
-_Found = dict[Any, dict[int, dict[tuple[Any, Factor], int]]]
+_Tensors = dict[int, dict[tuple[Any, Factor], int]]
+_Found = dict[Any, _Tensors]
 
 
 def choices_of(
@@ -30,7 +31,7 @@ def choices_of(
             if label not in rule.whole and label not in repeated
             for key in next(iter(tensors.values()))
             if all(key in factors for factors in tensors.values())
-            and (label not in rule.contiguous or (key[0] == 1 and key[1] == Factor(key[1].units)))
+            and (label not in rule.contiguous or _is_in_order(rule, label, *key))
         ]
         for sharding in (*shardings, *_fused_shardings(rule, found)):
             absent = [
@@ -45,8 +46,33 @@ def choices_of(
             needs = tuple(PARTIAL if position in linear else REPLICATED for position in range(operands))
             choices.append(Choice(needs, (PARTIAL,) * (count - operands)))
     shardable = {pair for choice in choices for pair in enumerate(choice.needs + choice.gives)}
+    if rule and rule.positions and rule.positions.keys in rule.whole:
+        choices += _paired(choices, *(found[label] for label in rule.positions[:2]))
     every = ((position, index) for position in range(count) for index in range(len(factors_of(dims[position]))))
     return tuple(choices), [pair for pair in every if pair not in shardable]
+
+
+def _is_in_order(rule: Rule, label: Any, outer: Any, factor: Factor) -> bool:
+    """Whether a rank holds one range of the label. Attention's queries may also be two, which mirror each other."""
+    queries = rule.positions is not None and label == rule.positions.queries
+    return outer == 1 and factor == Factor(factor.units, mirrored=factor.mirrored and queries)
+
+
+def _paired(choices: list[Choice], queries: _Tensors, keys: _Tensors) -> list[Choice]:
+    """Each choice that shards an attention's queries, with the keys sharded too, by their outermost factor."""
+    leads = {position: next(iter(factors.items()), None) for position, factors in keys.items()}
+    if not leads or not all(lead and lead[0][0] == 1 and not lead[0][1].batch for lead in leads.values()):
+        return []
+    if len({lead[0] for lead in leads.values() if lead}) > 1:
+        return []
+    found = []
+    for choice in choices:
+        if choice.slot and not choice.batch and choice.slot[1] in queries.get(choice.slot[0], {}).values():
+            placements, count = [*choice.needs, *choice.gives], len(choice.needs)
+            for position, lead in leads.items():
+                placements[position] = lead[1]  # type: ignore[index]
+            found.append(Choice(tuple(placements[:count]), tuple(placements[count:]), choice.slot, paired=True))
+    return found
 
 
 def _locate(rule: Rule, dims: tuple[Dims, ...]) -> tuple[_Found, set[Any]]:

@@ -51,12 +51,14 @@ def _spell(context: DistributedContext, op: Op, choice: Choice) -> str:
 
 def record(context: DistributedContext) -> Decisions:
     state, ops = context.state, dict[str, dict[str, str]]()
-    data = [axis.role is Role.DATA for axis in context.axes[:-1]]
+    roles = [axis.role for axis in context.axes[:-1]]
     for op, key in _keys(context).items():
         choices = [column[op.index] for column in state.choices]
-        # A data axis shards the batch wherever there is one, and this trace's may have had a single sample.
+        # A data axis shards the batch wherever there is one, and this trace's may have had a single sample. Likewise
+        # `cp` and the sequence.
         words = [
-            OPEN if is_data and (c.batch or not c.slot) else _spell(context, op, c) for c, is_data in zip(choices, data)
+            OPEN if role is Role.CONTEXT or (role is Role.DATA and (c.batch or not c.slot)) else _spell(context, op, c)
+            for c, role in zip(choices, roles)
         ]
         ops.setdefault(op.module, {})[key] = " ".join([str(state.stages[op.index]), *words])
     parameters = {}

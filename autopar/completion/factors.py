@@ -10,6 +10,7 @@ from typing import Any
 
 from autopar.completion.choices import choices_of
 from autopar.completion.linearity import passing
+from autopar.completion.sequences import Sequences, find_sequences
 from autopar.ir.factoring import Factoring
 from autopar.ir.graph import Graph, Value, ancestors
 from autopar.ir.layout import Dims, Factor, Size
@@ -82,7 +83,12 @@ class _Atoms:
 
 
 def factorize(
-    graph: Graph, rules: list[Rule | None], batch: Mapping[Value, int], settled: Mapping[Value, Dims], local: bool
+    graph: Graph,
+    rules: list[Rule | None],
+    batch: Mapping[Value, int],
+    settled: Mapping[Value, Dims],
+    local: bool,
+    with_sequences: bool = False,
 ) -> Factoring:
     """`batch` gives the inputs' batch dimensions; `settled`, the tensors whose factors may not change.
 
@@ -123,12 +129,20 @@ def factorize(
             samples |= both
     samples -= stored
 
+    def merit(leaf: int) -> tuple[bool, int]:
+        return leaf not in stored, graph.hint(atoms.sizes[leaf])
+
+    sequences = Sequences()
+    if with_sequences:
+        sequences = find_sequences(graph, rules, lambda x, dim: atoms.leaves(dims[x.index][dim]), samples, merit)
+    mirrored = sequences.causal - stored
+
     described: dict[int, tuple[tuple[Factor, ...], list[int]]] = {}
 
     def describe(atom: int) -> tuple[tuple[Factor, ...], list[int]]:
         if atom not in described:
             leaves = atoms.leaves(atom)
-            factors = (atoms.factor(leaf)._replace(batch=leaf in samples) for leaf in leaves)
+            factors = (atoms.factor(leaf)._replace(batch=leaf in samples, mirrored=leaf in mirrored) for leaf in leaves)
             described[atom] = tuple(factors), leaves
         return described[atom]
 
@@ -145,7 +159,7 @@ def factorize(
         choices.append(found[0])
         if op.operands:
             blocked.update(families[values[position].index][index] for position, index in found[1])
-    return Factoring(factored, families, choices, frozenset(blocked))
+    return Factoring(factored, families, choices, frozenset(blocked), sequences.families)
 
 
 def _fresh(atoms: _Atoms, size: Size) -> int:

@@ -4,6 +4,7 @@
    decided at most once, and only then are its neighbours looked at again, so the work is linear in the edges.
    Where neighbours disagree, the op takes the choice that moves the fewest bytes.
 2. One sweep settles the rest. A backward op is sharded as its forward op is; a partial sum stays while that is free.
+   A data axis shards each op's batch, and `cp` its sequence.
 3. One sweep back shards the replicated ops whose users all take the same slice, and lets views share a gather.
 """
 
@@ -13,7 +14,7 @@ from functools import cache, partial
 
 from autopar.completion.linearity import is_zero
 from autopar.ir.context import DistributedContext, Reason
-from autopar.ir.factoring import Choice
+from autopar.ir.factoring import Choice, balance
 from autopar.ir.graph import DENSE_VIEWS, Op, Source, Value
 from autopar.ir.layout import PARTIAL, REPLICATED, Role
 from autopar.ops.library import pin
@@ -48,11 +49,25 @@ def passes_partial(choice: Choice, placements: list[int]) -> bool:
 def allowed_choices(context: DistributedContext, axis: int, role: Role, op: Op) -> Sequence[Choice]:
     """The op's choices that the axis's role and the pins leave."""
     choices: Sequence[Choice] = context.factoring.choices[op.index]
+    if role is Role.CONTEXT:
+        choices = [choice for choice in choices if not (choice.batch or _shards_weight(context, op, choice))]
+    elif choices[-1].paired:
+        choices = [choice for choice in choices if not choice.paired]
     if role is Role.TENSOR:
         choices = [choice for choice in choices if not choice.batch]
     if op.target is pin:
         choices = [choice for choice in choices if choice.gives[0] in context.pins[axis][op.results[0]].allowed]
     return choices
+
+
+def _shards_weight(context: DistributedContext, op: Op, choice: Choice) -> bool:
+    """A table of positions does not count: a rank has all of it, and reads the rows of its own tokens."""
+    if choice.slot is None or op.target is pin or context.weights.keys().isdisjoint(op.operands):
+        return False
+    if op.results[0] in context.weights:
+        return True
+    needed = any(need >= 0 and value in context.weights for value, need in zip(op.operands, choice.needs))
+    return needed and not context.factoring.shards_sequence(op, choice)
 
 
 def complete_axis(
@@ -110,7 +125,7 @@ class _Completer:
         for value in (value for value in graph.values if value.producer is None):
             self.placements[value.index], context.state.reasons[self.axis][value.index] = REPLICATED, Reason("default")
             pinned, wanted = self.pins.get(value), fixed.get(value)
-            if self.shards_batch and value.source is Source.INPUT and wanted is None:
+            if self.shards_batch and self.role is not Role.CONTEXT and value.source is Source.INPUT and wanted is None:
                 wanted = context.factoring.batch_placement(value) if context.factoring.has_batch(value) else None
             if pinned and len(pinned.allowed) == 1:
                 self.place(value, min(pinned.allowed), Reason("pin", pinned.text))
@@ -187,6 +202,8 @@ class _Completer:
                 return self.cheapest(op, following), Reason("forward", op.origins[0])
         if self.shards_batch and mirrored != {None} and (batch := [choice for choice in choices if choice.batch]):
             return self.cheapest(op, batch), Reason("batch")
+        if self.role is Role.CONTEXT and mirrored != {None} and (found := self.along_sequence(op, choices)):
+            return found
         if PARTIAL in placements:
             for choice in choices:
                 if choice.slot is None and passes_partial(choice, placements) and self.stays_cheap(op, choice):
@@ -196,6 +213,29 @@ class _Completer:
             choice = self.cheapest(op, [choices[0], *(choice for choice in choices if choice.slot)])
             return choice, Reason("operand", sharded)
         return choices[0], Reason("default")
+
+    def along_sequence(self, op: Op, choices: list[Choice]) -> tuple[Choice, Reason] | None:
+        """Shards the op's sequence. One that works across it, as a shift does, takes another dimension meanwhile."""
+        context, factoring = self.context, self.context.factoring
+        if op.results[0] in context.input_only:
+            return None  # Every rank has all of the inputs. The last sweep shards what is only needed in part.
+        if found := [choice for choice in choices if factoring.shards_sequence(op, choice)]:
+            if context.rules[op.index].contraction and not op.backward:
+                # Scores have two sequences. A softmax follows along the second, so the first is sharded.
+                first = min((choice.gives[0] for choice in found if choice.gives[0] >= 0), default=None)
+                found = [choice for choice in found if first in (None, choice.gives[0])]
+            return self.cheapest(op, found), Reason("batch")
+        sharded = next((value for value in op.operands if self.placements[value.index] >= 0), None)
+        if sharded is None:
+            return None
+
+        def evenness(choice: Choice) -> float:
+            position, index = choice.slot  # type: ignore[misc]
+            units = factoring.factors((*op.operands, *op.results)[position])[index][1].units
+            return balance(self.graph.hint(units), self.ranks)
+
+        others = sorted((choice for choice in choices if choice.slot), key=evenness, reverse=True)
+        return self.cheapest(op, [choices[0], *others]), Reason("operand", sharded)
 
     def stays_cheap(self, op: Op, choice: Choice) -> bool:
         """Whether reducing after `op` costs no more than before it. Gradient buckets reduce the batch anyway."""

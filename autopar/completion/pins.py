@@ -65,7 +65,14 @@ def _pin(context: DistributedContext, value: Value, spec: Any, text: str) -> Non
             raise PlanError(f"The pin {text} must list its names in the mesh's order, {tuple(valid)}.")
     for index, axis in enumerate(context.axes[:-1]):
         factors = context.factoring.factors(value)
-        legal = [i for i, (_, factor) in enumerate(factors) if not (factor.batch and axis.role is Role.TENSOR)]
+        legal = [i for i, (_, factor) in enumerate(factors) if axis.may_shard_batch or not factor.batch]
+        if axis.role is Role.CONTEXT and value in context.weights:
+            if axis.name in sharded:
+                raise PlanError(
+                    f"The pin {text} shards the weight {value.name!r} by 'cp', which shards the sequence. Use 'tp' to "
+                    "compute on shards of it, or zero=3 to store it sharded."
+                )
+            legal = []
         if axis.name not in sharded:
             allowed = {REPLICATED, *(i for i in legal if spec[factors[i][0]] is ...)}
         elif candidates := [i for i in legal if factors[i][0] == sharded[axis.name]]:
@@ -73,8 +80,9 @@ def _pin(context: DistributedContext, value: Value, spec: Any, text: str) -> Non
         elif value.shape[sharded[axis.name]] == 1:
             allowed = {REPLICATED}
         else:
+            what = "weights" if axis.role is Role.TENSOR else "the sequence"
             raise PlanError(
-                f"The pin {text} shards the batch of {value.name!r} by 'tp', which shards weights. Use 'dp'."
+                f"The pin {text} shards the batch of {value.name!r} by {axis.name!r}, which shards {what}. Use 'dp'."
             )
         if earlier := context.pins[index].get(value):
             allowed &= earlier.allowed
@@ -84,13 +92,14 @@ def _pin(context: DistributedContext, value: Value, spec: Any, text: str) -> Non
 
 
 def best_factor(context: DistributedContext, value: Value, axis: int, candidates: list[int]) -> int:
-    """The batch for a data axis; else a factor that every op can shard (heads, not their width), the most even one."""
+    """What the axis's name calls for; else the most even factor that every op can shard (heads, not their width)."""
     factoring, (_, size, role) = context.factoring, context.axes[axis]
 
     def merit(index: int) -> tuple[bool, bool, float]:
         factor, family = factoring.factors(value)[index][1], factoring.families[value.index][index]
         evenness = balance(context.graph.hint(factor.units), size)
-        return factor.batch and role is not Role.TENSOR, family not in factoring.blocked, evenness
+        named = family in factoring.sequences if role is Role.CONTEXT else factor.batch and role is not Role.TENSOR
+        return named, family not in factoring.blocked, evenness
 
     return max(candidates, key=merit)
 

@@ -41,7 +41,8 @@ class State:
     choices: list[list[Choice]]  # by axis and op
     placements: list[list[int]]  # by axis and value
     reasons: list[list[Reason]]
-    batch_axes: frozenset[int] = frozenset()  # those that shard the batch wherever nothing says otherwise
+    # Those that shard the batch wherever nothing says otherwise; and `cp`, which does the same to the sequence.
+    batch_axes: frozenset[int] = frozenset()
     microbatches: int = 1
     early: frozenset[Op] = frozenset()  # run once, before the micro-batches
     late: frozenset[Op] = frozenset()  # run once, after them
@@ -112,6 +113,10 @@ class DistributedContext:
     @property
     def axes(self) -> tuple[Axis, ...]:
         return axes_of(self.mesh, self.state.microbatches)
+
+    @property
+    def context_axes(self) -> list[int]:
+        return [index for index, axis in enumerate(self.axes) if axis.role is Role.CONTEXT]
 
     @property
     def grid(self) -> Grid:
@@ -221,7 +226,7 @@ class DistributedContext:
         state = self.state
         for axis, choices, placements, pins in zip(self.axes, state.choices, state.placements, self.pins):
             for op, choice in zip(self.graph.ops, choices):
-                if choice not in self.factoring.choices[op.index] or (choice.batch and axis.role is Role.TENSOR):
+                if choice not in self.factoring.choices[op.index] or (choice.batch and not axis.may_shard_batch):
                     raise PlanError(f"{op.name} in {op.where} cannot be sharded that way along {axis.name}.")
                 if choice.gives != tuple(placements[result.index] for result in op.results):
                     raise PlanError(f"{op.name} in {op.where} does not give its results' layout along {axis.name}.")

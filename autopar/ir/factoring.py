@@ -14,6 +14,7 @@ class Choice(NamedTuple):
     gives: tuple[int, ...]
     slot: tuple[int, int] | None = None  # if sharded: a tensor with the factor (operands first), and its index there
     batch: bool = False
+    paired: bool = False  # of attention: it shards the keys' positions as well as the queries'
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Factoring:
     families: list[tuple[int, ...]]  # by value and factor; factors that ops tie together are of one family
     choices: list[tuple[Choice, ...]]  # by op: replicated, then the sharded ones, then those that pass partial sums on
     blocked: frozenset[int]  # families that some op cannot shard
+    sequences: frozenset[int] = frozenset()  # those that `cp` shards; looked for only where the mesh may have it
 
     def factors(self, value: Value) -> tuple[tuple[int, Factor], ...]:
         return factors_of(self.dims[value.index])
@@ -32,6 +34,9 @@ class Factoring:
     def batch_placement(self, value: Value) -> int:
         """The placement that shards the value's batch; replicated if it has none."""
         return next((index for index, (_, factor) in enumerate(self.factors(value)) if factor.batch), REPLICATED)
+
+    def shards_sequence(self, op: Op, choice: Choice) -> bool:
+        return self.family(op, choice) in self.sequences
 
     def family(self, op: Op, choice: Choice) -> int | None:
         if choice.slot is None:

@@ -7,6 +7,12 @@ never depends on a layout, and any of those axes can be gathered alone.
 >>> grid = Grid((Axis("dp", 2, Role.DATA), Axis("microbatch", 2, Role.TIME)), batch_axes=(0, 1))
 >>> grid.runs(Factor(7, batch=True), (1,), (0, 1))      # micro-batch 1 of both ranks
 ((2, 4), (6, 7))
+
+Under a causal mask a late position costs more than an early one. So `cp` splits such a sequence into twice as many
+parts as it has ranks, and gives each rank one part and its mirror image.
+
+>>> Grid((Axis("cp", 3, Role.CONTEXT),)).runs(Factor(12, mirrored=True), (0,), (1,))
+((2, 4), (8, 10))
 """
 
 import itertools
@@ -108,13 +114,19 @@ class Grid:
 
     def runs(self, factor: Factor, axes: tuple[int, ...], at: Coordinates) -> Runs:
         """The units held at `at` when `axes` shard the factor."""
-        start, stop = 0, self.evaluate(factor.units)
+        units = self.evaluate(factor.units)
         if factor.batch and axes:
-            return self._cells(stop, axes, at)
+            return self._cells(units, axes, at)
+        held: Runs = ((0, units),) if units else ()
         for axis in axes:
-            step = -(-(stop - start) // self.axes[axis].size)
-            start, stop = min(start + step * at[axis], stop), min(start + step * (at[axis] + 1), stop)
-        return _merged([(start, stop)])
+            (_, ranks, role), index, length = self.axes[axis], at[axis], _length(held)
+            if factor.mirrored and role is Role.CONTEXT:
+                parts = [_even_part(0, length, 2 * ranks, each) for each in (index, 2 * ranks - 1 - index)]
+            else:
+                step = -(-length // ranks)
+                parts = [(step * index, step * (index + 1))]
+            held = _picked(held, parts)
+        return held
 
     def _cells(self, units: int, axes: tuple[int, ...], at: Coordinates) -> Runs:
         def indices(axis: int) -> Sequence[int]:
@@ -211,6 +223,16 @@ def _merged(runs: list[tuple[int, int]]) -> Runs:
         elif stop > start:
             merged.append((start, stop))
     return tuple(merged)
+
+
+def _picked(held: Runs, parts: Sequence[tuple[int, int]]) -> Runs:
+    """What lies at `parts` in a tensor that holds `held`."""
+    runs = []
+    for first, last in parts:
+        for start, stop in held:
+            runs.append((start + max(first, 0), min(start + last, stop)))
+            first, last = first - (stop - start), last - (stop - start)
+    return _merged([(start, stop) for start, stop in runs if start < stop])
 
 
 def _within(runs: Runs, held: Runs) -> Runs:

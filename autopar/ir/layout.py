@@ -34,6 +34,7 @@ class Factor(NamedTuple):
     units: Size
     widths: tuple[Size, ...] = (1,)
     batch: bool = False
+    mirrored: bool = False  # a causal sequence, of which `cp` gives each rank an early part and a late one
 
     @property
     def size(self) -> Size:
@@ -45,6 +46,7 @@ Dims = tuple[tuple[Factor, ...], ...]
 
 class Role(enum.Enum):
     DATA = "data"
+    CONTEXT = "context"
     TENSOR = "tensor"
     FREE = "free"
     TIME = "time"
@@ -55,9 +57,13 @@ class Axis(NamedTuple):
     size: int
     role: Role
 
+    @property
+    def may_shard_batch(self) -> bool:
+        return self.role not in (Role.TENSOR, Role.CONTEXT)
 
-MICROBATCH = "microbatch"
-_ROLES = {"dp": Role.DATA, "dp_replicate": Role.DATA, "dp_shard": Role.DATA, "tp": Role.TENSOR}
+
+MICROBATCH, CONTEXT = "microbatch", "cp"
+_ROLES = {"dp": Role.DATA, "dp_replicate": Role.DATA, "dp_shard": Role.DATA, CONTEXT: Role.CONTEXT, "tp": Role.TENSOR}
 
 
 def axes_of(mesh: Mesh, microbatches: int = 1) -> tuple[Axis, ...]:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from autopar.ir.geometry import Coordinates, Grid
+from autopar.ir.geometry import Coordinates, Grid, Runs
 from autopar.ir.graph import Value
 from autopar.ir.layout import REPLICATED, Dims, Layout, Size, factors_of, sharding_axes
 
@@ -72,6 +72,10 @@ class Local:
         """The global index of the first local element along `dim`, whose label must be `contiguous`."""
         return Query(_start, (self.dims, self.layout, dim), positional=True)
 
+    def runs(self, dim: int) -> "Query":
+        """The ranges of global indices that it holds along `dim`."""
+        return Query(_runs, (self.dims, self.layout, dim), positional=True)
+
     def scaled(self, dim: int, size: Size) -> "Query":
         """`size` times the share of `dim` that is local."""
         return Query(_scaled, (self.dims, self.layout, dim, size))
@@ -128,8 +132,12 @@ def _empty(grid: Grid, factor: Any, axes: tuple[int, ...], at: Coordinates) -> b
     return not grid.runs(factor, axes, at)
 
 
+def _runs(grid: Grid, dims: Dims, layout: Layout, dim: int, at: Coordinates) -> Runs:
+    return grid.ranges(dims, layout, at)[dim]
+
+
 def _start(grid: Grid, dims: Dims, layout: Layout, dim: int, at: Coordinates) -> int:
-    runs = grid.ranges(dims, layout, at)[dim]
+    runs = _runs(grid, dims, layout, dim, at)
     return runs[0][0] if runs else 0
 
 

@@ -1,5 +1,6 @@
 """Attention under a described mask (`autopar.ops.masks`): one call of the fused kernel for each tile."""
 
+from functools import reduce
 from typing import Any
 
 import torch
@@ -15,7 +16,14 @@ Tensor = torch.Tensor
 def _only_tile(mask: Mask) -> Tile | None:
     """The tile that is all of the score matrix, if there is one. Its results need no copy."""
     full = (ALL, slice(0, mask.shape[2]), slice(0, mask.shape[3]))
-    return next((tile for tile in mask.tiles[:1] if (tile.samples, tile.queries, tile.keys) == full), None)
+    single = (tile for tile in mask.tiles[:1] if not tile.lead)
+    return next((tile for tile in single if (tile.samples, tile.queries, tile.keys) == full), None)
+
+
+def _merged(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp over two sets of keys, from those over each."""
+    share = (second[1] - first[1]).sigmoid_()[..., None]
+    return first[0].to(share.dtype).lerp_(second[0].to(share.dtype), share), torch.logaddexp(first[1], second[1])
 
 
 def attend_masked(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float | None) -> tuple[Tensor, Tensor]:
@@ -26,9 +34,10 @@ def attend_masked(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: 
         return attend(query, key, value, mask.bias(only), only.causal, scale)
     output, logsumexp = (x.zero_() for x in empty_results(query))
     for tile in mask.tiles:
-        queries, keys = (tile.samples, ALL, tile.queries), (tile.samples, ALL, tile.keys)
-        operands = query[queries], key[keys], value[keys]
-        output[queries], logsumexp[queries] = attend(*operands, mask.bias(tile), tile.causal, scale)
+        queries, parts = (tile.samples, ALL, tile.queries), mask.parts(tile)
+        keys = (((tile.samples, ALL, part.keys), mask.bias(part), part.causal) for part in parts)
+        found = (attend(query[queries], key[at], value[at], bias, causal, scale) for at, bias, causal in keys)
+        output[queries], logsumexp[queries] = reduce(_merged, found)
     return output, logsumexp
 
 
@@ -49,16 +58,17 @@ def attend_masked_backward(
     if only := _only_tile(mask):
         tensors = gradient, query, key, value, output, logsumexp
         return attend_backward(*tensors, mask.bias(only), only.causal, scale, replicated)
-    of_query, *sums = empty_gradients(gradient, query, key, value)
-    # Tiles share keys, and half precision would round the sum after each.
-    of_query, of_key, of_value = of_query.zero_(), *(torch.zeros_like(x, dtype=logsumexp.dtype) for x in sums)
-    for tile in mask.tiles:
+    # Tiles share keys, and half precision would round the sum after each. The parts of a tile share queries.
+    dtypes = logsumexp.dtype if any(tile.lead for tile in mask.tiles) else query.dtype, logsumexp.dtype, logsumexp.dtype
+    sums = zip(empty_gradients(gradient, query, key, value), dtypes)
+    of_query, of_key, of_value = (torch.zeros_like(x, dtype=dtype) for x, dtype in sums)
+    for tile in (part for each in mask.tiles for part in mask.parts(each)):
         queries, keys = (tile.samples, ALL, tile.queries), (tile.samples, ALL, tile.keys)
         tensors = gradient[queries], query[queries], key[keys], value[keys], output[queries], logsumexp[queries]
-        of_query[queries], *terms = attend_backward(*tensors, mask.bias(tile), tile.causal, scale, replicated)
-        of_key[keys].add_(terms[0])
-        of_value[keys].add_(terms[1])
-    return of_query, of_key.to(key.dtype), of_value.to(value.dtype)
+        terms = attend_backward(*tensors, mask.bias(tile), tile.causal, scale, replicated)
+        for total, term in zip((of_query[queries], of_key[keys], of_value[keys]), terms):
+            total.add_(term)
+    return of_query.to(query.dtype), of_key.to(key.dtype), of_value.to(value.dtype)
 
 
 def unsharded(kernel: Any, query_at: int) -> Any:
@@ -67,7 +77,7 @@ def unsharded(kernel: Any, query_at: int) -> Any:
     def run(*args: Any) -> Any:
         *tensors, vectors, axes, relations, lowest, highest, fill, scale = args
         query, key = tensors[query_at : query_at + 2]
-        sizes = query.shape, key.shape[2], 0
+        sizes = query.shape, key.shape[2]
         mask = described_mask(query, vectors, axes, relations, (lowest, highest), fill, query.dtype, *sizes)
         return kernel(*tensors, mask, scale)
 

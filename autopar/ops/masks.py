@@ -11,10 +11,10 @@ Nothing is assumed of the vectors. Padding with holes, or a document in two piec
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,6 +28,7 @@ ALL = slice(None)
 
 _FEW_SCORES = 2**16  # in one sample. A kernel call of its own would cost about as much as it could skip.
 _FEWEST_QUERIES, _MOST_QUERIES = 32, 768  # of a tile on a CPU, where it is not one document
+_FEWEST_KEYS = 1024  # of a part of a tile on a GPU
 _KEPT_BIAS, LARGEST_BIAS = 2**20, 2**27  # elements: kept for the next layer; built at once on a GPU
 _CACHED_SCORES, _MOST_SCORES = 2**19, 2**25  # of a block whose scores are built: on a CPU if it can be; anywhere
 
@@ -58,6 +59,8 @@ class Tile:
     causal: bool = False
     biased: bool = False
     bias: Tensor | None = None
+    lead: int = 0  # the keys before the triangle, which all of its queries see
+    shift: int = 0  # from a query's index to its position, where a rank holds several runs of them
 
 
 @dataclass
@@ -84,7 +87,7 @@ class Mask:
             getattr(torch, relation)(part(key, tile.keys)[:, None, None], part(query, tile.queries)[:, None, :, None])
             for relation, key, query in self.conditions
         ]
-        (lowest, highest), corner = self.band, tile.keys.start - tile.queries.start
+        (lowest, highest), corner = self.band, tile.keys.start - tile.queries.start - tile.shift
         if self.band != (None, None) or not terms:
             size = (1, 1, tile.queries.stop - tile.queries.start, tile.keys.stop - tile.keys.start)
             band = torch.ones(size, dtype=torch.bool, device=self.device)
@@ -102,15 +105,25 @@ class Mask:
 
     def split(self, tile: Tile, samples: slice, size: int) -> Iterator[Tile]:
         """The tile's queries, `size` at a time, each block with the keys that the band or the triangle leaves it."""
-        lowest, highest = self.band if self.fill == -math.inf else (None, None)
-        highest = tile.keys.start - tile.queries.start if tile.causal else highest
+        lowest, highest = (None if end is None or self.fill != -math.inf else end + tile.shift for end in self.band)
+        highest = tile.keys.start + tile.lead - tile.queries.start if tile.causal else highest
         biased = tile.biased or tile.causal or tile.bias is not None
         for first in range(tile.queries.start, tile.queries.stop, size):
             last = min(first + size, tile.queries.stop)
             start = tile.keys.start if lowest is None else max(first + lowest, tile.keys.start)
             stop = tile.keys.stop if highest is None else min(last + highest, tile.keys.stop)
             if start < stop:
-                yield Tile(samples, slice(first, last), slice(start, stop), biased=biased)
+                yield Tile(samples, slice(first, last), slice(start, stop), biased=biased, shift=tile.shift)
+
+    def parts(self, tile: Tile) -> list[Tile]:
+        """The tile's keys as single kernel calls: its lead, and its triangle. CUDA's flash kernel gets squares."""
+        if not tile.lead:
+            return [tile]
+        first, corner = tile.keys.start, tile.keys.start + tile.lead
+        size = tile.lead if _reads_values(self.device) else max(tile.queries.stop - tile.queries.start, _FEWEST_KEYS)
+        leads = (slice(start, min(start + size, corner)) for start in range(first, corner, size))
+        triangle = replace(tile, keys=slice(corner, tile.keys.stop), lead=0)
+        return [*(Tile(tile.samples, tile.queries, keys) for keys in leads), triangle]
 
     @cached_property
     def blocks(self) -> list[Tile]:
@@ -173,7 +186,7 @@ def _ordered(ranges: Ranges, relation: str, key: Tensor, query: Tensor) -> Range
     return Ranges(torch.where(rising, start.maximum(edge), start), stop, exact & rising)
 
 
-def described_mask(
+def untiled_mask(
     like: Tensor,
     vectors: Sequence[Tensor],
     axes: Sequence[str],
@@ -183,16 +196,20 @@ def described_mask(
     dtype: torch.dtype,
     shape: Sequence[int],
     keys: int,
-    first: int,
 ) -> Mask:
-    """For queries of `shape` from position `first` on. `masked_attention` explains the other arguments."""
-    (lowest, highest), queries = (None if limit is None else limit + first for limit in band), shape[2]
+    """For queries of `shape`. `masked_attention` explains the other arguments."""
+    (lowest, highest), queries = band, shape[2]
     band = (
         None if lowest is None or lowest <= 1 - queries else lowest,
         None if highest is None or highest >= keys - 1 else highest,
     )
     conditions = [each for each in _conditions(vectors, axes, relations) if not _is_idle(each)]
-    mask = Mask((*shape[:3], keys), band, conditions, fill, dtype, like.device)
+    return Mask((*shape[:3], keys), band, conditions, fill, dtype, like.device)
+
+
+def described_mask(like: Tensor, *description: Any) -> Mask:
+    """With its tiles. It takes what `untiled_mask` does."""
+    mask, (*_, shape, _) = untiled_mask(like, *description), description
     if math.prod(mask.shape):
         mask.tiles = _tiles(mask, shape[3])
     return mask
@@ -238,10 +255,15 @@ def _tiles(mask: Mask, width: int) -> list[Tile]:
         full.bias = additive_mask(visible, mask.dtype, queries == keys, mask.fill)
         full.causal = full.bias is None
         return [full]
+    return tiles_from_ranges(mask)
+
+
+def tiles_from_ranges(mask: Mask) -> list[Tile]:
+    """Tiles that skip what no query sees. On a GPU this waits for the device."""
     start, stop, exact = mask.ranges()
     alike = (start == start[0]).all(0) & (stop == stop[0]).all(0)
     # The backward kernel gives each thread one head of one sample, so few heads need the other samples beside them.
-    if alike.all() or 2 * heads < torch.get_num_threads():
+    if alike.all() or 2 * mask.shape[1] < torch.get_num_threads():
         return list(_sample_tiles(ALL, start.amin(0).tolist(), stop.amax(0).tolist(), (exact.all(0) & alike).tolist()))
     rows = enumerate(zip(start.tolist(), stop.tolist(), exact.tolist()))
     return [tile for sample, row in rows for tile in _sample_tiles(slice(sample, sample + 1), *row)]
@@ -279,10 +301,11 @@ def _sample_tiles(samples: slice, starts: list[int], stops: list[int], exact: li
         if (last - first < _FEWEST_QUERIES and last - first < len(starts)) or not all(exact[first:last]):
             continue
         seen, stop = stops[first:last], stops[last - 1]
-        triangle = [*range(start + 1, stop), *[stop] * (len(seen) - (stop - start - 1))]
+        triangle = [*range(seen[0], stop), *[stop] * (len(seen) - (stop - seen[0]))]
         if (rectangle := seen.count(stop) == len(seen)) or seen == triangle:
             yield from blocks(covered, first)
             covered = last
             if start < stop:
-                yield Tile(samples, slice(first, last), slice(start, stop), causal=not rectangle)
+                lead = 0 if rectangle else seen[0] - start - 1
+                yield Tile(samples, slice(first, last), slice(start, stop), causal=not rectangle, lead=lead)
     yield from blocks(covered, len(starts))

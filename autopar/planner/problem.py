@@ -40,7 +40,8 @@ class Problem:
         return self.stored_bytes.get(name, self.graph.parameters[name].dtype.itemsize)
 
     def context(self, mesh: Mesh | None = None, earlier: Decisions | None = None) -> DistributedContext:
-        return make_context(self.graph, mesh or self.mesh, self.pins, self.strategy.inputs == "local", earlier)
+        local = self.strategy.inputs == "local"
+        return make_context(self.graph, mesh or self.mesh, self.pins, local, earlier, self.mesh.unshaped)
 
 
 def stage_ranks(strategy: Strategy, mesh: Mesh) -> tuple[int, ...]:

@@ -42,6 +42,9 @@ class Emitter(Protocol):
 
     def reshard(self, local: Local, layout: Layout) -> Local: ...
 
+    def once(self, key: Hashable, make: Callable[[], Local]) -> Local:
+        """What `make` emits, unless an earlier op of this program, or of its forward pass, has made it under `key`."""
+
 
 class Site(NamedTuple):
     """An op as one rank sees it: `Local`s stand where its tensors did."""
@@ -80,6 +83,14 @@ class Sections(NamedTuple):
     pieces: tuple[tuple[Size, Size, Label], ...]
 
 
+class Positions(NamedTuple):
+    """The labels of an attention's two sequences. Where they differ, its algorithms can take both sharded at once."""
+
+    queries: Label
+    keys: Label
+    causal: bool  # whether later queries see more keys
+
+
 @dataclass(frozen=True, eq=False)
 class Rule:
     tensors: tuple[Labels, ...]  # the operands, then the results
@@ -91,6 +102,7 @@ class Rule:
     addends: tuple[int, ...]  # operands that are added to the first result, and so are partial where it is
     contiguous: frozenset[Label]  # labels that may be sharded only so that each rank holds one range
     sections: Sections | None
+    positions: Positions | None
     local: Callable[[Site], Call] | None  # what a rank runs, if not the op as it stands
     algorithms: tuple[Algorithm, ...]  # if any suits the layouts, the cheapest of those runs instead
     flops: Size  # of the unsharded op; 0 where moving its tensors takes longer than its arithmetic
@@ -112,6 +124,7 @@ def describe(
     addends: Iterable[int] = (),
     contiguous: Iterable[Label] = (),
     sections: Sections | None = None,
+    positions: Positions | None = None,
     local: Callable[[Site], Call] | None = None,
     algorithms: Iterable[Algorithm] = (),
     contraction: bool = False,
@@ -156,6 +169,7 @@ def describe(
         tuple(addends),
         frozenset(contiguous),
         sections,
+        positions,
         local,
         tuple(algorithms),
         plain(2 * math.prod(known.values()) if contraction else flops),

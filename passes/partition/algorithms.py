@@ -3,7 +3,8 @@
 The partitioner and the search both lower ops here, so they price the same instructions.
 """
 
-from collections.abc import Callable, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from autopar.ir.graph import Op, Value, aliased, is_view, substitute
 from autopar.ir.instructions import Aliasing, Compute, Instruction
 from autopar.ir.layout import Axis, Layout
-from autopar.ir.program import Call, Local, Place
+from autopar.ir.program import Call, Local, Place, Section
 from autopar.passes.partition.reshard import moves
 from autopar.rules.rule import Rule, Site
 
@@ -19,10 +20,11 @@ Price = Callable[[Sequence[Instruction]], float]
 
 
 class Lowering:
-    """The instructions of one way to run an op, and its results. `shared` holds the inner calls made so far."""
+    """The instructions of one way to run an op, and its results. `shared` holds what earlier ops offer to reuse."""
 
     def __init__(self, op: Op, rule: Rule | None, place: Place, axes: tuple[Axis, ...], shared: dict[Any, Local]):
-        self.op, self.rule, self.place, self.axes, self._shared = op, rule, place, axes, shared
+        self.op, self.rule, self.place, self.axes = op, rule, place, axes
+        self._shared = ChainMap[Any, Local]({}, shared)  # its own offers count only if it is chosen
         self.instructions, self.results = list[Instruction](), list[Local]()
         self.common: list[Instruction] = []  # those that later ops may use too, whichever branch they are in
 
@@ -57,6 +59,19 @@ class Lowering:
             (local,) = move.results
         return local
 
+    def once(self, key: Hashable, make: Callable[[], Local]) -> Local:
+        forward = Place(Section.FORWARD, self.place.stage) if self.place.section is Section.BACKWARD else self.place
+        if (key, forward) in self._shared:
+            return self._shared[key, forward]
+        if (key, self.place) not in self._shared:
+            self._shared[key, self.place] = make()
+        return self._shared[key, self.place]
+
+    def chosen(self) -> "Lowering":
+        own, shared = self._shared.maps
+        shared.update(own)
+        return self
+
 
 def _temporary(call: Call, like: Local) -> Local:
     name = call.target.__name__.partition(".")[0]
@@ -77,7 +92,7 @@ def lowerings(
     custom = rule and (rule.local or rule.algorithms)
     arguments = substitute(op.arguments, Value, lambda _: next(given)) if custom else {}
     for algorithm in rule.algorithms if rule else ():
-        lowering = Lowering(op, rule, place, axes, {})
+        lowering = Lowering(op, rule, place, axes, {} if op.guard or op.loops else shared)
         if made := algorithm(Site(op, arguments, operands, results, lowering)):
             for local, result in zip(made, results, strict=True):
                 assert (local.dims, local.layout) == (result.dims, result.layout), f"{algorithm} gave {local}"
@@ -102,4 +117,4 @@ def lowerings(
 
 
 def cheapest(options: list[Lowering], price: Price) -> Lowering:
-    return options[0] if len(options) == 1 else min(options, key=lambda option: price(option.instructions))
+    return (options[0] if len(options) == 1 else min(options, key=lambda option: price(option.instructions))).chosen()

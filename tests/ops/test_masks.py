@@ -12,14 +12,16 @@ import torch.nn.functional as F
 
 from autopar.ops import masks, packed_attention
 from autopar.ops.masked_attention import attend_masked, attend_masked_backward
+from autopar.ops.sharded_masks import sharded_mask
 
 
-def described(conditions, band, shape, fill=-math.inf, first=0, device="cpu"):
+def described(conditions, band, shape, fill=-math.inf, runs=None, device="cpu"):
     """`conditions` are (relation, the keys' vector, the queries'), and `shape` is (samples, heads, queries, keys)."""
     vectors = [x.to(device) for _, *pair in conditions for x in pair]
     description = vectors, ["bk", "bq"] * len(conditions), [each[0] for each in conditions], band, fill
     like = torch.empty(0, device=device)
-    return masks.described_mask(like, *description, torch.float64, (*shape[:3], 2), shape[3], first)
+    arguments = like, *description, torch.float64, (*shape[:3], 2), shape[3]
+    return sharded_mask(*arguments, runs) if runs else masks.described_mask(*arguments)
 
 
 def random_vector(draw, samples, length):
@@ -34,11 +36,12 @@ def checked_random_masks():
     torch.manual_seed(0)
     for _ in range(600):
         keys = draw.randint(1, 24)
-        first = draw.choice([0, draw.randrange(keys)])
-        queries = draw.choice([keys - first, draw.randint(1, keys - first)])
+        ends = sorted(draw.sample(range(keys + 1), draw.choice([2, 4]) if keys > 2 else 2))
+        runs = draw.choice([None, list(zip(ends[::2], ends[1::2]))])
+        own = torch.cat([torch.arange(*run) for run in runs or [(0, draw.choice([keys, ends[-1]]))]])
+        queries = len(own)
         band = draw.choice([None, None, draw.randint(-9, 2)]), draw.choice([None, 0, 0, draw.randint(-3, 9)])
         vectors = [random_vector(draw, 3, keys) for _ in range(draw.randint(0, 2))]
-        own = slice(first, first + queries)
         conditions = [(draw.choice(["eq", "eq", *masks.ORDERS]), x, x[:, own]) for x in vectors]
         if draw.random() < 0.4:
             conditions.append(("eq", random_vector(draw, 3, keys) > 0, torch.ones(1, 1, dtype=torch.bool)))
@@ -53,7 +56,7 @@ def checked_random_masks():
         expected = F.scaled_dot_product_attention(*operands, bias, enable_gqa=True)
         gradient = torch.randn_like(expected)
         gradients = torch.autograd.grad(expected, operands, gradient)
-        mask = described(conditions, band, (3, 4, queries, keys), fill, first)
+        mask = described(conditions, band, (3, 4, queries, keys), fill, runs)
         with torch.no_grad():
             results = attend_masked(*operands, mask, None)
             found = attend_masked_backward(gradient, *operands, *results, mask, None)

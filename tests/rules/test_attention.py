@@ -30,17 +30,17 @@ def moved_by_attention(model):
 
 @pytest.mark.parametrize("length", [2, 7])
 @pytest.mark.parametrize("key_heads", [1, 2, 4])
-@pytest.mark.parametrize("algorithm", ["_by_heads", "_with_gathered_keys"])
+@pytest.mark.parametrize("algorithm", ["by_heads", "with_gathered_keys"])
 def test_each_algorithm_against_one_device(algorithm, key_heads, length, monkeypatch):
-    if algorithm == "_by_heads" and key_heads > 1:
-        monkeypatch.setattr("autopar.rules.attention._with_gathered_keys", lambda site: None)
-    elif algorithm != "_by_heads":
-        monkeypatch.setattr("autopar.rules.attention._by_heads", lambda site: None)
+    if algorithm == "by_heads":
+        monkeypatch.setattr("autopar.rules.attention.with_gathered_keys", lambda *_: None)
+    else:
+        monkeypatch.setattr("autopar.rules.attention.by_heads", lambda *_: None)
     torch.manual_seed(0)
     x, pins = torch.randn(4, length, 4).double(), {"x": (..., "s", None)}
     options = {"shardings": pins, "microbatches": 2, "steps": 1, "search": "none"}
     model = assert_trains_alike(prepared(Attention(4, key_heads)), autopar.FakeMesh(dp=2, s=3), (x,), **options)
-    by_heads = algorithm == "_by_heads" and key_heads > 1
+    by_heads = algorithm == "by_heads"
     assert moved_by_attention(model) == ({"all_to_all"} if by_heads else {"all_gather", "reduce_scatter"})
 
 

@@ -75,8 +75,8 @@ def why(context: DistributedContext, axis: int, value: Value, notes: Notes | Non
         note = (notes or {}).get((axis, current))
         cause = f"the planner's choice{place}" + (f" ({note})" if note else "")
     elif reason.kind == "batch" or (axis in state.batch_axes and current.source is Source.PARAMETER):
-        data = context.axes[axis].role is Role.DATA
-        cause = "the mesh dimension's name, by which it shards the batch" if data else "its use to shard the batch"
+        what = {Role.DATA: "batch", Role.CONTEXT: "sequence"}.get(context.axes[axis].role)
+        cause = f"the mesh dimension's name, by which it shards the {what}" if what else "its use to shard the batch"
     else:
         cause = f"no pin or sharding reaching it{place}"
     return f"{_placement(context, axis, value)}: {through or 'because of '}{cause}"

@@ -41,7 +41,7 @@ def _fault(plan: Plan) -> str | None:
     if len(plan.cost.stages.forward) != len(stages) or len(plan.cost.memory) != plan.mesh.size(PIPELINE):
         return "its costs are those of another pipeline"
     data = {index for index, axis in enumerate(axes) if axis.role is Role.DATA}
-    free = {index for index, axis in enumerate(axes) if axis.role is Role.FREE}
+    free = {index for index, axis in enumerate(axes) if axis.role in (Role.FREE, Role.CONTEXT)}
     if not data <= set(decisions.batch_axes) <= data | free:
         return f"the batch cannot be sharded along the axes {decisions.batch_axes}"
     for module, lines in decisions.ops.items():

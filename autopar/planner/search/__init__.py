@@ -19,6 +19,7 @@ from autopar.completion import Guidance, complete
 from autopar.errors import PlanError
 from autopar.ir.context import DistributedContext
 from autopar.ir.graph import Op
+from autopar.ir.layout import Role
 from autopar.passes.collectives import transfers
 from autopar.passes.lowered import Lowered, Settings
 from autopar.planner.cost.estimate import estimate
@@ -157,7 +158,8 @@ class _Search:
         fixed: list[dict] = [{} for _ in context.axes[:-1]]
         for site, state in pipelines.layout.items():
             for axis, option in zip(mesh_candidate.model_axes, state):
-                fixed[axis][site] = option.choice if isinstance(site, Op) else option.gives[0][0]
+                if context.axes[axis].role is not Role.CONTEXT:
+                    fixed[axis][site] = option.choice if isinstance(site, Op) else option.gives[0][0]
         ranks, runs, cut = pipelines.stage_ranks(config), pipelines.staging(config).runs, candidate.cut
         stages = {op: stage for stage in range(len(ranks)) for run in runs[cut[stage] : cut[stage + 1]] for op in run}
         guidance = Guidance(ranks, config.microbatches, True, mesh_candidate.batch_axes, fixed, stages, config.zero)

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple
 
+from autopar.completion.layouts import complete_axis
 from autopar.completion.stages import block_of
 from autopar.ir.context import DistributedContext
 from autopar.ir.factoring import Choice
@@ -41,6 +42,7 @@ class FoldedGraph:
         self._batches: dict[Value, int] = {}
         self._mirrors: dict[Hashable, tuple[Choice, ...]] = {}
         self.lowered: dict[Hashable, Any] = {}  # instructions for ops and blocks, which serve many meshes
+        self._along_context: tuple[list[Choice], list[int]] | None = None
         self.alike: dict[Hashable, Any] = {}  # for `Programs`
         self.backward, self.helpers = self._backward(), self._helpers()
         self.deferrable, self.saved = self._deferrable(), self._saved()
@@ -65,14 +67,26 @@ class FoldedGraph:
 
     def mirror(self, op: Op, choices: tuple[Choice, ...], other: Op) -> tuple[Choice, ...]:
         """How a backward op or a helper runs when `op` runs as `choices`, one an axis."""
-        key = (op, other, *[choice.slot for choice in choices])
+        key = (op, other, *[(choice.slot, choice.paired) for choice in choices])
         if key not in self._mirrors:
             family, options = self.context.factoring.family, self.context.factoring.choices[other.index]
-            self._mirrors[key] = tuple(
-                next((each for each in options if family(other, each) == family(op, choice)), options[0])
-                for choice in choices
-            )
+
+            def mirrored(choice: Choice) -> Choice:
+                alike = [each for each in options if family(other, each) == family(op, choice)] or [options[0]]
+                return next((each for each in alike if each.paired == choice.paired), alike[0])
+
+            self._mirrors[key] = tuple(map(mirrored, choices))
         return self._mirrors[key]
+
+    def completed_along(self, context: DistributedContext, axis: int) -> tuple[list[Choice], list[int]]:
+        """Each op's choice and each value's placement along `cp`. The Completer makes those, alike for every mesh."""
+        if self._along_context is None:
+            context.backup()
+            context.state.batch_axes |= {axis}
+            complete_axis(context, axis)
+            self._along_context = context.state.choices[axis], context.state.placements[axis]
+            context.restore()
+        return self._along_context
 
     def _backward(self) -> dict[Op, list[Op]]:
         own, owners, found = set(self.ops), dict[Op, Op](), defaultdict(list)

@@ -100,8 +100,9 @@ class PipelineSearch:
         )
         self.mesh, self.ranks = mesh_candidate.context.mesh, mesh_candidate.context.mesh.size(PIPELINE)
         self.axes = [mesh_candidate.context.axes[axis] for axis in mesh_candidate.model_axes]
-        mesh_candidate.context.state.batch_axes = frozenset(mesh_candidate.batch_axes)
-        self._batch = [mesh_candidate.context.axes[axis] for axis in mesh_candidate.batch_axes]
+        summed = sorted([*mesh_candidate.batch_axes, *mesh_candidate.context.context_axes])
+        mesh_candidate.context.state.batch_axes = frozenset(summed)
+        self._batch = [mesh_candidate.context.axes[axis] for axis in summed]
         self._zero = [mesh_candidate.context.axes[axis] for axis in zero_axes(mesh_candidate.context)]
         # The loss is summed over the batch, and handed to every stage.
         self._closing = sum(op_costs.collective("all_reduce", 0, axis.name) for axis in self._batch)

@@ -35,6 +35,7 @@ _MOVES = np.array([[_KINDS.index(collective_between(have, need)) for need in _PL
 _STATE_COPIES = 4  # a trained weight, its gradient and two moments
 
 Flow = tuple[int, int]  # the placements of a value and of its gradient
+_UNMOVED = (REPLICATED, REPLICATED)
 
 
 class Option(NamedTuple):
@@ -120,6 +121,8 @@ class LayoutTables:
 
     def _options(self, site: Variable, axis: int) -> list[Option]:
         context, role = self.context, self.context.axes[axis].role
+        if role is Role.CONTEXT:
+            return [_along_context(site, *self.folded.completed_along(context, axis))]
         if isinstance(site, Op):
             choices = allowed_choices(context, axis, role, site)
             options = list(map(_option, choices))
@@ -235,6 +238,17 @@ def _option(choice: Choice) -> Option:
     gradient = PARTIAL if choice.slot or PARTIAL in choice.needs else REPLICATED
     takes = tuple((need, gradient if need == REPLICATED else max(need, REPLICATED)) for need in choice.needs)
     return Option(choice, takes, tuple((give, max(give, REPLICATED)) for give in choice.gives))
+
+
+def _along_context(site: Variable, choices: list[Choice], placements: list[int]) -> Option:
+    """`cp` leaves nothing to search. As along a data axis, the buckets reduce the weights' partial gradients."""
+    if not isinstance(site, Op):
+        placement = placements[(site.value if isinstance(site, FanoutNode) else site).index]
+        flow = ((placement, max(placement, REPLICATED)),)
+        return Option(Choice((), (placement,)), flow, flow)
+    option = _option(choices[site.index])
+    pairs = zip(site.operands, option.takes)
+    return option._replace(takes=tuple(flow if placements[x.index] != REPLICATED else _UNMOVED for x, flow in pairs))
 
 
 def _is_matrix(parameter: Value) -> bool:
