@@ -6,6 +6,7 @@ broadcasts, `DirectAxisGroup` sends each row straight to its peer.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from autopar.distributed.communicator import REDUCERS, Pending, then
+from autopar.distributed.communicator import REDUCERS, Pending, Sizes, then
 
 _OPERATIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 _ONE_ROUND = 1 << 18  # bytes up to which sending everything to everyone beats Gloo's ring
@@ -78,6 +79,23 @@ class AxisGroup:
         work = dist.all_to_all_single(as_bytes(rows), self._by_number(as_bytes(sent)), group=self.group, async_op=True)
         return self._by_member(work, rows)
 
+    def exchange(self, sent: Tensor, into: Tensor, sizes: Sizes) -> Pending[object]:
+        members = sorted(range(len(self.numbers)), key=self.numbers.__getitem__)
+        width = math.prod(sent.shape[1:]) * sent.itemsize
+        going, coming = ([each[member] * width for member in members] for each in sizes)
+        arrived = into
+        if self._numbers is not None:
+            sent, arrived = torch.cat([sent.split(sizes[0])[member] for member in members]), torch.empty_like(into)
+        work: Any = dist.all_to_all_single(as_bytes(arrived), as_bytes(sent), coming, going, self.group, async_op=True)
+
+        def wait() -> None:
+            work.wait()
+            if arrived is not into:
+                parts = arrived.split([sizes[1][member] for member in members])
+                torch.cat([parts[number] for number in self.numbers], out=into)
+
+        return wait
+
     def _by_number(self, flat: Tensor) -> Tensor:
         return flat if self._members is None else flat.view(len(self.numbers), -1)[self._members].view(-1)
 
@@ -121,6 +139,12 @@ class DirectAxisGroup(AxisGroup):
     def all_to_all(self, sent: Tensor, rows: Tensor) -> Pending[object]:
         pending = self._swap(sent.unbind(), rows.unbind())
         rows[self.member] = sent[self.member]
+        return pending
+
+    def exchange(self, sent: Tensor, into: Tensor, sizes: Sizes) -> Pending[object]:
+        parts, places = sent.split(sizes[0]), into.split(sizes[1])
+        pending = self._swap(*([as_bytes(x) if x.numel() else None for x in each] for each in (parts, places)))
+        places[self.member].copy_(parts[self.member])
         return pending
 
     def reduce_scatter(self, rows: Tensor, row: Tensor) -> Pending[object]:

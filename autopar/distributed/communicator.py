@@ -12,6 +12,7 @@ from torch import Tensor
 
 T = TypeVar("T")
 Pending = Callable[[], T]
+Sizes = tuple[list[int], list[int]]
 
 REDUCERS: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
@@ -32,6 +33,9 @@ class Communicator(Protocol):
 
     def all_to_all(self, sent: Tensor, rows: Tensor, dim: str) -> Pending[object]:
         """`sent[member]` goes to that member, and `rows[member]` comes from it."""
+
+    def exchange(self, sent: Tensor, into: Tensor, sizes: Sizes, dim: str) -> Pending[object]:
+        """An all-to-all of unequal parts, end to end. `sizes` has their lengths in `sent`, and then those in `into`."""
 
     def broadcast(self, tensor: Tensor, dim: str, root: int) -> Pending[Tensor]: ...
 

@@ -8,6 +8,7 @@ could hang on GPUs is a deadlock here.
 """
 
 import functools
+import itertools
 import os
 import threading
 import weakref
@@ -18,7 +19,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from autopar.distributed.communicator import REDUCERS, Pending
+from autopar.distributed.communicator import REDUCERS, Pending, Sizes
 from autopar.errors import ExecutionError
 from autopar.ir.mesh import PIPELINE, Mesh
 
@@ -198,6 +199,22 @@ class FakeCommunicator:
                     place.copy_(each[receiver])
 
         return self._meet(dim, self._groups[dim], "all_to_all", (sent, rows), combine)
+
+    def exchange(self, sent: Tensor, into: Tensor, sizes: Sizes, dim: str) -> Pending[object]:
+        group = self._groups[dim]
+
+        def combine(*posted: Sequence[Tensor]) -> None:
+            for giver, taker in itertools.product(range(len(group)), repeat=2):
+                part, place = posted[taker][giver], posted[len(group) + giver][taker]
+                if len(part) != len(place):
+                    raise ExecutionError(
+                        f"Along {dim}, rank {group[giver]} sends {len(part)} rows, where rank {group[taker]} expects "
+                        f"{len(place)}."
+                    )
+                place.copy_(part)
+
+        # Only the rows' shape must be the same on all members.
+        return self._meet(dim, group, "exchange", (*sent.split(sizes[0]), *into.split(sizes[1]), into[:0]), combine)
 
     def broadcast(self, tensor: Tensor, dim: str, root: int) -> Pending[Tensor]:
         group = self._groups[dim]

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from autopar.distributed.axis_groups import AxisGroup, DirectAxisGroup, as_bytes
-from autopar.distributed.communicator import Pending, then
+from autopar.distributed.communicator import Pending, Sizes, then
 from autopar.distributed.groups import GLOO, NCCL, new_group, unbound
 from autopar.distributed.host import keep_freed_memory
 from autopar.ir.mesh import PIPELINE, Mesh
@@ -104,6 +104,9 @@ class ProcessCommunicator:
 
     def all_to_all(self, sent: Tensor, rows: Tensor, dim: str) -> Pending[object]:
         return self._groups[dim].all_to_all(sent, rows) if rows.numel() else lambda: None
+
+    def exchange(self, sent: Tensor, into: Tensor, sizes: Sizes, dim: str) -> Pending[object]:
+        return self._groups[dim].exchange(sent, into, sizes)
 
     def broadcast(self, tensor: Tensor, dim: str, root: int) -> Pending[Tensor]:
         return self._groups[dim].broadcast(tensor, root) if tensor.numel() else lambda: tensor
