@@ -17,6 +17,7 @@ from autopar.passes.prune import prune
 from autopar.passes.recompute import recompute
 from autopar.passes.recompute_ops import recompute_ops
 from autopar.passes.stage_cut import stage_cut
+from autopar.passes.weight_casts import weight_casts
 from autopar.passes.weight_split import weight_split
 from autopar.passes.zero import zero
 
@@ -28,6 +29,7 @@ INSTRUCTION_PASSES: list[Callable[[Lowered], None]] = [
     recompute,
     recompute_ops,
     prune,
+    weight_casts,
     weight_split,
     zero,
     stage_cut,

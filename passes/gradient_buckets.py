@@ -4,12 +4,22 @@ g = mm(a, b); accumulate("w", g)     ->      accumulate_matmul("w", a, b)
 """
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from autopar.ir.instructions import Accumulate, AccumulateMatmul, AccumulateRows, AccumulateTensor, Compute, Instruction
+from autopar.ir.instructions import (
+    Accumulate,
+    AccumulateMatmul,
+    AccumulateRows,
+    AccumulateScaled,
+    AccumulateTensor,
+    Compute,
+    Instruction,
+)
 from autopar.ir.program import LOOP, Local
+from autopar.ops.head import scaled_slope
 from autopar.passes.lowered import Bucket, Lowered, batched
 
 aten = torch.ops.aten
@@ -29,8 +39,7 @@ def gradient_buckets(lowered: Lowered) -> None:
             sources[rank, name].add(stage if section in LOOP else None)
             stages[rank].pop(name, None)
             stages[rank][name] = stage if section in LOOP else state.stage_ranks.index(rank)
-            if instruction.term.dtype == _dtype(lowered, name):
-                lowered.instructions[index] = _fused(instruction, users)
+            lowered.instructions[index] = _fused(instruction, users, _dtype(lowered, name))
     for rank, names in stages.items():
         kinds: dict[Any, dict[str, int]] = defaultdict(dict)
         for name, stage in names.items():
@@ -54,17 +63,40 @@ def _dtype(lowered: Lowered, name: str) -> torch.dtype:
     return lowered.settings.reduce_dtype or own if own.is_floating_point else own
 
 
-def _fused(instruction: AccumulateTensor, users: dict[Local, list[Instruction]]) -> Accumulate:
-    def sole(local: Local, target: Any) -> Compute | None:
-        made = local.producer
-        alone = isinstance(made, Compute) and made.place == instruction.place and len(users[local]) == 1
-        return made if alone and made.target is target else None  # type: ignore[return-value, union-attr]
+def _fused(instruction: AccumulateTensor, users: dict[Local, list[Instruction]], dtype: torch.dtype) -> Accumulate:
+    """`dtype` is the bucket's. A term is widened as it is added, so a cast that does only that is left out."""
 
-    name, term, turn = instruction.name, instruction.term, sole(instruction.term, aten.permute.default)
-    transposed = turn is not None and turn.args[1] == [1, 0]
-    if made := sole(turn.args[0] if turn and transposed else term, aten.mm.default):
-        left, right = made.args
-        return AccumulateMatmul(name, left, right, transposed, gradient=term, arithmetic=1.0).at(made.place, made.op)
-    if (made := sole(term, aten.embedding_dense_backward.default)) and not made.args[4]:
-        return AccumulateRows(name, made.args[0], made.args[1], made.args[3], gradient=term).at(made.place, made.op)
-    return instruction
+    def fits(local: Local) -> bool:
+        return local.dtype.is_floating_point and torch.promote_types(local.dtype, dtype) == dtype
+
+    name, term, transposed, simplest = instruction.name, instruction.term, False, instruction.term
+    gradient = replace(term, dtype=dtype)
+    while isinstance(made := term.producer, Compute) and made.place == instruction.place and len(users[term]) == 1:
+        if term.dtype != dtype and not fits(term):
+            break
+        target, args, fused = made.target, made.args, None
+        if target is aten.mm.default:
+            fused = AccumulateMatmul(name, args[0], args[1], transposed, gradient=gradient, arithmetic=1.0)
+        elif target is aten.embedding_dense_backward.default and not (args[4] or transposed):
+            fused = AccumulateRows(name, args[0], args[1], args[3], gradient=gradient)
+        elif target is scaled_slope and fits(args[0]) and not transposed:
+            fused = AccumulateScaled(name, args[0], args[1], gradient=gradient)
+        if fused:
+            return fused.at(made.place, made.op)
+        if target is aten.permute.default and args[1] == [1, 0]:
+            transposed = not transposed
+        elif not _keeps_values(made):
+            break
+        term = args[0]
+        simplest = simplest if transposed else term
+    return AccumulateTensor(name, simplest, gradient=gradient).at(instruction.place, instruction.op)
+
+
+def _keeps_values(made: Compute) -> bool:
+    """Whether it is a reshape to the same shape, or a cast to a wider floating-point type."""
+    if made.target not in (aten.reshape.default, aten._to_copy.default):
+        return False
+    before, after = made.args[0], made.results[0]
+    widens = before.dtype.is_floating_point and torch.promote_types(before.dtype, after.dtype) == after.dtype
+    widens &= made.target is aten.reshape.default or before.dtype != after.dtype  # or else it moves between devices
+    return widens and (before.dims, before.layout) == (after.dims, after.layout)

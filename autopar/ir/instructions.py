@@ -105,6 +105,7 @@ class Compute(Instruction):
     # Of a kernel that works in chunks: its usage, which its operands and results do not show. It may add to an
     # operand in place, so no pass may run it twice.
     inner: Callable[[Bytes], Usage] | None = None
+    on_host: bool = False  # whether its tensors are in the host's memory, on any device
 
     @property
     def arguments(self) -> tuple[Any, ...]:
@@ -155,6 +156,12 @@ class ReadSource(Handover):
     method = "read"
     source: str
     name: str
+
+
+class ReadOnHost(ReadSource):
+    """A copy of the source in the host's memory."""
+
+    method = "read_on_host"
 
 
 class Output(Handover):
@@ -306,6 +313,17 @@ class AccumulateMatmul(Accumulate):
     left: Local
     right: Local
     transposed: bool
+
+    def usage(self, nbytes: Bytes) -> Usage:
+        """Where the kernel cannot write the bucket's wider type, its result passes through memory."""
+        usage, narrow, wide = super().usage(nbytes), self.left.dtype.itemsize, self.gradient.dtype.itemsize
+        return usage._replace(staging=nbytes(self.gradient) * narrow // wide * (narrow != wide))
+
+
+class AccumulateScaled(Accumulate):
+    method = "accumulate_scaled"
+    term: Local
+    factor: Local
 
 
 class AccumulateRows(Accumulate):

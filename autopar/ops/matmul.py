@@ -10,6 +10,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from autopar.ops.host import untried
 from autopar.torch_private import onednn_enabled, onednn_linear
 
 _SMALLEST = 1 << 20  # multiplications; below that, oneDNN's set-up costs more than it saves
@@ -48,7 +49,22 @@ def matmul_with_bias(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:
     return torch.addmm(bias, left, right)
 
 
+def writes_directly(left: Tensor, total: torch.dtype) -> bool:
+    """Whether a matmul can write its result in that type. CUDA's can widen half precision, in which they sum anyway."""
+    widens = total is torch.float32 and left.dtype in (torch.bfloat16, torch.float16)
+    return left.dtype is total or (widens and left.is_cuda and untried("matmul"))
+
+
 def matmul_into(left: Tensor, right: Tensor, total: Tensor, overwrite: bool) -> None:
+    """`total` may have a wider type than the operands."""
+    if left.dtype is not total.dtype:
+        if not writes_directly(left, total.dtype) or not left.shape[1]:
+            (total.copy_ if overwrite else total.add_)(matmul(left, right))
+        elif overwrite:
+            torch.mm(left, right, out_dtype=total.dtype, out=total)
+        else:
+            torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+        return
     if not _suits(left, right):
         torch.mm(left, right, out=total) if overwrite else total.addmm_(left, right)
         return

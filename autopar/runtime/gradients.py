@@ -74,6 +74,11 @@ class GradientAccumulator:
         slot.copy_(term) if first else slot.add_(term)
         self._arrived(name)
 
+    def add_scaled(self, name: str, term: Tensor, factor: Tensor) -> None:
+        slot, first = self._slot(name)
+        torch.mul(term, factor, out=slot) if first else slot.addcmul_(term, factor)
+        self._arrived(name)
+
     def add_rows(self, name: str, rows: Tensor, indices: Tensor, padding: int) -> None:
         """An embedding's gradient, added row by row with no dense term between."""
         slot, first = self._slot(name)

@@ -30,7 +30,8 @@ class RankContext:
         self.sources, self.outputs = sources, dict[Key, Tensor]()
         self.parameter, self.unshard, self.reshard = parameters.get, parameters.unshard, parameters.reshard
         self.accumulate, self.accumulate_matmul = gradients.add, gradients.add_matmul
-        self.accumulate_rows = gradients.add_rows
+        self.accumulate_rows, self.accumulate_scaled = gradients.add_rows, gradients.add_scaled
+        self.downloads: dict[Key, Pending[Tensor]] = {}
         self._kept: dict[str, Any] = {}
         # The executor sets these for each action.
         self.microbatch = 0
@@ -40,6 +41,9 @@ class RankContext:
 
     def read(self, source: str, name: str) -> Tensor:
         return self.sources[source, name]
+
+    def read_on_host(self, source: str, name: str) -> Tensor:
+        return self.downloads[source, name]()
 
     def give(self, kind: str, name: str, tensor: Tensor) -> None:
         self.outputs[kind, name] = tensor
