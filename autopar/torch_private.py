@@ -17,10 +17,12 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTens
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.nn.attention import flex_attention
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import GetAttrKey, register_pytree_node, tree_flatten, tree_leaves, tree_map_only
+from torch.utils._thunk import Thunk
 
 # Flex attention.
 FLEX_ONE_BLOCK = flex_attention._LARGE_SPARSE_BLOCK_SIZE  # the block size of a call with no BlockMask
@@ -55,6 +57,7 @@ DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
 to_functional, from_functional = torch._to_functional_tensor, torch._from_functional_tensor
 is_functional, sync_functional = torch._is_functional_tensor, torch._sync
 share_storage = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
+guards_suppressed = ShapeEnv._suppress_guards_tls  # whether a symbolic size is now read without a guard
 LazyGraphModule = _LazyGraphModule  # generates its code when that is first asked for
 _FUNCTIONALIZE = torch._C.DispatchKey.Functionalize
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from autopar.capture.symbols import Symbols
 from autopar.torch_private import fake_like, is_zero_tensor, proxy_slot, schema_of
 
 _DEVICE = torch.ops.prim.device.default
@@ -21,7 +22,7 @@ _KIND = "autopar_kind"
 
 
 class _Unusual(Exception):
-    """An argument that is not static, or that torch tracks as a constant."""
+    """An argument that depends on data, or that torch tracks as a constant."""
 
 
 class _Recipe(NamedTuple):
@@ -33,8 +34,9 @@ class _Recipe(NamedTuple):
 class Recorder:
     """Takes over `mode`, the proxy mode of one trace."""
 
-    def __init__(self, mode: Any) -> None:
-        self.mode, self.tracer, self.graph = mode, mode.tracer, mode.tracer.graph
+    def __init__(self, mode: Any, symbols: Symbols) -> None:
+        self.mode, self.tracer, self.graph, self.symbols = mode, mode.tracer, mode.tracer.graph, symbols
+        symbols.traced_by(self.tracer)
         self._slots = self.tracer.tensor_tracker
         self._recipes: dict[Hashable, _Recipe | None] = {}
         self._kinds: dict[Hashable, int] = {}
@@ -100,6 +102,9 @@ class Recorder:
             return [self._argument(item, key) for item in argument]
         elif kind is float or kind is bool:
             key.append((kind, repr(argument)))  # 1, 1.0 and True are equal in Python, and so are 0.0 and -0.0.
+        elif kind is torch.SymInt:
+            key.append(size := self._size(argument))
+            return size if type(size) is int else self.tracer.symnode_tracker[kind(size)].force().node
         else:
             raise _Unusual
         return argument
@@ -108,10 +113,16 @@ class Recorder:
         """A number for everything about a fake tensor that an op's results can depend on."""
         if not hasattr(x, "fake_device") or x.layout is not torch.strided or x.is_conj() or x.is_neg():
             raise _Unusual
-        sizes = (*x.shape, *x.stride(), x.storage_offset())
-        if x.requires_grad or is_zero_tensor(x) or any(type(size) is not int for size in sizes):
+        if x.requires_grad or is_zero_tensor(x):
             raise _Unusual
+        sizes = tuple([n if type(n) is int else self._size(n) for n in (*x.shape, *x.stride(), x.storage_offset())])
         return self._kinds.setdefault((sizes, x.dtype, x.fake_device), len(self._kinds))
+
+    def _size(self, size: Any) -> Hashable:
+        node = self.symbols.shared(size.node)
+        if node is None:
+            raise _Unusual
+        return node if (number := node.maybe_as_int()) is None else number
 
     def _learn(self, op: Any, node: fx.Node, node_args: Any, result: Any, args: Any) -> _Recipe | None:
         """`node` is the first that the call made."""
@@ -128,7 +139,7 @@ class Recorder:
             kinds = [self._kind(x) for x in tensors]
         except _Unusual:
             return None
-        if not view and any(x.storage_offset() for x in tensors):
+        if not view and any(type(offset := x.storage_offset()) is not int or offset for x in tensors):
             return None
         return _Recipe(node.meta["val"], kinds, view)
 

@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from autopar.capture.request import Request
+from autopar.capture.symbols import Symbols
 from autopar.torch_private import ConstantSource
 
 
 class Shapes:
-    def __init__(self, environment: ShapeEnv, request: Request) -> None:
+    def __init__(self, environment: Symbols, request: Request) -> None:
         self.environment = environment
         self._symbols: dict[int, Any] = {}
         self._numbers = dict(request.symbolic)
@@ -22,7 +23,8 @@ class Shapes:
             if number not in self._symbols:
                 size, source = self._shapes[name][dim], ConstantSource(f"size{number}")
                 symbol = environment.create_symbol(size, source, DimDynamic.DYNAMIC)
-                self._symbols[number] = environment.create_symintnode(symbol, hint=size, source=source)
+                made: Any = environment.create_symintnode(symbol, hint=size, source=source)
+                self._symbols[number] = torch.SymInt(environment.shared(made.node))
         self.hints = {self._symbols[n].node.expr: self._shapes[name][dim] for (name, dim), n in self._numbers.items()}
         self._names = {number: size.node.expr for number, size in self._symbols.items()}
 

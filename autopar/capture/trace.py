@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, fx, nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from autopar.capture.annotations import TRACING
 from autopar.capture.constants import Constants, origins
@@ -31,6 +31,7 @@ from autopar.capture.refusals import Guarded, check_no_views, check_traceable, c
 from autopar.capture.request import LOSS, TARGET, Key, Request
 from autopar.capture.shapes import Shapes
 from autopar.capture.stand_ins import plain_numbers
+from autopar.capture.symbols import Symbols
 from autopar.capture.trees import Template, flatten, unflatten
 from autopar.errors import CaptureError
 from autopar.ir.graph import Source, where
@@ -82,8 +83,10 @@ class Trace:
             )
         self.model, self.request = model, request
         self.provenance, self.randomness = Provenance(model), Randomness()
-        self.shapes = Shapes(ShapeEnv(), request)
+        self.shapes = Shapes(Symbols(), request)
         self.mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=self.shapes.environment, static_shapes=True)
+        # The recorder does that cache's work, and the cache would bring back sizes that are not shared.
+        self.mode.cache_enabled &= not request.symbolic
         self.real: dict[tuple[Source, str], Tensor] = {
             **{(Source.PARAMETER, name): tensor for name, tensor in model.named_parameters()},
             **{(Source.BUFFER, name): tensor for name, tensor in model.named_buffers()},
@@ -143,7 +146,7 @@ class Trace:
         return torch.empty_strided(self.shapes.of(name), self.shapes.strides(name), dtype=dtype, device=request.device)
 
     def _traced(self, fakes: list[Tensor]) -> None:
-        recorder = Recorder(get_proxy_mode())
+        recorder = Recorder(get_proxy_mode(), self.shapes.environment)
         self.tracer = recorder.tracer
         self.functional = Functionalizer(recorder, Constants(self.tracer.root, self.sources))
         self.sources.update({self._node(fake): key for key, fake in zip(self.real, fakes)})
