@@ -25,6 +25,7 @@ from autopar.parameters.store import Weights
 from autopar.passes.chain import lower
 from autopar.passes.lowered import Lowered
 from autopar.planner.cost.cluster import Cluster
+from autopar.planner.generation import for_generation
 from autopar.planner.plan import ModelIdentity, Plan
 from autopar.planner.plan.validation import check_decisions, check_model, check_parameters
 from autopar.planner.problem import Problem, repeat, settings, table
@@ -65,7 +66,7 @@ class Compiler:
         self._timed("rewrite", rewrite, captured.graph, self._batch_parts())
         searched = self._timed("plan", self._search, request, captured)
         context = searched.context if searched else self._timed("plan", self._complete, request, captured)
-        return self._timed("passes", self._lower, captured, context, searched)
+        return self._timed("passes", self._lower, captured, context, searched, request.generates)
 
     def _batch_parts(self) -> int:
         """A guess, made before the plan, of the data ranks times the micro-batches."""
@@ -97,14 +98,18 @@ class Compiler:
         count = (plan.strategy.microbatches or 1) if request.loss else 1
         return repeat(problem, plan.decisions, count, trains and self.strategy.demands_microbatches)
 
-    def _lower(self, captured: Captured, context: DistributedContext, lowered: Lowered | None) -> Executable:
+    def _lower(
+        self, captured: Captured, context: DistributedContext, lowered: Lowered | None, generates: bool
+    ) -> Executable:
         plan = self.plan
         assert plan is not None
         context.validate()
         schedule = table(plan.strategy, context.mesh, context.state.microbatches, plan.cost.stages)
         if lowered is None or self.after_pass:
             chosen = lowered.settings if lowered else settings(plan.cluster, plan.strategy, context, schedule)
-            lowered = lower(context, chosen, self.after_pass)
+            lowered = lower(
+                context, for_generation(chosen, context, plan.cost) if generates else chosen, self.after_pass
+            )
         if not self.weights.storage:
             self.weights.lay_out(context.state.storage)
         self.compiles += 1

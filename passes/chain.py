@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from torch import fx
 
 from autopar.ir.context import DistributedContext
+from autopar.passes.cache import cache
+from autopar.passes.codegen.decoding import fewer_calls, invariants
 from autopar.passes.codegen.in_place import in_place, multiply_add, use_methods
 from autopar.passes.codegen.inductor import inductor
 from autopar.passes.codegen.kernels import kernels
@@ -25,6 +27,7 @@ from autopar.passes.zero import zero
 INSTRUCTION_PASSES: list[Callable[[Lowered], None]] = [
     gathered_gradients,
     partition,
+    cache,
     gradient_buckets,
     recompute,
     recompute_ops,
@@ -35,7 +38,16 @@ INSTRUCTION_PASSES: list[Callable[[Lowered], None]] = [
     stage_cut,
 ]
 # On the fx graph of each program, once it is emitted for a rank. The first makes a copy for the others to change.
-PROGRAM_PASSES: list[Callable[[fx.Graph], fx.Graph]] = [overlap, inductor, kernels, multiply_add, in_place, use_methods]
+PROGRAM_PASSES: list[Callable[[fx.Graph], fx.Graph]] = [
+    overlap,
+    invariants,
+    inductor,
+    fewer_calls,
+    kernels,
+    multiply_add,
+    in_place,
+    use_methods,
+]
 CHAIN = [*INSTRUCTION_PASSES, *PROGRAM_PASSES]
 
 
@@ -51,9 +63,11 @@ def lower(
     return lowered
 
 
-def generate(module: fx.GraphModule, backend: str) -> Iterator[tuple[str, fx.Graph]]:
+def generate(module: fx.GraphModule, backend: str, settings: Settings) -> Iterator[tuple[str, fx.Graph]]:
     """Yields each pass's name and its graph, which the next may change. The last graph is the one that runs."""
+    applies = {inductor: backend == "inductor", fewer_calls: settings.generates}
+    applies[invariants] = settings.generates and settings.zero < 3
     graph = module.graph
     for run in PROGRAM_PASSES:
-        graph = run(graph) if run is not inductor or backend == "inductor" else graph
+        graph = run(graph) if applies.get(run, True) else graph
         yield run.__name__, graph

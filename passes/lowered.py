@@ -35,6 +35,7 @@ class Settings:
     gathers: tuple[int, ...] = ()  # under ZeRO-3 in a pipeline, how often a step gathers each stage
     fuses: bool = False  # whether Inductor compiles the programs
     reduce_every: str = "step"  # or "microbatch"
+    generates: bool = False  # whether the programs run for token after token, on weights that stay as they are
 
 
 def recomputes_ops(recompute: bool | tuple[str, ...] | None) -> bool:

@@ -25,6 +25,7 @@ class Request:
     output: bool = False
     differentiate: tuple[Key, ...] | None = (LOSS,)  # None: the output's loss if it has one, else all of it
     grad_enabled: bool = True
+    generates: bool = False  # whether `generate` makes the call
     loss_fn: Callable[[Any, Any], torch.Tensor] | None = None
     metrics: Mapping[str, Callable[[Any, Any], torch.Tensor]] = field(default_factory=dict)
     param_dtype: torch.dtype | None = None

@@ -109,7 +109,7 @@ def _programs(model: CompiledModel, view: DumpView, seconds: dict[str, float]) -
     programs = model.program(view.rank or 0)
     for name, module in programs.items():
         start = time.perf_counter()
-        for done, graph in generate(module, model.plan.strategy.backend):
+        for done, graph in generate(module, model.plan.strategy.backend, model.executable.lowered.settings):
             seconds[f"pass {done}"] = seconds.get(f"pass {done}", 0.0) + time.perf_counter() - start
             if done == view.after:
                 snapshot = fx.Graph()

@@ -53,6 +53,7 @@ class Mode(NamedTuple):
     output: bool
     differentiate: tuple[Key, ...] | None
     grad_enabled: bool
+    generates: bool = False
 
 
 class BoundCall(NamedTuple):
@@ -135,16 +136,13 @@ class Dispatcher:
 
         With `checked`, it is already decided which numbers are passed as tensors.
         """
-        weights, tensors = self.compiler.weights, arguments.tensors
-        device = weights.device.type
+        tensors = arguments.tensors
         key: Hashable = (
             mode,
             arguments.template,
             arguments.positional,
-            types := tuple([(name, x.dtype, x.ndim, x.requires_grad) for name, x in tensors.items()]),
-            weights.signature(),
-            torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
-            self._guards.fingerprint(),
+            types := _types(tensors),
+            self.state(),
         )
         variants = self._variants.get(key)
         if variants and not variants.serves(self.compiler.module, arguments.order, _in_callers_order(arguments)):
@@ -180,6 +178,23 @@ class Dispatcher:
         if bound.executable.written_inputs:
             arguments = _without_repeats(arguments)
         return BoundCall(arguments, bound, batch_split, seed, exchange)
+
+    def state(self) -> Hashable:
+        """What a trace freezes besides the call's arguments."""
+        weights = self.compiler.weights
+        autocast = torch.is_autocast_enabled(weights.device.type) and torch.get_autocast_dtype(weights.device.type)
+        return weights.signature(), autocast, self._guards.fingerprint()
+
+    def expect(self, arguments: CallArguments, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Says that such calls will also come with these shapes, so that their first program is not for one alone."""
+        if not (varied := self._varied.setdefault(_types(arguments.tensors), [])):
+            varied.append(BatchSplit((shapes,), {}))
+
+    def confirm_repeat(self, call: BoundCall, tensors: dict[str, Tensor]) -> None:
+        """Before a call's program runs again on these new tensors: all ranks must have come with the same."""
+        arguments, mode = call.arguments._replace(tensors=tensors, strides={}), Mode(False, True, (), False)
+        if exchange := self._announce("generate", arguments, mode, (), call.bound.executable.digest, 0):
+            exchange.check()
 
     def _announce(
         self, what: str, arguments: CallArguments, mode: Mode, factors: Sequence[Tensor], programs: int, seed: int
@@ -305,6 +320,10 @@ class Dispatcher:
         template, compiler = _in_callers_order(arguments), self.compiler
         options = self.loss_fn, self.metrics, compiler.strategy.param_dtype
         return Request(template, arguments.positional, inputs, compiler.weights.device, *mode, *options)
+
+
+def _types(tensors: Mapping[str, Tensor]) -> Hashable:
+    return tuple([(name, x.dtype, x.ndim, x.requires_grad) for name, x in tensors.items()])
 
 
 def _in_callers_order(arguments: CallArguments) -> Template:

@@ -117,7 +117,7 @@ class Launcher:
             runs[rank] = StepExecutor(executable.for_rank(rank), grid, communicator, shards, own, self._buckets[rank])
         return runs
 
-    def _run(self, call: BoundCall, work: Callable[[int], T]) -> list[T]:
+    def run(self, call: BoundCall, work: Callable[[int], T]) -> list[T]:
         if call.exchange is None:
             return self._world.run(work)
         try:
@@ -134,14 +134,14 @@ class Launcher:
         return results
 
     def forward(self, call: BoundCall, runs: dict[int, StepExecutor]) -> dict[Key, Tensor]:
-        return _agreed(self._run(call, lambda rank: runs[rank].forward()))
+        return agreed(self.run(call, lambda rank: runs[rank].forward()))
 
     def complete(
         self, call: BoundCall, runs: dict[int, StepExecutor], part: Callable[[StepExecutor], Any]
     ) -> tuple[dict[Key, Tensor], dict[str, Tensor]]:
         """The outputs and the parameters' gradients, from `StepExecutor.step` or `StepExecutor.backward`."""
-        outputs, gradients = zip(*self._run(call, lambda rank: part(runs[rank])))
-        return _agreed(outputs), self.weights.gradients(call.bound.executable.graph.gradients, gradients)
+        outputs, gradients = zip(*self.run(call, lambda rank: part(runs[rank])))
+        return agreed(outputs), self.weights.gradients(call.bound.executable.graph.gradients, gradients)
 
     def local_part(self, call: BoundCall, name: str, full: Tensor) -> Tensor:
         """A fresh copy of the part of an input's gradient, or of its new value, that belongs to this process."""
@@ -164,7 +164,7 @@ class Launcher:
             tensor.detach().copy_(value)
 
 
-def _agreed(outputs: Sequence[dict[Key, Tensor]]) -> dict[Key, Tensor]:
+def agreed(outputs: Sequence[dict[Key, Tensor]]) -> dict[Key, Tensor]:
     for other in outputs[1:]:
         for (kind, name), tensor in outputs[0].items():
             check_agreement(f"the {kind} {name!r}", tensor, other[kind, name])

@@ -223,6 +223,23 @@ class Reshard(Handover):
     group: int
 
 
+class ReadCache(Handover):
+    """The latest positions of this rank's shard of a slot of the key-value cache."""
+
+    method = "read_cache"
+    slot: str
+    length: Any
+
+
+class WriteCache(Instruction):
+    """Appends to a slot, in place. The program reads no more than its latest `length` positions."""
+
+    method, retains = "write_cache", False
+    slot: str
+    tensor: Local
+    length: Any
+
+
 # Changing a layout.
 
 

@@ -118,7 +118,7 @@ class Executable:
     def runner(self, module: fx.GraphModule) -> Callable[..., Any]:
         if module not in self._runners:
             with without_collection():
-                *_, (_, graph) = generate(module, self.backend)
+                *_, (_, graph) = generate(module, self.backend, self.lowered.settings)
                 self._runners[module] = fx.GraphModule({}, graph, type(module).__name__).forward
         return self._runners[module]
 

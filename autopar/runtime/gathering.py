@@ -48,7 +48,7 @@ class Parameters:
 
     def unshard(self, index: int) -> None:
         group = self.gatherer.groups[index]
-        if index in self._running or group.names[0] in self.ready:
+        if index in self._running or all(map(self.ready.__contains__, group.names)):
             return
         if group.gathered:
             self._queued[index] = None

@@ -32,6 +32,10 @@ class RankContext:
         self.accumulate, self.accumulate_matmul = gradients.add, gradients.add_matmul
         self.accumulate_rows, self.accumulate_scaled = gradients.add_rows, gradients.add_scaled
         self.downloads: dict[Key, Pending[Tensor]] = {}
+        # While generating: the key-value cache, and what the programs have computed from the weights alone.
+        self.read_cache: Any = None
+        self.write_cache: Any = None
+        self.invariants: dict[Any, Any] = {}
         self._kept: dict[str, Any] = {}
         # The executor sets these for each action.
         self.microbatch = 0

@@ -24,6 +24,7 @@ from autopar.ir.instructions import (
 )
 from autopar.ir.layout import PARTIAL, REDUCTIONS, REPLICATED, Factor, Layout, placed
 from autopar.ir.program import EVERYWHERE, LOOP, Call, Local, Place, Section, split_of
+from autopar.ops.cache import CACHED
 from autopar.passes.lowered import Lowered
 from autopar.passes.partition.algorithms import cheapest, lowerings
 from autopar.passes.partition.outline import outline
@@ -83,7 +84,7 @@ class _Partitioner:
                     for name, term in terms.get(op, ()):
                         self.accumulate(name, term, place)
             for (kind, name), value in self.graph.outputs.items():
-                if kind.endswith("_gradient") is backward:
+                if kind.endswith("_gradient") is backward and kind != CACHED:
                     self.give(kind, name, value, FINISH if backward else COLLECT)
         for name, term in terms.get(None, ()):
             self.accumulate(name, term, Place(Section.BACKWARD, self.home(self.graph.parameters[name])))
