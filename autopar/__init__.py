@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from autopar.api import compile as compile
     from autopar.capture.annotations import reshard as reshard
     from autopar.capture.annotations import shard_tensor as shard_tensor
+    from autopar.capture.decompositions.experts import routed_experts as routed_experts
     from autopar.checkpoint import full_state_dict as full_state_dict
     from autopar.checkpoint import load as load
     from autopar.checkpoint import save as save
@@ -44,6 +45,7 @@ _HOMES = {
     "load": "checkpoint",
     "register_rule": "rules",
     "reshard": "capture.annotations",
+    "routed_experts": "capture.decompositions.experts",
     "save": "checkpoint",
     "shard_tensor": "capture.annotations",
     "verify": "verification",

@@ -11,8 +11,10 @@ from autopar.passes.codegen.in_place import in_place, multiply_add, use_methods
 from autopar.passes.codegen.inductor import inductor
 from autopar.passes.codegen.kernels import kernels
 from autopar.passes.codegen.overlap import overlap
+from autopar.passes.experts import sort_by_expert
 from autopar.passes.gathered_gradients import gathered_gradients
 from autopar.passes.gradient_buckets import gradient_buckets
+from autopar.passes.hide_all_to_all import hide_all_to_all
 from autopar.passes.lowered import Lowered, Settings
 from autopar.passes.partition.partitioner import partition
 from autopar.passes.prune import prune
@@ -28,6 +30,8 @@ INSTRUCTION_PASSES: list[Callable[[Lowered], None]] = [
     gathered_gradients,
     partition,
     cache,
+    sort_by_expert,
+    hide_all_to_all,
     gradient_buckets,
     recompute,
     recompute_ops,

@@ -11,6 +11,7 @@ import torch
 
 from autopar.ir.instructions import (
     Accumulate,
+    AccumulateExperts,
     AccumulateMatmul,
     AccumulateRows,
     AccumulateScaled,
@@ -19,6 +20,7 @@ from autopar.ir.instructions import (
     Instruction,
 )
 from autopar.ir.program import LOOP, Local
+from autopar.ops.experts import sorted_outer
 from autopar.ops.head import scaled_slope
 from autopar.passes.lowered import Bucket, Lowered, batched
 
@@ -79,6 +81,8 @@ def _fused(instruction: AccumulateTensor, users: dict[Local, list[Instruction]],
             fused = AccumulateMatmul(name, args[0], args[1], transposed, gradient=gradient, arithmetic=1.0)
         elif target is aten.embedding_dense_backward.default and not (args[4] or transposed):
             fused = AccumulateRows(name, args[0], args[1], args[3], gradient=gradient)
+        elif target is sorted_outer:
+            fused = AccumulateExperts(name, args[0], args[1], args[2], gradient=gradient, arithmetic=1.0)
         elif target is scaled_slope and fits(args[0]) and not transposed:
             fused = AccumulateScaled(name, args[0], args[1], gradient=gradient)
         if fused:

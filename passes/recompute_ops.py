@@ -17,6 +17,7 @@ import torch
 from autopar.ir.graph import Graph, Source, Value
 from autopar.ir.instructions import Aliasing, AllGather, Bytes, Compute, Instruction, Send, Slice
 from autopar.ir.program import Local, Place, Section
+from autopar.ops.routing import sort_rows
 from autopar.passes.codegen.inductor import fusable
 from autopar.passes.lowered import Lowered, recomputes_ops
 from autopar.passes.min_cut import to_recompute
@@ -165,6 +166,8 @@ def _is_view(instruction: Instruction) -> bool:
 def _is_cheap(instruction: Instruction) -> bool:
     if not isinstance(instruction, Compute):
         return isinstance(instruction, AllGather | Slice)
+    if instruction.target is sort_rows:  # a token's row, copied for each of its experts
+        return True
     if instruction.rule is None or not _is_cheap_op(instruction.target) or "rounding_mode" in instruction.kwargs:
         return False
     # A comparison or a cast to integers is a jump too.

@@ -34,6 +34,7 @@ from autopar.ir.instructions import (
     Nested,
     Output,
     ReadKept,
+    SendTokens,
 )
 from autopar.ir.layout import REPLICATED, Dims, Role, factors_of
 from autopar.ir.program import Local, Query, scalar
@@ -110,7 +111,7 @@ class VariableLength:
         if instruction in self._padded:
             return
         between_data_ranks = isinstance(instruction, Collective) and instruction.mesh_dim in self._data
-        if between_data_ranks and self._varies(operands[0].dims):
+        if between_data_ranks and not isinstance(instruction, SendTokens) and self._varies(operands[0].dims):
             return self._pad_output(instruction)
         origin = next((self._private[local] for local in operands if local in self._private), None)
         if isinstance(instruction, Nested) and (origin or self._mentions_length(instruction)):

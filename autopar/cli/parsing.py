@@ -15,7 +15,7 @@ from autopar.errors import Error, nearest
 
 T = TypeVar("T")
 MAX_COUNT = 1 << 24
-_NAMED = ("dp", "tp", "pp", "cp", "dp_shard", "dp_replicate")  # the mesh dimensions whose names say what they do
+_NAMED = ("dp", "tp", "pp", "cp", "ep", "dp_shard", "dp_replicate")  # the names that say what a dimension does
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20}
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 

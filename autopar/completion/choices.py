@@ -7,6 +7,7 @@ operand's partial sum.
 from collections import defaultdict
 from typing import Any
 
+from autopar.completion.experts import routed_choices
 from autopar.ir.factoring import Choice
 from autopar.ir.layout import PARTIAL, REPLICATED, Dims, Factor, factors_of
 from autopar.ir.sizes import divide, plain
@@ -45,6 +46,9 @@ def choices_of(
         for linear in passing:
             needs = tuple(PARTIAL if position in linear else REPLICATED for position in range(operands))
             choices.append(Choice(needs, (PARTIAL,) * (count - operands)))
+    if rule and rule.experts in rule.sizes:
+        leads = ((p, key, index) for p, factors in found[rule.experts].items() for key, index in factors.items())
+        choices += routed_choices(choices, {p: i for p, key, i in leads if _is_in_order(rule, rule.experts, *key)})
     shardable = {pair for choice in choices for pair in enumerate(choice.needs + choice.gives)}
     if rule and rule.positions and rule.positions.keys in rule.whole:
         choices += _paired(choices, *(found[label] for label in rule.positions[:2]))

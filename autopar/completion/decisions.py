@@ -57,7 +57,9 @@ def record(context: DistributedContext) -> Decisions:
         # A data axis shards the batch wherever there is one, and this trace's may have had a single sample. Likewise
         # `cp` and the sequence.
         words = [
-            OPEN if role is Role.CONTEXT or (role is Role.DATA and (c.batch or not c.slot)) else _spell(context, op, c)
+            OPEN
+            if role is Role.CONTEXT or (role is Role.DATA and (c.batch or c.routed or not c.slot))
+            else _spell(context, op, c)
             for c, role in zip(choices, roles)
         ]
         ops.setdefault(op.module, {})[key] = " ".join([str(state.stages[op.index]), *words])

@@ -12,11 +12,12 @@ import heapq
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
 
+from autopar.completion.experts import expert_layouts
 from autopar.completion.linearity import is_zero
 from autopar.ir.context import DistributedContext, Reason
 from autopar.ir.factoring import Choice, balance
 from autopar.ir.graph import DENSE_VIEWS, Op, Source, Value
-from autopar.ir.layout import PARTIAL, REPLICATED, Role
+from autopar.ir.layout import EXPERTS, PARTIAL, REPLICATED, Role
 from autopar.ops.library import pin
 
 _SLICE = 1e-3  # a slice moves nothing, but what it drops was computed in vain
@@ -49,6 +50,8 @@ def passes_partial(choice: Choice, placements: list[int]) -> bool:
 def allowed_choices(context: DistributedContext, axis: int, role: Role, op: Op) -> Sequence[Choice]:
     """The op's choices that the axis's role and the pins leave."""
     choices: Sequence[Choice] = context.factoring.choices[op.index]
+    if choices[-1].routed and (context.axes[axis].name != EXPERTS or op.guard or op.loops):
+        choices = [choice for choice in choices if not choice.routed]
     if role is Role.CONTEXT:
         choices = [choice for choice in choices if not (choice.batch or _shards_weight(context, op, choice))]
     elif choices[-1].paired:
@@ -75,7 +78,7 @@ def complete_axis(
 ) -> None:
     """`fixed` holds the planner's decisions: a choice for an op, a placement for a parameter."""
     completer = _Completer(context, axis)
-    completer.seed(fixed or {})
+    completer.seed(expert_layouts(context, axis, fixed or {}) if context.axes[axis].name == EXPERTS else fixed or {})
     completer.spread()
     completer.settle()
     completer.narrow()

@@ -15,6 +15,7 @@ class Choice(NamedTuple):
     slot: tuple[int, int] | None = None  # if sharded: a tensor with the factor (operands first), and its index there
     batch: bool = False
     paired: bool = False  # of attention: it shards the keys' positions as well as the queries'
+    routed: bool = False  # of routed experts: it shards the experts, whether or not it shards the samples too
 
 
 @dataclass(frozen=True)

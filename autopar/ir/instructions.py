@@ -106,6 +106,7 @@ class Compute(Instruction):
     # operand in place, so no pass may run it twice.
     inner: Callable[[Bytes], Usage] | None = None
     on_host: bool = False  # whether its tensors are in the host's memory, on any device
+    sized_by_data: bool = False  # whether its tensors have more or fewer rows than their layouts say
 
     @property
     def arguments(self) -> tuple[Any, ...]:
@@ -293,6 +294,29 @@ class AllToAll(Collective):
     after: Query
 
 
+class PlanDispatch(Instruction):
+    """Tells the experts' ranks which tokens will come. It gives the route of those that come here, and the dispatch."""
+
+    method = "plan_dispatch"
+    experts: Local
+    mesh_dim: str
+    split: Query  # of the experts
+
+    def usage(self, nbytes: Bytes) -> Usage:
+        return Usage(collective=("all_to_all", self.mesh_dim, nbytes(self.experts)))
+
+
+class SendTokens(Collective):
+    """To their experts' ranks, or `back`. How many go to each depends on the data."""
+
+    method = "send_tokens"
+    dispatch: Local
+    back: bool
+
+    def usage(self, nbytes: Bytes) -> Usage:
+        return Usage(collective=("all_to_all", self.mesh_dim, nbytes(self.tensor)))
+
+
 class Collect(Instruction):
     """What the pipeline rank `owner` has kept, on every pipeline rank."""
 
@@ -332,9 +356,26 @@ class AccumulateMatmul(Accumulate):
     transposed: bool
 
     def usage(self, nbytes: Bytes) -> Usage:
-        """Where the kernel cannot write the bucket's wider type, its result passes through memory."""
-        usage, narrow, wide = super().usage(nbytes), self.left.dtype.itemsize, self.gradient.dtype.itemsize
-        return usage._replace(staging=nbytes(self.gradient) * narrow // wide * (narrow != wide))
+        return _widened(self, self.left, nbytes)
+
+
+class AccumulateExperts(Accumulate):
+    """For each expert, the matmul over its rows."""
+
+    method = "accumulate_experts"
+    left: Local
+    right: Local
+    route: Local
+
+    def usage(self, nbytes: Bytes) -> Usage:
+        return _widened(self, self.left, nbytes)
+
+
+def _widened(instruction: Accumulate, operand: Local, nbytes: Bytes) -> Usage:
+    """Where the kernel cannot write the bucket's wider type, its result passes through memory."""
+    narrow, wide = operand.dtype.itemsize, instruction.gradient.dtype.itemsize
+    staging = nbytes(instruction.gradient) * narrow // wide * (narrow != wide)
+    return Accumulate.usage(instruction, nbytes)._replace(staging=staging)
 
 
 class AccumulateScaled(Accumulate):

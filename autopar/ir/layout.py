@@ -62,8 +62,13 @@ class Axis(NamedTuple):
         return self.role not in (Role.TENSOR, Role.CONTEXT)
 
 
-MICROBATCH, CONTEXT = "microbatch", "cp"
-_ROLES = {"dp": Role.DATA, "dp_replicate": Role.DATA, "dp_shard": Role.DATA, CONTEXT: Role.CONTEXT, "tp": Role.TENSOR}
+MICROBATCH, CONTEXT, EXPERTS = "microbatch", "cp", "ep"
+# `ep` is a data dimension that also shards the experts.
+_ROLES = {
+    **dict.fromkeys(("dp", "dp_replicate", "dp_shard", EXPERTS), Role.DATA),
+    CONTEXT: Role.CONTEXT,
+    "tp": Role.TENSOR,
+}
 
 
 def axes_of(mesh: Mesh, microbatches: int = 1) -> tuple[Axis, ...]:

@@ -3,6 +3,7 @@
 from autopar.rules import attention as attention
 from autopar.rules import convolutions as convolutions
 from autopar.rules import cross_entropy as cross_entropy
+from autopar.rules import experts as experts
 from autopar.rules import factories as factories
 from autopar.rules import head as head
 from autopar.rules import images as images

@@ -3,6 +3,7 @@
 import torch
 
 from autopar.ir.graph import Op
+from autopar.ops.experts import grouped_matmul
 from autopar.rules.registry import rule
 from autopar.rules.rule import Rule, calling, describe
 
@@ -16,7 +17,6 @@ _MATMULS = {
     aten.vdot: "k, k ->",
 }
 _WITH_BIAS = {aten.addmm: aten.mm, aten.baddbmm: aten.bmm, aten.addmv: aten.mv}
-_ALIGNMENT = 16  # bytes, of the rows that a grouped matmul's kernel reads
 
 
 @rule(*_MATMULS)
@@ -30,21 +30,6 @@ def _matmul_with_bias(op: Op) -> Rule:
     result = labels.split("->")[1].split()
     bias = " ".join(result[len(result) - op.operands[0].ndim :])
     return describe(op, f"{bias}, {labels}", addends=[0], linear=[[0, 1], [0, 2]], contraction=True)
-
-
-def _aligned(x: torch.Tensor) -> torch.Tensor:
-    """`x` with rows or columns that start where the kernel needs them to, which an uneven sharding can upset."""
-    step = _ALIGNMENT // x.itemsize
-    if x.stride(-2) == 1 != x.stride(-1):
-        return _aligned(x.mT).mT
-    strides = x.stride()[:-1]
-    if x.stride(-1) == 1 and all(stride and stride % step == 0 for stride in (*strides, x.storage_offset() + step)):
-        return x
-    return x.new_empty(*x.shape[:-1], -(-x.shape[-1] // step) * step)[..., : x.shape[-1]].copy_(x)
-
-
-def grouped_matmul(left: torch.Tensor, right: torch.Tensor, *options: object) -> torch.Tensor:
-    return aten._grouped_mm.default(_aligned(left), _aligned(right), *options)
 
 
 # By the operands' numbers of dimensions. The dimension that the offsets divide into groups stays replicated.

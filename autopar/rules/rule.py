@@ -103,6 +103,7 @@ class Rule:
     contiguous: frozenset[Label]  # labels that may be sharded only so that each rank holds one range
     sections: Sections | None
     positions: Positions | None
+    experts: Label | None  # the label that `ep` alone may shard
     local: Callable[[Site], Call] | None  # what a rank runs, if not the op as it stands
     algorithms: tuple[Algorithm, ...]  # if any suits the layouts, the cheapest of those runs instead
     flops: Size  # of the unsharded op; 0 where moving its tensors takes longer than its arithmetic
@@ -125,6 +126,7 @@ def describe(
     contiguous: Iterable[Label] = (),
     sections: Sections | None = None,
     positions: Positions | None = None,
+    experts: Label | None = None,
     local: Callable[[Site], Call] | None = None,
     algorithms: Iterable[Algorithm] = (),
     contraction: bool = False,
@@ -170,6 +172,7 @@ def describe(
         frozenset(contiguous),
         sections,
         positions,
+        experts,
         local,
         tuple(algorithms),
         plain(2 * math.prod(known.values()) if contraction else flops),

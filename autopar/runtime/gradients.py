@@ -19,7 +19,9 @@ from autopar.distributed.resharding import offsets_of, scatter, views_of
 from autopar.ir.geometry import Coordinates
 from autopar.ir.layout import REPLICATED
 from autopar.ir.storage import Storage
+from autopar.ops.experts import outer_into
 from autopar.ops.matmul import matmul_into
+from autopar.ops.routing import Route
 from autopar.passes.lowered import HELD_SHARE, KEEPS_BUCKETS, REDUCTIONS_IN_FLIGHT, THIN_SHARE, Bucket
 from autopar.runtime.gathering import packings
 from autopar.torch_private import storage_users
@@ -77,6 +79,10 @@ class GradientAccumulator:
     def add_scaled(self, name: str, term: Tensor, factor: Tensor) -> None:
         slot, first = self._slot(name)
         torch.mul(term, factor, out=slot) if first else slot.addcmul_(term, factor)
+        self._arrived(name)
+
+    def add_experts(self, name: str, left: Tensor, right: Tensor, route: Route) -> None:
+        outer_into(left, right, route, *self._slot(name))
         self._arrived(name)
 
     def add_rows(self, name: str, rows: Tensor, indices: Tensor, padding: int) -> None:

@@ -11,6 +11,8 @@ from autopar.distributed.communicator import REDUCERS, Communicator, Pending
 from autopar.distributed.resharding import Packing, exchange, gather, scatter
 from autopar.ir.geometry import Split
 from autopar.ir.mesh import PIPELINE
+from autopar.ops.routing import Dispatch, Route
+from autopar.runtime import tokens
 from autopar.runtime.gathering import Parameters
 from autopar.runtime.gradients import GradientAccumulator
 
@@ -31,6 +33,7 @@ class RankContext:
         self.parameter, self.unshard, self.reshard = parameters.get, parameters.unshard, parameters.reshard
         self.accumulate, self.accumulate_matmul = gradients.add, gradients.add_matmul
         self.accumulate_rows, self.accumulate_scaled = gradients.add_rows, gradients.add_scaled
+        self.accumulate_experts = gradients.add_experts
         self.downloads: dict[Key, Pending[Tensor]] = {}
         # While generating: the key-value cache, and what the programs have computed from the weights alone.
         self.read_cache: Any = None
@@ -108,6 +111,15 @@ class RankContext:
 
     def all_to_all(self, tensor: Tensor, dim: str, before: Split, after: Split) -> Tensor:
         return self.start_all_to_all(tensor, dim, before, after)()
+
+    def plan_dispatch(self, experts: Tensor, dim: str, split: Split) -> tuple[Route, Dispatch]:
+        return tokens.plan_dispatch(self.communicator, dim, self.coordinates[dim], experts, split)
+
+    def send_tokens(self, rows: Tensor, dim: str, dispatch: Dispatch, back: bool) -> Tensor:
+        return self.start_send_tokens(rows, dim, dispatch, back)()
+
+    def start_send_tokens(self, rows: Tensor, dim: str, dispatch: Dispatch, back: bool) -> Pending[Tensor]:
+        return tokens.send_tokens(self.communicator, dim, rows, dispatch, back)
 
     def start_all_reduce(self, tensor: Tensor, dim: str, reduction: str, in_place: bool = False) -> Pending[Tensor]:
         own = tensor.contiguous() if in_place else tensor.clone(memory_format=torch.contiguous_format)

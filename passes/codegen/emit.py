@@ -42,7 +42,7 @@ class Program:
         self._guards: dict[Instruction, list[Query]] = {}
         for instruction in instructions:
             substitute(instruction.arguments, (Query, sympy.Basic), lambda x: queries.setdefault(_query(x)))
-            if isinstance(instruction, Compute) and instruction.rule is not None:
+            if isinstance(instruction, Compute) and instruction.rule is not None and not instruction.sized_by_data:
                 tensors = (*instruction.operands, *instruction.results)
                 keys = [(local.dims, local.layout) for local in tensors]
                 checked.update({key: emptiness(local) for key, local in zip(keys, tensors) if key not in checked})

@@ -12,6 +12,7 @@ from torch import fx
 from autopar.ir.graph import DENSE_VIEWS
 from autopar.ir.instructions import AllReduce
 from autopar.ir.program import Local
+from autopar.ops.experts import sorted_matmul
 from autopar.passes.codegen.kernels import KERNELS
 from autopar.torch_private import OpOverload
 
@@ -53,7 +54,7 @@ def in_place(graph: fx.Graph) -> fx.Graph:
     for index, node in enumerate(graph.nodes):
         shared = frozenset().union(*(roots[each] for each in node.all_input_nodes))
         last_use.update(dict.fromkeys(shared, index))
-        if op_name(node) in _FRESH or node.target in KERNELS.values():
+        if op_name(node) in _FRESH or node.target in (*KERNELS.values(), sorted_matmul):
             roots[node], owner[node] = frozenset({node}), node
         elif node.op == "call_method":
             roots[node] = frozenset()

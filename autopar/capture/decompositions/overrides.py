@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from autopar.capture.decompositions.attention import native_attention, scaled_dot_product_attention
 from autopar.capture.decompositions.encoders import encoder_forward
+from autopar.capture.decompositions.experts import stock_experts
 from autopar.capture.decompositions.flex import flex_attention, native_flex_attention
 from autopar.capture.decompositions.losses import cross_entropy, ctc_loss, gaussian_nll_loss
 from autopar.capture.decompositions.statistics import batch_norm_forward
@@ -104,6 +105,7 @@ class Overrides(TorchFunctionMode):
         self._patches.enter_context(patched(torch.nn.TransformerEncoder, "forward", encoder_forward))
         # Its own kernels have no backward on a CPU, and none on the meta device, but they are not what will run.
         self._patches.enter_context(patched(*FLEX_DEVICE_CHECK, lambda *_: None))
+        self._patches.enter_context(stock_experts())
         return super().__enter__()
 
     def __exit__(self, *exception: Any) -> None:

@@ -64,11 +64,21 @@ class Programs:
 
 
 class InstructionCosts:
-    """Prices instructions on the rank with the largest shards. `flops` has an entry for each op, unsharded."""
+    """Prices instructions on the rank with the largest shards. `flops` has an entry for each op, unsharded.
+
+    Where the last axis shards anything but the batch, as in the search's instructions, it has `expert_ranks` ranks.
+    """
 
     def __init__(
-        self, graph: Graph, flops: Sequence[float], op_costs: OpCostModel, axis_sizes: Sequence[int], microbatches: int
+        self,
+        graph: Graph,
+        flops: Sequence[float],
+        op_costs: OpCostModel,
+        axis_sizes: Sequence[int],
+        microbatches: int,
+        expert_ranks: int = 1,
     ):
+        self._without_batch = [*axis_sizes[:-1], expert_ranks]
         self.graph, self.flops, self.op_costs = graph, flops, op_costs
         self.sizes, self.microbatches = axis_sizes, microbatches
         self._elements: dict[tuple[Dims, Layout], int] = {}
@@ -79,7 +89,8 @@ class InstructionCosts:
         if (found := self._elements.get((dims, layout))) is None:
             found = 1
             for index, (_, factor) in enumerate(factors_of(dims)):
-                parts = math.prod([size for size, placement in zip(self.sizes, layout) if placement == index])
+                sizes = self.sizes if factor.batch else self._without_batch
+                parts = math.prod([size for size, placement in zip(sizes, layout) if placement == index])
                 found *= -(-self.graph.hint(factor.units) // parts) * self.graph.hint(sum(factor.widths))
             self._elements[dims, layout] = found
         return found
@@ -147,7 +158,8 @@ class InstructionCosts:
         parts: dict[tuple[Local, int], int] = defaultdict(lambda: 1)
         for axis, size in enumerate(self.sizes):
             if local := next((local for local in tensors if local.layout[axis] >= 0), None):
-                parts[local, local.layout[axis]] *= size
+                factor = factors_of(local.dims)[local.layout[axis]][1]
+                parts[local, local.layout[axis]] *= size if factor.batch else self._without_batch[axis]
         units = ((self.graph.hint(factors_of(x.dims)[i][1].units), count) for (x, i), count in parts.items())
         return math.prod(-(-total // count) / max(total, 1) for total, count in units)
 

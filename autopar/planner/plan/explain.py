@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from autopar.errors import PlanError, nearest
 from autopar.ir.context import DistributedContext
 from autopar.ir.graph import Op, Source, Value
-from autopar.ir.layout import REDUCTIONS, REPLICATED, Role
+from autopar.ir.layout import EXPERTS, REDUCTIONS, REPLICATED, Role
 from autopar.passes.lowered import CHEAP_OPS
 from autopar.planner.cost.step import PeakMemory
 from autopar.planner.strategy import Strategy
@@ -71,6 +71,8 @@ def why(context: DistributedContext, axis: int, value: Value, notes: Notes | Non
     place = "" if current is value else place
     if reason.kind == "pin":
         cause = f"the pin {reason.detail}{place}"
+    elif reason.kind == "planner" and context.axes[axis].name == EXPERTS:
+        cause = "the mesh dimension's name, by which it shards the experts"
     elif reason.kind == "planner":
         note = (notes or {}).get((axis, current))
         cause = f"the planner's choice{place}" + (f" ({note})" if note else "")

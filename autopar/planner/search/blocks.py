@@ -1,7 +1,8 @@
 """Instructions for parts of the model that have a layout but no completed context, so that the search can price them.
 
 Their layouts have one entry for each axis that the search decides, and a last one for the batch, which stands for all
-the data ranks and micro-batches together. So the instructions serve every count of those.
+the data ranks and micro-batches together. So the instructions serve every count of those. On the experts' weights
+that entry stands for `ep` alone.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,11 +12,14 @@ import torch
 
 from autopar.ir.factoring import Choice
 from autopar.ir.graph import Op, Value
-from autopar.ir.instructions import AccumulateMatmul, Instruction, Send, alias_of
+from autopar.ir.instructions import AccumulateExperts, AccumulateMatmul, Compute, Instruction, Send, alias_of
 from autopar.ir.layout import REPLICATED, Axis, Layout, Role
 from autopar.ir.program import Local, Place, Section
+from autopar.ops.experts import sorted_outer
+from autopar.passes.experts import with_sorted_rows
 from autopar.passes.partition.algorithms import Lowering, Price, cheapest, lowerings
 from autopar.passes.partition.reshard import moves
+from autopar.passes.prune import pruned
 from autopar.planner.search.folding import FoldedGraph
 
 Choices = tuple[Choice, ...]  # one an axis
@@ -28,6 +32,9 @@ def layouts_of(folded: FoldedGraph, op: Op, choices: Choices) -> list[Layout]:
     options = folded.context.factoring.choices[op.index]
     batch = next((choice for choice in options if choice.batch), options[0])
     over_batch = [max(placement, REPLICATED) for placement in batch.needs + batch.gives]
+    for position, value in enumerate((*op.operands, *op.results) if folded.experts else ()):
+        if not folded.context.factoring.has_batch(value):
+            over_batch[position] = folded.expert_placement(value)
     return list(zip(*[choice.needs + choice.gives for choice in choices], over_batch))
 
 
@@ -89,7 +96,7 @@ class BlockLowering:
     def flow(self, value: Value) -> tuple[Layout, Layout]:
         return flow(self.folded, self.layout, len(self.axes), value)
 
-    def programs(self, leaving: Sequence[Value], kept: Sequence[Value]) -> list[Instruction]:
+    def programs(self, leaving: Sequence[Value], kept: Sequence[Value], expert_ranks: int) -> list[Instruction]:
         """All its instructions. `leaving` go on to the next block, whose backward pass reads those that are `kept`."""
         sent, read = (
             [
@@ -101,7 +108,19 @@ class BlockLowering:
         )
         forward = [each for each in self.instructions if each.place is FORWARD]
         backward = [each for each in self.instructions if each.place is BACKWARD]
-        return [*forward, Send(sent, place=FORWARD), Send(read, place=BACKWARD), *backward]
+        found = [*forward, Send(sent, place=FORWARD), Send(read, place=BACKWARD), *backward]
+        if not self.folded.experts:
+            return found
+        # The pass makes the results anew, so it works on a copy. What nothing here reads is needed outside.
+        copies: dict[Local, Local] = {}
+        found = [each.copied(each.place, copies) for each in found]
+        unread = set(copies.values()).difference(x for each in found for x in each.operands)
+        return list(map(self._accumulated, pruned(with_sorted_rows(found, len(self.axes), expert_ranks), unread)))
+
+    def _accumulated(self, each: Instruction) -> Instruction:
+        if not isinstance(each, Compute) or each.target is not sorted_outer or each.op not in self.folded.deferrable:
+            return each
+        return AccumulateExperts("", *each.args, gradient=each.results[0], arithmetic=1.0).at(each.place, each.op)
 
     def _version(self, value: Value, layout: Layout, place: Place) -> Local:
         """The value in that layout, at no cost: the reshards that the layouts call for are made apart."""

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple
 
+from autopar.completion.experts import expert_families, expert_placement
 from autopar.completion.layouts import complete_axis
 from autopar.completion.stages import block_of
 from autopar.ir.context import DistributedContext
@@ -39,6 +40,7 @@ class FoldedGraph:
         for op in self.ops:
             if not self.differentiable.isdisjoint(op.operands):
                 self.differentiable.update(v for v in op.results if v.dtype and v.dtype.is_floating_point)
+        self.experts = expert_families(context)
         self._batches: dict[Value, int] = {}
         self._mirrors: dict[Hashable, tuple[Choice, ...]] = {}
         self.lowered: dict[Hashable, Any] = {}  # instructions for ops and blocks, which serve many meshes
@@ -138,10 +140,14 @@ class FoldedGraph:
         return found  # type: ignore[return-value]
 
     def with_batch(self, value: Value, layout: Layout) -> Layout:
-        """With one more entry, which shards the value's batch if it has one."""
+        """With one more entry, which shards the value's batch if it has one, and else its experts."""
         if value not in self._batches:
-            self._batches[value] = self.context.factoring.batch_placement(value)
+            batch = self.context.factoring.batch_placement(value)
+            self._batches[value] = batch if batch >= 0 else self.expert_placement(value)
         return (*layout, self._batches[value])
+
+    def expert_placement(self, value: Value) -> int:
+        return expert_placement(self.context, self.experts, value)
 
     def _saved(self) -> set[Value]:
         """The forward values that the backward pass reads, itself or through a view."""

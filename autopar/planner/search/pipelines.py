@@ -16,6 +16,7 @@ import numpy as np
 from autopar import schedules
 from autopar.completion.storage import zero_axes
 from autopar.errors import PlanError
+from autopar.ir.layout import EXPERTS
 from autopar.ir.mesh import PIPELINE
 from autopar.passes.lowered import CHEAP_OPS, GATHERS_IN_FLIGHT, batched
 from autopar.planner.cost.ops import OpCostModel
@@ -178,7 +179,7 @@ class PipelineSearch:
     def roomy_cut(self, config: PipelineConfig, limit: float, ops: bool) -> Cut:
         """The cut that balances the stages' times, with the recomputation that each one's memory would force."""
         summary, ranks = self.summary(config), self.stage_ranks(config)
-        everything = self._footprint(SegmentWeights.total(summary.weights), config)
+        everything = self._footprint(summary.held(), config)
         resident = sum(self._step_costs(config).resident(everything)) / (summary.weights[:, 0].sum() or 1)
         rows, is_open = summary.lean if ops else summary.plain, self.search_space.problem.strategy.recompute is None
         seconds = rows[:, :3].sum(1)
@@ -225,7 +226,7 @@ class PipelineSearch:
         )
         for rank in range(self.ranks):
             own = np.flatnonzero(owners == rank)
-            held.append(self._footprint(SegmentWeights.total(summary.weights[own]), config))
+            held.append(self._footprint(summary.held(own), config))
             if len(own) and self.search_space.problem.strategy.recompute is None:
                 free = limit - sum(step_costs.resident(held[-1])) - buffers[rank].working
                 budgets.append(_Budget(own, flights[rank] / ranks.count(rank), free, to_come))
@@ -277,8 +278,16 @@ class PipelineSearch:
         idle, flights = _named(schedule, self.ranks, config.chunks, short)
         return idle, tuple(f * count / short if f == short * config.chunks > 1 else f for f in flights)
 
-    def _measure_footprint(self, weights: SegmentWeights, config: PipelineConfig) -> ParameterFootprint:
-        sharding = self._zero if config.zero else []
+    def _measure_footprint(self, held: tuple[SegmentWeights, ...], config: PipelineConfig) -> ParameterFootprint:
+        found = self._footprint_of(held[0], config, "")
+        for experts in (self._footprint_of(each, config, EXPERTS) for each in held[1:] if each.stored):
+            largest = {name: max(getattr(found, name), getattr(experts, name)) for name in ("largest", "bucket")}
+            found = ParameterFootprint._make(map(sum, zip(found, experts)))._replace(**largest)
+        return found
+
+    def _footprint_of(self, weights: SegmentWeights, config: PipelineConfig, sharded_by: str) -> ParameterFootprint:
+        batch = [axis for axis in self._batch if axis.name != sharded_by]
+        sharding = [axis for axis in self._zero if config.zero and axis in batch]
         parts = math.prod(axis.size for axis in sharding)
 
         def run(total: float) -> float:
@@ -289,7 +298,7 @@ class PipelineSearch:
             seconds, size = 0.0, total / max(count, 1)
             for axis in sharding:
                 seconds, size = seconds + self.op_costs.collective(kind, size, axis.name), size / axis.size
-            rest = (axis for axis in self._batch if others and axis not in sharding)
+            rest = (axis for axis in batch if others and axis not in sharding)
             return count * (rounds * seconds + sum(self.op_costs.collective(others, size, axis.name) for axis in rest))
 
         copies, gathers, step_costs = weights.used if sharding else weights.cast, 1.0, self._step_costs(config)
@@ -318,7 +327,7 @@ class PipelineSearch:
             largest=weights.largest / parts,
             copies=copies,
             gradients=weights.gradients - weights.thin * (1 - 1 / parts),
-            bucket=run(weights.gradients - weights.thin),
+            bucket=run(weights.gradients - weights.thin) if sharding else 0.0,
             gather_seconds=gathers * calls(weights.used, "all_gather", ""),
             reduce_seconds=reducing + weights.reduce_seconds + shared,
         )

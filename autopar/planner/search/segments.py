@@ -3,7 +3,7 @@
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -124,8 +124,15 @@ class Summary:
         self.least = Level(ops=recomputes_ops(problem.strategy.least_recompute(problem.cluster)))
         self._kinds = {kind: self._lowered(segments[kind]) for kind in dict.fromkeys(each.kind for each in segments)}
         self._splits = {kind: sizes.costs.work(each.split) for kind, each in self._kinds.items()}
-        weights = {kind: self._weights(segments[kind], pipelined) for kind in self._kinds}
-        self.plain, self.weights = self._rows(self.least), np.array([weights[each.kind] for each in segments])
+        # The experts' parameters are counted apart from the others, since `ep` has sharded them already.
+        apart = (False, True) if sizes.expert_ranks > 1 else (False,)
+        weights = {kind: [self._weights(segments[kind], pipelined, each) for each in apart] for kind in self._kinds}
+        self._apart = np.array([weights[each.kind] for each in segments])
+        self.plain, self.weights = self._rows(self.least), self._apart.sum(1)
+
+    def held(self, segments: Any = slice(None)) -> tuple[SegmentWeights, ...]:
+        """The parameters of some segments: those that `ep` does not shard, and then any that it does."""
+        return tuple(map(SegmentWeights.total, self._apart[segments].swapaxes(0, 1)))
 
     @cached_property
     def lean(self) -> np.ndarray:
@@ -158,15 +165,17 @@ class Summary:
     def _lowered(self, segment: Segment) -> "_SegmentPrograms":
         states = [self.layout[self.folded.like[op]] for op in segment.ops]
         flows = [flow(self.folded, self.layout, len(self.axes), value) for value in segment.outside]
-        if (key := (segment.ops, self.axes, *states, *flows)) not in self.folded.lowered:
+        if (key := (segment.ops, self.axes, self.sizes.expert_ranks, *states, *flows)) not in self.folded.lowered:
             block = BlockLowering(self.folded, self.axes, self.layout, segment.ops, self.sizes.costs.seconds)
             self.folded.lowered[key] = _SegmentPrograms(segment, block, self.sizes, self.problem.strategy.fuses)
         return self.folded.lowered[key]
 
-    def _weights(self, segment: Segment, pipelined: bool) -> SegmentWeights:
+    def _weights(self, segment: Segment, pipelined: bool, experts: bool) -> SegmentWeights:
         problem, rows = self.problem, [[0.0] * len(SegmentWeights._fields)]
         for value in (*segment.parameters, *(segment.borrowed if pipelined else ())):
-            (layout, partial), itemsize = (
+            if experts != (self.sizes.expert_ranks > 1 and self.folded.expert_placement(value) >= 0):
+                continue
+            (layout, summed), itemsize = (
                 flow(self.folded, self.layout, len(self.axes), value),
                 problem.itemsize(value.name),
             )
@@ -175,7 +184,7 @@ class Summary:
             gradient = count * (problem.strategy.gradient_dtype or value.dtype).itemsize
             gradient *= value in self.folded.differentiable
             # A bucket's one call serves many gradients, so only their bytes count.
-            axes = [axis.name for axis, a, b in zip(self.axes, layout, partial) if a != b]
+            axes = [axis.name for axis, a, b in zip(self.axes, layout, summed) if a != b]
             price = self.sizes.op_costs.collective
             seconds = sum(price("all_reduce", gradient, name) - price("all_reduce", 0, name) for name in axes)
             stored, shared = count * itemsize, gradient * (value in segment.borrowed)
@@ -203,9 +212,10 @@ class _SegmentPrograms:
     """One segment's instructions under one layout, through the same passes that recompute in the real programs."""
 
     def __init__(self, segment: Segment, block: BlockLowering, sizes: Sizes, fuses: bool) -> None:
-        self.segment, self.block, self.folded, self.nbytes = segment, block, sizes.folded, sizes.costs.nbytes
+        self.segment, self.folded, self.nbytes = segment, sizes.folded, sizes.costs.nbytes
         self.fuses, self._levels = fuses, dict[Level, Programs]()
-        self.plain = block.programs(segment.leaving, [x for x in segment.leaving if x in self.folded.saved])
+        self._lower = partial(block.programs, segment.leaving, expert_ranks=sizes.expert_ranks)
+        self.plain = self._lower([x for x in segment.leaving if x in self.folded.saved])
         self.split = self._programs(self.plain, self.folded.deferrable)
 
     def at(self, level: Level) -> Programs:
@@ -220,7 +230,7 @@ class _SegmentPrograms:
         if not (named or any(level)):
             return self.plain
         # The next segment may recompute from any value that it is given, so all of them stay.
-        found = self.block.programs(segment.leaving, segment.leaving)
+        found = self._lower(segment.leaving)
         found = [each if each.place is FORWARD else copy(each) for each in found]  # the passes rewire these
         if named or level.block:
             regions = {

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from autopar.ir.graph import Op, Value
-from autopar.ir.layout import REPLICATED, Axis
+from autopar.ir.layout import EXPERTS, REPLICATED, Axis
 from autopar.planner.cost.instructions import InstructionCosts
 from autopar.planner.cost.ops import OpCostModel
 from autopar.planner.search.blocks import Choices, layouts_of, local, options
@@ -19,7 +19,8 @@ class Sizes:
         self.folded, self.op_costs, self.axes = folded, op_costs, tuple(axes)
         self.batch_parts = data_ranks * microbatches
         sizes = [*(axis.size for axis in axes), self.batch_parts]
-        self.costs = InstructionCosts(folded.graph, folded.flops, op_costs, sizes, microbatches)
+        self.expert_ranks = op_costs.mesh.size(EXPERTS)
+        self.costs = InstructionCosts(folded.graph, folded.flops, op_costs, sizes, microbatches, self.expert_ranks)
 
     def units(self, value: Value) -> list[int]:
         return [self.folded.graph.hint(factor.units) for _, factor in self.folded.context.factoring.factors(value)]

@@ -19,6 +19,7 @@ from autopar.ops.library import pin
 from autopar.planner.limits import MAX_PIPELINE_RANKS, MAX_SEARCHED_TP, pipeline_fault
 from autopar.planner.problem import Problem
 from autopar.planner.search.context_shapes import context_shapes
+from autopar.planner.search.expert_shapes import expert_shapes
 from autopar.planner.search.folding import FoldedGraph
 from autopar.planner.search.segments import Segment, describe_segments
 from autopar.schedules import Schedule
@@ -60,6 +61,7 @@ class SearchSpace:
         self.problem, self._errors = problem, list[PlanError]()
         self._shapes = list(shapes(problem)) if problem.mesh.unshaped else []
         self.base = self._first_context()
+        self._shapes[1:1] = list(expert_shapes(self.base, self._shapes, problem.cluster.devices_per_host))
         self._shapes[1:1] = list(context_shapes(self.base, self._shapes, problem.cluster.devices_per_host))
         self._stagings: dict[object, Staging] = {}
         self._segments: dict[tuple[int, ...], list[Segment]] = {}
