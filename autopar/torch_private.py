@@ -35,6 +35,7 @@ parameters_of, buffers_of, children_of = map(attrgetter, ("_parameters", "_buffe
 unsaved_buffers_of = attrgetter("_non_persistent_buffers_set")
 is_zero_tensor = methodcaller("_is_zerotensor")
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
+CALL_OVERRIDE = "_compiled_call_impl"  # a module that has this attribute calls it, in place of its hooks and forward
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 
 # Kernels.
@@ -47,6 +48,7 @@ next_sequence_number, sequence_number = torch.autograd._get_sequence_nr, methodc
 current_backward_pass = torch._C._current_graph_task_id  # the number of the one that this thread is in, or -1
 under_transform = torch._C._are_functorch_transforms_active  # whether the caller is inside a torch.func transform
 replay_views = torch.autograd._force_original_view_tracking
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView  # as quick as inference mode, but makes ordinary tensors
 profiling = torch.autograd._profiler_enabled
 
 # Modes and tracing.
@@ -131,24 +133,6 @@ def dtensor_spec(tensor: torch.Tensor, device_mesh: object, placements: tuple[ob
 
 def global_module_hooks() -> list[dict[int, Any]]:
     return [table for name, table in vars(torch.nn.modules.module).items() if name.endswith("_hooks")]
-
-
-@contextmanager
-def calls_redirected(module: torch.nn.Module, target: Callable[..., Any]) -> Iterator[None]:
-    """Sends calls of `module` to `target`, but for those that `target` itself makes."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        del module._compiled_call_impl
-        try:
-            return target(*args, **kwargs)
-        finally:
-            module._compiled_call_impl = call
-
-    module._compiled_call_impl = call
-    try:
-        yield
-    finally:
-        del module._compiled_call_impl
 
 
 def check_batch_norm_input(module: Any, tensor: torch.Tensor) -> None:

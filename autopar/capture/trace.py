@@ -18,6 +18,7 @@ from autopar.capture.constants import Constants, origins
 from autopar.capture.control_flow.inlining import control_flow
 from autopar.capture.decompositions.randomness import Randomness
 from autopar.capture.decompositions.table import decompositions
+from autopar.capture.entry import ENTRY
 from autopar.capture.failures import Failures
 from autopar.capture.functional import Functionalizer
 from autopar.capture.guards.memory import RealMemory
@@ -35,6 +36,7 @@ from autopar.capture.symbols import Symbols
 from autopar.capture.trees import Template, flatten, unflatten
 from autopar.errors import CaptureError
 from autopar.ir.graph import Source, where
+from autopar.ops.cache import CACHED
 from autopar.torch_private import (
     FX_TRACING_FLAG,
     FakeTensorMode,
@@ -255,9 +257,12 @@ class Trace:
         check_arguments = guard_arguments(kwargs, self.state.reads.place_of)
         args = [kwargs.pop(name) for name in request.positional]
         target = kwargs.pop(TARGET, None) if request.loss else None
-        output = traced_call(self.model, *args, **kwargs)
+        entry = kwargs.pop(ENTRY, None)
+        output, cached = (
+            entry.call(self.model, args, kwargs) if entry else (traced_call(self.model, *args, **kwargs), {})
+        )
         check_arguments(output)
-        outputs: dict[Key, Tensor] = {}
+        outputs: dict[Key, Tensor] = {(CACHED, slot): tensor for slot, tensor in cached.items()}
         if request.loss:
             outputs[LOSS] = loss_of(traced_call(request.loss_fn, output, target) if request.loss_fn else output)
             for name, metric in request.metrics.items():

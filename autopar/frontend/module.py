@@ -25,7 +25,6 @@ from autopar.ir.graph import Source
 from autopar.planner.plan import Plan
 from autopar.runtime.executable import Executable
 from autopar.runtime.executor import StepExecutor
-from autopar.torch_private import calls_redirected
 
 _SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 
@@ -43,13 +42,14 @@ class CompiledModel(nn.Module):
     _launcher: Launcher
     _latest: Bound | None
     _guess: tuple[Key, ...] | None
+    _generation: Any
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         super().__init__()
         compiler, own = dispatcher.compiler, vars(self)
         del own["training"]
         own.update({name: vars(compiler.module)[name] for name in _SHARED})
-        own.update(module=compiler.module, compiler=compiler, metrics={})
+        own.update(module=compiler.module, compiler=compiler, metrics={}, _generation=None)
         own.update(_dispatcher=dispatcher, _launcher=Launcher(dispatcher), _latest=None, _guess=None)
         group = data_group(compiler.mesh, peers()) if dispatcher.real else None
         own.update(data_rank=dispatcher.data_rank, data_size=dispatcher.data_size, data_group=group)
@@ -124,16 +124,12 @@ class CompiledModel(nn.Module):
         return self._output(call, Invocation(self._launcher, call, reopen).outputs())
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        """The original's `generate`, with each of its forward passes compiled, and so without a key-value cache."""
-        if kwargs.setdefault("use_cache", False):
-            raise ExecutionError("A compiled model keeps no key-value cache. Call generate() without use_cache=True.")
+        """The original's `generate`, run by compiled programs, with a key-value cache that stays sharded."""
+        from autopar.frontend.generation import Generation  # it needs transformers, which autopar does not
+
         self.materialize()  # it asks the parameters for their device
-        # A wrapper such as PEFT's leaves generating to the model within it, whose forward is then the wrapper's too.
-        inner = self.module.get_base_model() if hasattr(self.module, "get_base_model") else self.module  # type: ignore[operator]
-        if inner is not self.module and self.module.active_peft_config.is_prompt_learning:  # type: ignore[union-attr]
-            raise ExecutionError("generate() cannot add a learnt prompt. Decode by calling the model repeatedly.")
-        with calls_redirected(inner, self):
-            return self.module.generate(*args, **kwargs)  # type: ignore[operator]
+        self._generation = self._generation or Generation(self._launcher)
+        return self._generation.run(args, kwargs)
 
     def _open(
         self, what: str, args: Any, kwargs: Any, target: Any, mode: Mode, factors: Sequence[Tensor] = ()

@@ -1,6 +1,7 @@
 """Sharding rules, as data: that of `mm` is `describe(op, "m k, k n -> m n")`. Importing the package registers all."""
 
 from autopar.rules import attention as attention
+from autopar.rules import cache as cache
 from autopar.rules import convolutions as convolutions
 from autopar.rules import cross_entropy as cross_entropy
 from autopar.rules import experts as experts
