@@ -22,6 +22,7 @@ from torch.nn.attention import flex_attention
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import GetAttrKey, register_pytree_node, tree_flatten, tree_leaves, tree_map_only
+from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
 from torch.utils._thunk import Thunk
 
 # Flex attention.

@@ -17,6 +17,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.sym_node import SymNode, wrap_node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from autopar.capture.rounding import as_multiple
 from autopar.torch_private import Thunk, guards_suppressed
 
 _WRAPS = ("wrap_int", "wrap_bool")
@@ -50,8 +51,11 @@ class Symbols(ShapeEnv):
         if (key := (node.expr, node.pytype, node.constant)) not in self.nodes:
             if any(map(self.is_unbacked_symint, node.expr.free_symbols)):
                 return None
-            self.nodes[key] = SharedNode(node.expr, self, node.pytype, node.hint, node.constant)
-            self._track(self.nodes[key])
+            simpler = as_multiple(node.expr), *key[1:]
+            if simpler not in self.nodes:
+                self.nodes[simpler] = SharedNode(simpler[0], self, node.pytype, node.hint, node.constant)
+                self._track(self.nodes[simpler])
+            self.nodes[key] = self.nodes[simpler]
         return self.nodes[key]
 
     def traced_by(self, tracer: Any) -> None:
