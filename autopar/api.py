@@ -97,5 +97,5 @@ def _take_over(model: nn.Module, mesh: Mesh, device_type: str | None, strategy: 
         return FullWeights(model, mesh, device, strategy.stored_dtype)
     peers(mesh.timeout)
     device = local_device(device_type, device)
-    replicated = strategy.zero == 0 and mesh.size("dp") * mesh.size("dp_replicate") == mesh.size()
+    replicated = strategy.zero == 0 and mesh.size("dp") * mesh.size("dp_replicate") * mesh.size("cp") == mesh.size()
     return ShardedWeights(model, mesh, device, strategy.stored_dtype, spread=device.type != "cpu" and not replicated)

@@ -135,7 +135,7 @@ def factorize(
     sequences = Sequences()
     if with_sequences:
         sequences = find_sequences(graph, rules, lambda x, dim: atoms.leaves(dims[x.index][dim]), samples, merit)
-    mirrored = sequences.causal - stored
+    mirrored = sequences.ordered - stored
 
     described: dict[int, tuple[tuple[Factor, ...], list[int]]] = {}
 

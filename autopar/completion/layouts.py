@@ -279,6 +279,12 @@ class _Completer:
             slices = _SLICE * sum(map(self.graph.nbytes, op.operands)) * 1.001 if choice else 0.0
             if choice and self.operand_cost(op, choice) <= self.operand_cost(op, choices[0]) + slices:
                 self.context.choose(self.axis, op, choice, Reason("consumer", wanted[choice.gives[0]]))
+        # Every rank has all of an argument, so this only records which part of it the model reads.
+        for value in self.graph.inputs.values() if self.role is Role.CONTEXT else ():
+            families = self.context.factoring.families[value.index]
+            needs = [x for x in self.wanted(value) if x >= 0 and families[x] in self.context.factoring.sequences]
+            if needs and value not in self.pins:
+                self.place(value, min(needs), Reason("batch"))
 
     def shares_a_gather(self, view: Op) -> bool:
         """Whether the view is only needed replicated, and so is something that it is a view of."""

@@ -17,14 +17,14 @@ Families = Callable[[Value, int], list[int]]  # of one dimension of a value, out
 
 class Sequences(NamedTuple):
     families: frozenset[int] = frozenset()
-    causal: frozenset[int] = frozenset()  # those whose later positions attend to more keys
+    ordered: frozenset[int] = frozenset()  # those whose positions differ in what they attend to, and so in cost
 
 
 def find_sequences(
     graph: Graph, rules: list[Rule | None], families: Families, samples: set[int], merit: Callable[[int], object]
 ) -> Sequences:
     """`samples` are the batch's families. Of several that could be a matmul's sequence, `merit` picks one."""
-    found, causal = set[int](), set[int]()
+    found, ordered = set[int](), set[int]()
     matmuls: list[set[int]] = []
     per_input = set(graph.inputs.values())
     for op, rule in zip(graph.ops, rules):
@@ -34,7 +34,7 @@ def find_sequences(
         if rule and rule.positions:
             queries, keys = (_leading(op, rule, label, families) - samples for label in rule.positions[:2])
             found |= queries | keys
-            causal |= queries if rule.positions.causal else set()
+            ordered |= queries if rule.positions.ordered else set()
         elif rule and rule.contraction and (weights := [value for value in op.operands if value not in per_input]):
             matmuls.append(_shared_along(op, rule, weights, families) - samples)
     # What stands beside a sequence in one matmul, as the choices of a question do, is no sequence in another.
@@ -43,7 +43,7 @@ def find_sequences(
         if found.isdisjoint(candidates) and candidates - beside:
             found.add(max(sorted(candidates - beside), key=merit))  # type: ignore[arg-type]
         beside |= candidates
-    return Sequences(frozenset(found), frozenset(causal))
+    return Sequences(frozenset(found), frozenset(ordered))
 
 
 def _leading(op: Op, rule: Rule, label: object, families: Families) -> set[int]:

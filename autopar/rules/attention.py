@@ -73,7 +73,10 @@ def _local(site: Site) -> Call:
 
 
 def _describe(op: Op, keys: str, share: int, kernel: Kernel, causal: bool, ordered: bool) -> Rule:
-    """`keys` labels the keys' positions, and `share` counts the halves of the scores that are computed."""
+    """`keys` labels the keys' positions, and `share` counts the halves of the scores that are computed.
+
+    `causal` says that a query's work grows with its position all along the sequence, which a window prevents.
+    """
     arguments, query, by_query, key = op.arguments, "b (h g) q _", "b (h g) q", f"b h {keys} _"
     mask = "b (h g) q _" if arguments.get("mask") and arguments["mask"].shape[HEADS] != 1 else "b _ q _"
     labels = {"key": key, "value": key, "mask": mask, "logsumexp": by_query, "rows": by_query, "columns": "_"}
@@ -89,7 +92,7 @@ def _describe(op: Op, keys: str, share: int, kernel: Kernel, causal: bool, order
         sizes={"h": arguments["key"].shape[HEADS]},
         whole="k",
         contiguous="q" * ordered,
-        positions=Positions("q", keys, causal),
+        positions=Positions("q", keys, ordered),
         local=kernel,
         algorithms=(partial(by_heads, kernel), partial(with_gathered_keys, kernel, causal)),
         flops=flops,

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from autopar.ir.instructions import Bytes, Usage
 from autopar.ir.layout import PARTIAL, REPLICATED, Factor, Role, factors_of
 from autopar.ir.program import Call, Local
 from autopar.rules.rule import Site
@@ -38,12 +39,19 @@ def with_gathered_keys(kernel: Kernel, causal: bool, site: Site) -> list[Local] 
         return None
     gathered = {x: site.emit.reshard(x, x.instead(SEQUENCE, REPLICATED)) for x in dict.fromkeys(keys)}
     arguments = site.arguments | {name: gathered[x] for name, x in zip(_KEYS, keys)}
-    like = list(site.results)
+    like, usage = list(site.results), None
     if "gradient" in arguments:
         like[1:] = [x.laid_out(x.instead(SEQUENCE, PARTIAL)) for x in like[1:]]
+        usage = partial(_backward_usage, [x for x in arguments.values() if isinstance(x, Local)], like)
     call, work = kernel(site._replace(arguments=arguments)), _imbalance(site, query) if causal else 1.0
-    made = site.emit.compute(call, *like, kernel=site.op.target, arithmetic=work)
+    made = site.emit.compute(call, *like, kernel=site.op.target, arithmetic=work, inner=usage)
     return [site.emit.reshard(x, result.layout) for x, result in zip(made, site.results)]
+
+
+def _backward_usage(operands: list[Local], results: list[Local], nbytes: Bytes) -> Usage:
+    """The kernel sums the gradients of all keys and values in buffers of its own, of float32 or wider."""
+    sums = sum(nbytes(x) * max(4 // x.dtype.itemsize, 1) for x in results[1:])
+    return Usage(sum(map(nbytes, operands)), sum(map(nbytes, results)), staging=sums)
 
 
 def _imbalance(site: Site, query: Local) -> float:

@@ -88,7 +88,7 @@ class Positions(NamedTuple):
 
     queries: Label
     keys: Label
-    causal: bool  # whether later queries see more keys
+    ordered: bool  # whether what a query sees depends on its position, as under a causal mask
 
 
 @dataclass(frozen=True, eq=False)

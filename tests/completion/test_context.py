@@ -59,6 +59,7 @@ def test_stock_models(build, sizes):
     batch = text_batch(rows=4, length=11)
     model = assert_trains_alike(build(), FakeMesh(**sizes), kwargs=batch, steps=2, tolerance=1e-5)
     assert_matmuls_are_sharded(model)
+    assert model.plan.tensors["input_ids"].spec == (None, "cp")
     calls = [each for each in model.plan.collectives if each.mesh_dim == "cp" and each.phase == "forward"]
     assert calls and all(each.module.endswith(("self_attn", "attention.self")) for each in calls)
 
@@ -114,6 +115,22 @@ def test_one_symbolic_program_serves_all_lengths(algorithm, monkeypatch):
         assert_close(model.get_parameter(name).grad, parameter.grad, name, 1e-9)
     assert model.compiles == 2
     assert_matmuls_are_sharded(model)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"schedule": "zb-v", "recompute": ".ops"},
+        {"schedule": "1f1b", "recompute": True, "zero": 3},
+    ],
+    ids=str,
+)
+def test_the_backward_pass_reuses_exchanged_heads_in_a_pipeline(options, monkeypatch):
+    monkeypatch.setattr("autopar.rules.attention.with_gathered_keys", lambda *_: None)
+    options = {"kwargs": text_batch(4, 11), "steps": 1, "tolerance": 1e-5, "microbatches": 2, **options}
+    model = assert_trains_alike(llama(), FakeMesh(pp=2, cp=2), **options)
+    kinds = {each.kind for each in model.plan.collectives if each.mesh_dim == "cp" and each.phase == "forward"}
+    assert kinds == {"all_to_all"}
 
 
 class Branching(Decoder):

@@ -30,6 +30,8 @@ CASES = {
     "dp": Case({"dp": 2}, {"zero": 0}),
     "zero-3": Case({"dp": 2}, {"zero": 3}),
     "tp": Case({"tp": 2}),
+    "cp": Case({"cp": 2}, {"zero": 3}),
+    "pp x cp": Case({"pp": 2, "cp": 2}, {"microbatches": 4}),
     "dp x tp": Case({"dp": 2, "tp": 2}, {"zero": 2}),
     **{f"{name} on {pp}": Case({"pp": pp}, {"schedule": name, "microbatches": 5}) for name in NAMES for pp in (2, 4)},
     "pp x tp": Case({"pp": 2, "tp": 2}, {"microbatches": 4}),

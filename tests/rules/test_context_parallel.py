@@ -1,5 +1,7 @@
 """Attention under `cp`: each algorithm against one device, under each kind of mask."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ from torch import nn
 import autopar
 from tests.reference import assert_trains_alike, prepared
 
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 MOVES = {"by_heads": {"all_to_all"}, "with_gathered_keys": {"all_gather", "reduce_scatter"}}
 
 
@@ -20,8 +23,8 @@ def algorithm(request, monkeypatch):
 
 def mask_of(kind, tags, queries):
     """`tags` has an integer for each key."""
-    key = torch.arange(tags.shape[1])
-    query = torch.arange(queries)[:, None]
+    key = torch.arange(tags.shape[1], device=tags.device)
+    query = torch.arange(queries, device=tags.device)[:, None]
     by_key, by_query = tags[:, None, None], tags[:, None, :queries, None]
     return {
         "causal": lambda: None,
@@ -39,14 +42,16 @@ def mask_of(kind, tags, queries):
 
 
 class Attention(nn.Module):
-    def __init__(self, kind, key_heads=2, dropout=0.0):
+    def __init__(self, kind, key_heads=2, dropout=0.0, width=4):
         super().__init__()
-        self.projections = nn.ModuleList(nn.Linear(4, 4 * count) for count in (4, key_heads, key_heads))
-        self.kind, self.dropout = kind, dropout
+        self.projections = nn.ModuleList(nn.Linear(4, width * count) for count in (4, key_heads, key_heads))
+        self.kind, self.dropout, self.width = kind, dropout, width
 
     def forward(self, x, tags, memory=None):
         sources = x, *[x if memory is None else memory] * 2
-        q, k, v = (each(y).unflatten(-1, (-1, 4)).transpose(1, 2) for each, y in zip(self.projections, sources))
+        q, k, v = (
+            each(y).unflatten(-1, (-1, self.width)).transpose(1, 2) for each, y in zip(self.projections, sources)
+        )
         mask, causal = mask_of(self.kind, tags, x.shape[1]), self.kind == "causal"
         output = F.scaled_dot_product_attention(q, k, v, mask, self.dropout, causal, enable_gqa=True)
         return output.sin().mean()
@@ -105,3 +110,15 @@ def test_dropout_drops_what_one_rank_does(algorithm, kind):
         return [loss, *(parameter.grad for parameter in model.parameters())]
 
     torch.testing.assert_close(gradients(autopar.FakeMesh(cp=3)), gradients(autopar.FakeMesh(dp=1)))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("kind", ["causal", "packed"])
+def test_half_precision(algorithm, kind, device):
+    reference, (x, tags) = Attention(kind, width=16).to(device), inputs(2500 if device == "cuda" else 203)
+    strategy, arguments = autopar.Strategy(param_dtype=torch.bfloat16), (x.float().to(device), tags.to(device))
+    model = autopar.compile(copy.deepcopy(reference), autopar.FakeMesh(cp=2), strategy=strategy)
+    model.step(*arguments)
+    reference(*arguments).backward()
+    for found, expected in zip(model.module.projections, reference.projections):
+        assert (found.weight.grad - expected.weight.grad).norm() < 0.03 * expected.weight.grad.norm()
