@@ -56,7 +56,7 @@ class Recorder:
         if recipe := self._recipes.get(key):
             return self._repeat(recipe, op, node_args, node_kwargs, args[0] if recipe.view else None)
         last = next(iter(reversed(self.graph.nodes)))
-        result = self._original(op, classes, args, kwargs)
+        result = self._original(op, classes, tuple(map(self.symbols.with_shared, args)), kwargs)
         if key not in self._recipes:
             self._recipes[key] = self._learn(op, last.next, node_args, result, args)
         return result

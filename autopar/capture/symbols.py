@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
-from torch import fx
+from torch import SymInt, fx
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.sym_node import SymNode, wrap_node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -57,6 +57,13 @@ class Symbols(ShapeEnv):
                 self._track(self.nodes[simpler])
             self.nodes[key] = self.nodes[simpler]
         return self.nodes[key]
+
+    def with_shared(self, argument: Any) -> Any:
+        """An op's argument with shared sizes. One of torch's own, as from `math.ceil(n / 8)`, would spread."""
+        if type(argument) is list:
+            return [self.with_shared(item) for item in argument]
+        node = self.shared(argument.node) if type(argument) is SymInt else None
+        return SymInt(node) if node else argument
 
     def traced_by(self, tracer: Any) -> None:
         """From now on an expression that an op takes is one node of `tracer`'s graph, with no operands."""
@@ -132,6 +139,9 @@ class SharedNode(SymNode):
         if not guards_suppressed():  # An answer that left no guard has to be asked for again.
             self.answers[key] = answer
         return answer
+
+    def sym_sum(self, args: list[Any]) -> Any:
+        return self.compute(SymNode.sym_sum, args) if all(map(self.shape_env.shared, args)) else super().sym_sum(args)
 
     def compute(self, method: Callable[..., Any], *operands: Any) -> Any:
         with disable_proxy_modes_tracing():
