@@ -37,6 +37,7 @@ bench: $(READY)
 	$(BENCH).gathers
 	$(BENCH).head
 	$(BENCH).attention_masks
+	$(BENCH).context
 	$(BENCH).memory
 	$(BENCH).compile_time
 	$(BENCH).interfaces
