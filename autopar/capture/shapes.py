@@ -61,7 +61,8 @@ class Shapes:
             if min(bound.values()) < 2:  # a trace takes it for granted that no symbol broadcasts or is empty
                 return None
             if self._guards is None:
-                self._guards = self.environment.produce_guards_expression(list(self._symbols.values())) or "True"
+                text = self.environment.produce_guards_expression(list(self._symbols.values())) or "True"
+                self._guards = compile(text, "<guards>", "eval")  # `generate` binds new sizes for every token
             if not self.environment.evaluate_guards_expression(self._guards, [bound[n] for n in self._symbols]):
                 return None
         return {self._names[number]: size for number, size in bound.items()}
