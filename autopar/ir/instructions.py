@@ -232,8 +232,8 @@ class ReadCache(Handover):
     length: Any
 
 
-class WriteCache(Instruction):
-    """Appends to a slot, in place. The program reads no more than its latest `length` positions."""
+class WriteCache(Handover):
+    """Appends to a slot, in place, and gives its latest `length` positions."""
 
     method, retains = "write_cache", False
     slot: str

@@ -35,8 +35,8 @@ class Buffer:
         self.tensor, self.start = tensor, 0
         self.stop = self.capacity = 0 if tensor is None else tensor.shape[POSITIONS]
 
-    def append(self, new: Tensor, length: int, forgets: bool) -> None:
-        """With `forgets`, it keeps only the latest `length` positions, as a sliding window does."""
+    def append(self, new: Tensor, length: int, forgets: bool) -> Tensor:
+        """Returns the latest `length` positions. With `forgets` it keeps only those, as a sliding window does."""
         count = new.shape[POSITIONS]
         if forgets:
             self.start = self.stop + count - length
@@ -44,6 +44,7 @@ class Buffer:
             self._grow(new, self.stop - self.start, count)
         self.tensor.narrow(POSITIONS, self.stop, count).copy_(new)
         self.stop += count
+        return self.tensor.narrow(POSITIONS, self.stop - length, length)
 
     def _grow(self, new: Tensor, kept: int, count: int) -> None:
         # What is written just once, as the keys of cross-attention are, needs no room to spare.
@@ -66,10 +67,10 @@ class RankCache(dict[str, Buffer]):
 
     forgets = True  # not while a rollback may need the positions that have left a window
 
-    def write(self, slot: str, new: Tensor, length: int) -> None:
+    def write(self, slot: str, new: Tensor, length: int) -> Tensor:
         if slot not in self:
             self[slot] = Buffer()
-        self[slot].append(new, length, self.forgets)
+        return self[slot].append(new, length, self.forgets)
 
     def read(self, slot: str, length: int) -> Tensor:
         return self[slot].latest(length)
@@ -137,7 +138,7 @@ def placements(lowered: Lowered, grid: Grid) -> dict[str, Placement]:
     state = lowered.context.state
     for each in lowered.instructions:
         if isinstance(each, (ReadCache, WriteCache)):
-            (local,) = each.results or each.operands
+            (local,) = each.results
             holders = {state.stage_ranks[each.place.stage], *found.get(each.slot, [()])[0]}
             found[each.slot] = frozenset(holders), local.dims, local.layout
     distinct = {key: Placement(key[0], grid, *key[1:]) for key in set(found.values())}

@@ -29,17 +29,18 @@ CONFIGS = {
     "mixtral": _GROUPED | {"num_local_experts": 4},
     "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention"]},
     "mamba": _TOKENS | {"hidden_size": 16, "state_size": 4, "num_hidden_layers": 2},
-    "rwkv": _DECODER,
+    "rwkv": _DECODER | {"rescale_every": 0},
     "bart": _TOKENS | _BART | {"decoder_start_token_id": 1, "forced_eos_token_id": None},
     "t5": _TOKENS | _T5 | {"decoder_start_token_id": 1},
 }
+_FLOAT32 = ("mixtral", "rwkv", "gemma2", "bloom")  # in float64, these fail or give NaN on one device too
 
 
 def stock(kind="llama", **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **CONFIGS.get(kind, {}) | changes)
     maker = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-    return spread(maker.from_config(config).to(torch.float32 if kind in ("mixtral", "rwkv") else torch.float64))
+    return spread(maker.from_config(config).to(torch.float32 if kind in _FLOAT32 else torch.float64))
 
 
 def spread(model):
