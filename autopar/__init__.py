@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from autopar.planner.plan import Plan as Plan
     from autopar.planner.strategy import Strategy as Strategy
     from autopar.rules import register_rule as register_rule
+    from autopar.runtime.cuda_graphs import release_cuda_graphs as release_cuda_graphs
     from autopar.schedules import Schedule as Schedule
     from autopar.verification import verify as verify
 
@@ -44,6 +45,7 @@ _HOMES = {
     "full_state_dict": "checkpoint",
     "load": "checkpoint",
     "register_rule": "rules",
+    "release_cuda_graphs": "runtime.cuda_graphs",
     "reshard": "capture.annotations",
     "routed_experts": "capture.decompositions.experts",
     "save": "checkpoint",

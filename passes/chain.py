@@ -15,6 +15,7 @@ from autopar.passes.experts import sort_by_expert
 from autopar.passes.gathered_gradients import gathered_gradients
 from autopar.passes.gradient_buckets import gradient_buckets
 from autopar.passes.hide_all_to_all import hide_all_to_all
+from autopar.passes.host_values import host_values
 from autopar.passes.lowered import Lowered, Settings
 from autopar.passes.partition.partitioner import partition
 from autopar.passes.prune import prune
@@ -37,6 +38,7 @@ INSTRUCTION_PASSES: list[Callable[[Lowered], None]] = [
     recompute_ops,
     prune,
     weight_casts,
+    host_values,
     weight_split,
     zero,
     stage_cut,

@@ -40,6 +40,7 @@ from autopar.checkpoint.weights import SavedWeights, listing, match_weights, tie
 from autopar.errors import CheckpointError
 from autopar.parameters.sharded import ShardedTensor
 from autopar.parameters.sharded.tensor import values_of
+from autopar.runtime.checks import read_checks
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
@@ -126,6 +127,7 @@ def save(
     All ranks call it. `extra` names schedulers, loaders and counters: objects with `state_dict`, or plain values.
     """
     ranks = Ranks.of(model, "save", f"Cannot save to {os.fspath(path)!r}")
+    read_checks()
     run = _agreed_run(model, optimizer, extra, ranks)
     for module in run.modules.values():
         _materialize(module)

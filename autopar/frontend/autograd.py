@@ -16,6 +16,7 @@ from autopar.errors import ExecutionError
 from autopar.frontend.dispatch import BoundCall, Mode
 from autopar.frontend.interrupts import uninterrupted
 from autopar.frontend.launcher import Launcher, Sources
+from autopar.ops.host import cloned
 from autopar.passes.lowered import CHEAP_OPS
 from autopar.passes.recompute_ops import read_in_backward
 from autopar.runtime.executor import StepExecutor
@@ -41,7 +42,7 @@ class Invocation:
 
     def forward(self) -> tuple[Tensor, ...]:
         if self.captured.differentiated:  # The backward pass needs them as they are now.
-            self.sources = {key: tensor.clone() for key, tensor in self.sources.items()}
+            self.sources = {key: cloned(tensor) for key, tensor in self.sources.items()}
         self.runs = self.launcher.start(self.call, self.sources)
         outputs = self.launcher.forward(self.call, self.runs)
         results = tuple(outputs[key].clone(memory_format=torch.contiguous_format) for key in self.keys)

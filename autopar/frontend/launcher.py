@@ -15,9 +15,12 @@ from autopar.distributed.fake_world import FakeWorld
 from autopar.distributed.peers import peers
 from autopar.distributed.process_world import ProcessWorld, process_world
 from autopar.frontend.dispatch import BoundCall, Dispatcher
+from autopar.frontend.replays import Replays
 from autopar.ir.graph import Source
 from autopar.ir.storage import locate
+from autopar.ops.host import upload
 from autopar.parameters.store import check_agreement
+from autopar.runtime.checks import take_checks
 from autopar.runtime.executable import Executable
 from autopar.runtime.executor import StepExecutor
 from autopar.runtime.gradients import Kept
@@ -33,6 +36,8 @@ class Launcher:
         self._made_for: Any = None
         self._connected: WeakSet[Executable] = WeakSet()
         self._buckets: dict[int, Kept] = defaultdict(dict)  # by rank; all of the model's programs share them
+        self._checked: WeakSet[Executable] = WeakSet()
+        self.replays = Replays(self.compiler)
 
     def world(self, call: BoundCall) -> FakeWorld | ProcessWorld:
         """After a failure, real ranks get new process groups: the old ones may hold messages that nobody took."""
@@ -59,7 +64,7 @@ class Launcher:
             if call.exchange:
                 call.exchange.check()
             weights.materialize()
-        sources = {("input", name): x.detach().to(weights.device) for name, x in call.arguments.tensors.items()}
+        sources = {("input", name): upload(x.detach(), weights.device) for name, x in call.arguments.tensors.items()}
         if call.batch_split.counts is not None:
             self._fit_local_inputs(call, sources)
         sources |= {("buffer", name): weights.get(name) for name in weights.buffer_names}
@@ -134,14 +139,22 @@ class Launcher:
         return results
 
     def forward(self, call: BoundCall, runs: dict[int, StepExecutor]) -> dict[Key, Tensor]:
-        return agreed(self.run(call, lambda rank: runs[rank].forward()))
+        return self._checked_outputs(call, self.run(call, lambda rank: runs[rank].forward()))
 
     def complete(
         self, call: BoundCall, runs: dict[int, StepExecutor], part: Callable[[StepExecutor], Any]
     ) -> tuple[dict[Key, Tensor], dict[str, Tensor]]:
         """The outputs and the parameters' gradients, from `StepExecutor.step` or `StepExecutor.backward`."""
+        part = self.replays.instead_of(part, call, self._world)
         outputs, gradients = zip(*self.run(call, lambda rank: part(runs[rank])))
-        return agreed(outputs), self.weights.gradients(call.bound.executable.graph.gradients, gradients)
+        names = call.bound.executable.graph.gradients
+        return self._checked_outputs(call, outputs), self.weights.gradients(names, gradients)
+
+    def _checked_outputs(self, call: BoundCall, by_rank: Sequence[dict[Key, Tensor]]) -> dict[Key, Tensor]:
+        """A program's first call reads its checks at once, since beside compiling a wait costs nothing."""
+        take_checks(outputs := agreed(by_rank), at_once=call.bound.executable not in self._checked)
+        self._checked.add(call.bound.executable)
+        return outputs
 
     def local_part(self, call: BoundCall, name: str, full: Tensor) -> Tensor:
         """A fresh copy of the part of an input's gradient, or of its new value, that belongs to this process."""

@@ -7,18 +7,20 @@ from typing import Any
 
 import torch
 
+from autopar.ops.host import may_use_values, untried
 from autopar.ops.library import define
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
 _ALIGNMENT = 16  # of a bias's rows, which CUDA's memory-efficient kernel needs
+_CUDNN_LENGTHS = 128  # cuDNN builds a kernel for each shape, so it gets only the lengths that are multiples of this
 
 
 def additive_mask(mask: Tensor, dtype: torch.dtype, square: bool, fill: float = -math.inf) -> Tensor | None:
     """A mask as the kernels take it, or None if it is the causal one, which they apply without a tensor."""
     if mask.dtype != torch.bool:
         return mask.to(dtype)
-    if square and mask.shape[-1] == mask.shape[-2] > 1:
+    if square and mask.shape[-1] == mask.shape[-2] > 1 and may_use_values():  # on a GPU, worth its wait
         causal = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device).tril_()
         if torch.equal(mask, causal.expand_as(mask)):
             return None
@@ -44,6 +46,31 @@ def _uses_flash(query: Tensor, key: Tensor, bias: Tensor | None) -> bool:
     return suits and torch.cuda.get_device_capability(query.device)[0] >= 8
 
 
+def _uses_cudnn(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool) -> bool:
+    """Only since Hopper is it quicker than flash attention. It is not deterministic, which torch's test knows."""
+    if bias is not None or query.shape[2] != key.shape[2] or query.shape[2] % _CUDNN_LENGTHS or not untried("cudnn"):
+        return False
+    operands = (x.detach().requires_grad_() for x in (query, key, value))  # the test then covers the backward kernel
+    params = torch.backends.cuda.SDPAParams(*operands, None, 0.0, causal, query.shape[1] != key.shape[1])
+    with torch.enable_grad():
+        suits = torch.backends.cuda.can_use_cudnn_attention(params)
+    return suits and torch.cuda.get_device_capability(query.device)[0] >= 9
+
+
+def attend_cudnn(query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float | None) -> tuple[Tensor, Tensor]:
+    output, logsumexp, *_ = aten._scaled_dot_product_cudnn_attention(
+        query, key, value, None, True, 0.0, causal, scale=scale
+    )
+    return output, logsumexp.reshape(query.shape[:3])
+
+
+def attend_cudnn_backward(tensors: tuple[Tensor, ...], logsumexp: Tensor, causal: bool, scale: float | None) -> Any:
+    """`tensors` are the gradient, the queries, the keys, the values and the output."""
+    unused, length = logsumexp.new_empty((), dtype=torch.int64), logsumexp.shape[2]
+    options = logsumexp.contiguous()[..., None], unused, unused, None, None, None, length, length, 0.0, causal
+    return aten._scaled_dot_product_cudnn_attention_backward(*tensors, *options, scale=scale)
+
+
 def attend(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool, scale: float | None
 ) -> tuple[Tensor, Tensor]:
@@ -52,6 +79,8 @@ def attend(
     if not query.is_cuda:
         kernel = aten._scaled_dot_product_flash_attention_for_cpu.default
         return kernel(query, key, value, 0.0, causal, attn_mask=bias, scale=scale)
+    if _uses_cudnn(query, key, value, bias, causal):
+        return attend_cudnn(query, key, value, causal, scale)
     if _uses_flash(query, key, bias):
         return aten._scaled_dot_product_flash_attention(query, key, value, 0.0, causal, scale=scale)[:2]
     operands = _efficient_operands(query, key, value, bias)
@@ -92,6 +121,8 @@ def attend_backward(
     if not query.is_cuda:
         kernel = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
         return kernel(gradient, query, key, value, output, logsumexp, 0.0, causal, attn_mask=bias, scale=scale)
+    if _uses_cudnn(query, key, value, bias, causal):
+        return attend_cudnn_backward((gradient, query, key, value, output), logsumexp, causal, scale)
     unused = query.new_empty((), dtype=torch.int64)  # the dropout's seed and offset
     if _uses_flash(query, key, bias):
         lengths = (None, None, query.shape[2], key.shape[2])

@@ -12,17 +12,21 @@ ranks with shards of the classes must exchange.
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from autopar.ops.host import may_use_values, reads_values
 from autopar.ops.library import define
-from autopar.ops.matmul import matmul, matmul_into, matmul_with_bias
+from autopar.ops.matmul import matmul, matmul_into, matmul_with_bias, writes_directly
 
 TOTALS = 3
 BLOCKS = 8  # of a chunk. Only one at a time is held in float32.
 _SMALLEST_BLOCK = 1 << 19  # elements; below that, calling the kernels costs more than running them
+_ALIGNED, _PADDED = 8, 64  # half-precision matmuls are slow unless sizes are multiples of the first; the second is best
+_WORTH_SKIPPING = 0.05  # the least share of the tokens, on a GPU, since the others must be gathered
 
 Tokens = Tensor | slice
 
@@ -67,25 +71,57 @@ class Chunk(NamedTuple):
     """Tokens that wait for the other ranks' totals. The blocks' exponentials are views of `logits`."""
 
     tokens: Tokens
-    logits: Tensor
+    logits: Tensor  # with a column for each row of the weight
+    weight: Tensor  # see `_aligned`
     blocks: list[_Block]
 
 
-def _chunks(head: Head, count: int | None = None) -> list[Tokens]:
+def _needed(head: Head, on_host: Tensor | None) -> Tensor | None:
+    """The tokens to compute, or None for all. On a GPU their number must come from the host's copy of `counted`."""
+    if head.counted is None:
+        return None
+    if reads_values(head.x.device):
+        needed = (head.counted | _spoiled(head)).nonzero().squeeze(1)
+        return None if len(needed) == len(head.x) else needed
+    if on_host is None or not may_use_values():
+        return None
+    # The labelled tokens come first, and one spoiled token after them is enough.
+    count = _PADDED * (int(on_host.sum()) // _PADDED + 1)
+    if count > (1 - _WORTH_SKIPPING) * len(head.x):
+        return None
+    return (2 * head.counted.byte() + _spoiled(head)).argsort(descending=True, stable=True)[:count]
+
+
+def _spoiled(head: Head) -> Tensor:
+    """In eager mode a token that is not finite spoils the gradients even without a label."""
+    return ~head.x.sum(1).isfinite()
+
+
+def _chunks(head: Head, on_host: Tensor | None, count: int | None = None) -> list[Tokens]:
     """The tokens to compute, in `count` parts or in as few as fit. There is always at least one."""
     head.x.new_empty(1).expand(head.classes).gather(0, head.labels)  # raises, on every rank, for a label out of range
-    chosen, total = None, len(head.x)
-    if head.counted is not None and head.x.is_cpu:  # on any other device, their number would cost a wait for it
-        # In eager mode a token that is not finite spoils the gradients even without a label.
-        needed = (head.counted | ~head.x.sum(1).isfinite()).nonzero().squeeze(1)
-        chosen, total = None if len(needed) == total else needed, len(needed)
+    chosen = _needed(head, on_host)
+    total = len(head.x if chosen is None else chosen)
     count = count or max(-(-total // chunk_length(*head.weight.shape)), 1)
     parts = [slice(total * each // count, total * (each + 1) // count) for each in range(count)]
     return [part if chosen is None else chosen[part] for part in parts]
 
 
-def _logits(head: Head, x: Tensor) -> Tensor:
-    return matmul(x, head.weight.t()) if head.bias is None else matmul_with_bias(head.bias, x, head.weight.t())
+def padding_of(classes: int, dtype: torch.dtype) -> int:
+    """How many rows of zeros the matmuls' weight gets, so that the logits' rows are aligned."""
+    return -classes % _PADDED if dtype.itemsize == 2 and classes % _ALIGNED else 0
+
+
+def _aligned(head: Head) -> tuple[Tensor, Tensor | None]:
+    """The weight and the bias, padded. The further logits are zeros, which also serve as their own slopes."""
+    if not (padding := padding_of(len(head.weight), head.weight.dtype)):
+        return head.weight, head.bias
+    pad = torch.nn.functional.pad
+    return pad(head.weight, (0, 0, 0, padding)), None if head.bias is None else pad(head.bias, (0, padding))
+
+
+def _logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return matmul(x, weight.t()) if bias is None else matmul_with_bias(bias, x, weight.t())
 
 
 def _exponentiate(head: Head, logits: Tensor, labels: Tensor) -> _Block:
@@ -129,24 +165,24 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _add_slopes(head: Head, tokens: Tokens, x: Tensor, of_logits: Tensor, slopes: list[Tensor]) -> list[Tensor]:
-    """Adds a chunk's part to `slopes`, in place; the first chunk is given none."""
+def _add_slopes(head: Head, chunk: Chunk, x: Tensor, slopes: list[Tensor]) -> list[Tensor]:
+    """Adds a chunk's part to `slopes`, in place; the first chunk is given none. Its logits have become their slopes."""
     (classes, width), first, dtype = head.weight.shape, not slopes, sum_dtype(x.dtype)
-    earlier, result = iter(slopes), []
+    earlier, result, of_logits = iter(slopes), [], chunk.logits[:, :classes]
     if head.wanted[0]:
         result.append(x.new_zeros(head.x.shape) if first else next(earlier))
-        result[-1][tokens] = matmul(of_logits, head.weight)
-    # In half precision each tile of classes goes through a temporary.
-    tile = classes if x.dtype == dtype else -(-classes // BLOCKS)
+        result[-1][chunk.tokens] = matmul(chunk.logits, chunk.weight)
+    tile = _PADDED * -(-classes // (BLOCKS * _PADDED))  # the classes that go through a temporary together
     if head.wanted[1]:
         result.append(x.new_empty(classes, width, dtype=dtype) if first else next(earlier))
-        for left, total in zip(of_logits.t().split(tile), result[-1].split(tile)):
-            if x.dtype == dtype:
-                matmul_into(left, x, total, first)
-            else:
-                (total.copy_ if first else total.add_)(matmul(left, x))
+        # The last few classes go apart, so that the others' matmul has aligned sizes.
+        aligned = classes - (classes % _PADDED if len(chunk.weight) > classes else 0)
+        starts = [0] if writes_directly(x, dtype) else range(0, aligned, tile)
+        for start, stop in pairwise(sorted({*starts, aligned, classes})):
+            matmul_into(of_logits[:, start:stop].t(), x, result[-1][start:stop], first)
     if head.wanted[2]:
-        sums = torch.cat([each.sum(0, dtype=dtype) for each in of_logits.split(tile, 1)])
+        parts = [of_logits] if x.dtype == dtype else of_logits.split(tile, 1)
+        sums = torch.cat([each.sum(0, dtype=dtype) for each in parts])
         result.append(sums if first else next(earlier).add_(sums))
     return result
 
@@ -175,38 +211,54 @@ def _blocks(head: Head, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     return zip(*(each.split(block_length(*head.weight.shape)) for each in tensors))
 
 
-def sweep(arguments: Sequence[Any], given: Tensor | None = None, compiled: bool = False) -> list[Tensor]:
+def sweep(
+    arguments: Sequence[Any], given: Tensor | None = None, compiled: bool = False, on_host: Tensor | None = None
+) -> list[Tensor]:
     """The totals over this rank's classes, and the slopes. Those need all the classes here, or the totals `given`."""
     head, kernel = Head(*arguments), _kernel(_finish_block, compiled)
     totals, slopes, weights = _no_totals(head), list[Tensor](), _token_weights(head)
-    for tokens in _chunks(head):
+    weight, bias = _aligned(head)
+    given = given if given is None else _for_any_token(given)
+    for tokens in _chunks(head, on_host):
         x, others = head.x[tokens], [each[tokens] for each in (head.labels, weights, given) if each is not None]
-        logits = _logits(head, x)
-        totals[tokens] = torch.cat([kernel(head, *block) for block in _blocks(head, logits, *others)])
-        slopes = _add_slopes(head, tokens, x, logits, slopes)
-        del logits  # before the next chunk's are made
+        chunk = Chunk(tokens, _logits(x, weight, bias), weight, [])
+        blocks = _blocks(head, chunk.logits[:, : len(head.weight)], *others)
+        totals[tokens] = torch.cat([kernel(head, *block) for block in blocks])
+        slopes = _add_slopes(head, chunk, x, slopes)
+        del chunk, blocks  # before the next chunk's logits are made
     return [totals, *slopes]
 
 
-def totals_of(arguments: Sequence[Any], compiled: bool = False) -> Tensor:
-    return sweep(arguments, None, compiled)[0]
+def _for_any_token(totals: Tensor) -> Tensor:
+    """A token that the forward pass skipped has zeros. It gets totals under which its softmax is 0, and not NaN."""
+    highest, total, picked = totals.unbind(1)
+    skipped = total == 0
+    return torch.stack([highest.masked_fill(skipped, torch.finfo(totals.dtype).max), total + skipped, picked], 1)
+
+
+def totals_of(arguments: Sequence[Any], compiled: bool = False, on_host: Tensor | None = None) -> Tensor:
+    return sweep(arguments, None, compiled, on_host)[0]
 
 
 def _no_totals(head: Head) -> Tensor:
     return head.x.new_zeros(len(head.x), TOTALS, dtype=head.dtype)
 
 
-def start_chunk(arguments: Sequence[Any], number: int, count: int, compiled: bool = False) -> tuple[Tensor, Chunk]:
+def start_chunk(
+    arguments: Sequence[Any], number: int, count: int, compiled: bool = False, on_host: Tensor | None = None
+) -> tuple[Tensor, Chunk]:
     """On a shard of the classes: the totals of one of `count` chunks, with zeros for all other tokens."""
     head, kernel = Head(*arguments), _kernel(_start_block, compiled)
-    tokens, totals = _chunks(head, count)[number], _no_totals(head)
-    logits = _logits(head, head.x[tokens])
-    blocks = [_Block(part, *kernel(head, part, labels)) for part, labels in _blocks(head, logits, head.labels[tokens])]
+    tokens, totals, (weight, bias) = _chunks(head, on_host, count)[number], _no_totals(head), _aligned(head)
+    logits = _logits(head.x[tokens], weight, bias)
+    parts = _blocks(head, logits[:, : len(head.weight)], head.labels[tokens])
+    blocks = [_Block(part, *kernel(head, part, labels)) for part, labels in parts]
     totals[tokens] = torch.cat([block.totals for block in blocks])
-    return totals, Chunk(tokens, logits, blocks)
+    return totals, Chunk(tokens, logits, weight, blocks)
 
 
-COMPILABLE = (sweep, totals_of, start_chunk)  # under the Inductor back end, these are told `compiled=True`
+# These are told `compiled=True` under the Inductor back end, and on a GPU they get the host's copy of `counted`.
+COMPILABLE = (sweep, totals_of, start_chunk)
 
 
 def finish_chunk(arguments: Sequence[Any], chunk: Chunk, spread: Tensor, slopes: list[Tensor]) -> list[Tensor]:
@@ -215,7 +267,7 @@ def finish_chunk(arguments: Sequence[Any], chunk: Chunk, spread: Tensor, slopes:
     rows = _blocks(head, totals[chunk.tokens], _token_weights(head)[chunk.tokens])
     for block, (known, weights) in zip(chunk.blocks, rows):
         _differentiate(head, block, known, weights, block.exponentials)
-    return [totals, *_add_slopes(head, chunk.tokens, head.x[chunk.tokens], chunk.logits, slopes)]
+    return [totals, *_add_slopes(head, chunk, head.x[chunk.tokens], slopes)]
 
 
 def spread_totals(totals: Tensor, members: Sequence[int], sizes: Sequence[int]) -> Tensor:

@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -51,13 +52,22 @@ def for_any_values() -> Iterator[None]:
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor.to(device)`. A plain copy from the host would wait for all the work that the device has queued."""
-    if reads_values(device) or not tensor.is_cpu or type(tensor) is not Tensor or tensor.layout != torch.strided:
+    plain = tensor.is_cpu and type(tensor) is Tensor and tensor.layout == torch.strided
+    if reads_values(device) or not plain or not may_use_values():  # a replay would read memory that is long reused
         return tensor.to(device)
     # Copied even if it is pinned already, since the caller may fill it again before the device has read it.
     staged = torch.empty_like(tensor, pin_memory=device.type == "cuda").copy_(tensor)
     moved = staged.to(device, non_blocking=True, copy=True)
     vars(moved)["on_host"] = staged
     return moved
+
+
+def to_device(constant: Tensor, device: torch.device, dtype: torch.dtype | None = None, **_: object) -> Tensor:
+    """`_to_copy` for a constant in the host's memory. One number travels as a kernel's argument."""
+    constant = constant.to(dtype or constant.dtype)
+    if constant.numel() == 1:
+        return torch.full(constant.shape, constant.item(), dtype=constant.dtype, device=device)
+    return upload(constant.clone(), device)
 
 
 def download(tensor: Tensor) -> Callable[[], Tensor]:
@@ -68,6 +78,7 @@ def download(tensor: Tensor) -> Callable[[], Tensor]:
     copied = module.Event()
     copied.record(module.current_stream(tensor.device))
 
+    @cache
     def wait() -> Tensor:
         copied.synchronize()
         return copy

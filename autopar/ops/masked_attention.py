@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from autopar.ops.attention import attend, attend_backward, empty_gradients, empty_results, in_fixed_order
+from autopar.ops.flex_attention import attend_flex, attend_flex_backward
 from autopar.ops.library import define
 from autopar.ops.masks import ALL, Mask, Tile, described_mask
 from autopar.ops.packed_attention import attend_packed, attend_packed_backward
@@ -30,6 +31,8 @@ def attend_masked(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: 
     """A query in no tile sees no key, and gets zeros as in eager mode."""
     if mask.documents:
         return attend_packed(query, key, value, mask.documents, scale)
+    if mask.flex is not None:
+        return attend_flex(query, key, value, mask.flex, scale)
     if only := _only_tile(mask):
         return attend(query, key, value, mask.bias(only), only.causal, scale)
     output, logsumexp = (x.zero_() for x in empty_results(query))
@@ -55,6 +58,8 @@ def attend_masked_backward(
     if mask.documents:
         with in_fixed_order(replicated):
             return attend_packed_backward((gradient, query, key, value, output), logsumexp, mask.documents, scale)
+    if mask.flex is not None:
+        return attend_flex_backward(gradient, (query, key, value), mask.flex, scale)
     if only := _only_tile(mask):
         tensors = gradient, query, key, value, output, logsumexp
         return attend_backward(*tensors, mask.bias(only), only.causal, scale, replicated)

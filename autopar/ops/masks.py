@@ -13,12 +13,14 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
-from itertools import groupby
+from itertools import compress, groupby
 from typing import Any, NamedTuple
 
 import torch
 
+from autopar.ops import flex_attention
 from autopar.ops.attention import additive_mask
+from autopar.ops.host import may_use_values, reads_values
 from autopar.ops.packed_attention import Documents, documents_of, is_enabled
 
 Tensor = torch.Tensor
@@ -30,6 +32,8 @@ _FEW_SCORES = 2**16  # in one sample. A kernel call of its own would cost about 
 _FEWEST_QUERIES, _MOST_QUERIES = 32, 768  # of a tile on a CPU, where it is not one document
 _FEWEST_KEYS = 1024  # of a part of a tile on a GPU
 _KEPT_BIAS, LARGEST_BIAS = 2**20, 2**27  # elements: kept for the next layer; built at once on a GPU
+# On a GPU, a tile's calls take as long as so many biased scores, and each of those as so many plain ones.
+_CALL_SCORES, _BIASED = 2**23, 4
 _CACHED_SCORES, _MOST_SCORES = 2**19, 2**25  # of a block whose scores are built: on a CPU if it can be; anywhere
 
 
@@ -76,6 +80,8 @@ class Mask:
     tiles: list[Tile] = field(default_factory=list)
     kept: int = 0
     documents: Documents | None = None  # if one flash call can stand for all the tiles
+    flex: Any = None  # a `BlockMask`, if one call of flex attention stands for them
+    known: list[Condition] = field(default_factory=list)  # the conditions again, if the host has their vectors
 
     def visible(self, tile: Tile) -> Tensor:
         """The tile's part of the dense mask, with sizes of 1 along which it does not vary."""
@@ -120,7 +126,7 @@ class Mask:
         if not tile.lead:
             return [tile]
         first, corner = tile.keys.start, tile.keys.start + tile.lead
-        size = tile.lead if _reads_values(self.device) else max(tile.queries.stop - tile.queries.start, _FEWEST_KEYS)
+        size = tile.lead if reads_values(self.device) else max(tile.queries.stop - tile.queries.start, _FEWEST_KEYS)
         leads = (slice(start, min(start + size, corner)) for start in range(first, corner, size))
         triangle = replace(tile, keys=slice(corner, tile.keys.stop), lead=0)
         return [*(Tile(tile.samples, tile.queries, keys) for keys in leads), triangle]
@@ -132,7 +138,7 @@ class Mask:
         for tile in self.tiles:
             (first, last, _), keys = tile.samples.indices(self.shape[0]), tile.keys.stop - tile.keys.start
             together, size = last - first, _MOST_SCORES // (self.shape[1] * keys)
-            if _reads_values(self.device):
+            if reads_values(self.device):
                 size = max(min(size, max(keys // 4, _FEWEST_QUERIES), 4 * _FEWEST_QUERIES), 1)
                 together = max(_CACHED_SCORES // (self.shape[1] * keys * size), 1)
             else:
@@ -196,22 +202,36 @@ def untiled_mask(
     dtype: torch.dtype,
     shape: Sequence[int],
     keys: int,
+    on_host: Sequence[Tensor] | None,
 ) -> Mask:
-    """For queries of `shape`. `masked_attention` explains the other arguments."""
+    """For queries of `shape`. `on_host` has the host's copies of the vectors; `masked_attention` explains the rest."""
     (lowest, highest), queries = band, shape[2]
     band = (
         None if lowest is None or lowest <= 1 - queries else lowest,
         None if highest is None or highest >= keys - 1 else highest,
     )
-    conditions = [each for each in _conditions(vectors, axes, relations) if not _is_idle(each)]
-    return Mask((*shape[:3], keys), band, conditions, fill, dtype, like.device)
+    mask = Mask((*shape[:3], keys), band, list(_conditions(vectors, axes, relations)), fill, dtype, like.device)
+    if on_host is not None:
+        known = mask.conditions if on_host is vectors else list(_conditions(on_host, axes, relations))
+        needed = [not _is_idle(each) for each in known]
+        mask.conditions, mask.known = list(compress(mask.conditions, needed)), list(compress(known, needed))
+    return mask
 
 
-def described_mask(like: Tensor, *description: Any) -> Mask:
+def described_mask(like: Tensor, *description: Any, on_host: Sequence[Tensor] | None = None) -> Mask:
     """With its tiles. It takes what `untiled_mask` does."""
-    mask, (*_, shape, _) = untiled_mask(like, *description), description
+    vectors, _, relations, band, *_, shape, keys = description
+    if reads_values(like.device):
+        on_host = vectors
+    elif not may_use_values():
+        on_host = None
+    elif on_host is None and shape[2] == keys and (band[1] == 0 or {*relations} & {*ORDERS}):
+        on_host = [x.cpu() for x in vectors]  # The mask may be causal, and flash attention is worth a wait.
+    mask = untiled_mask(like, *description, on_host)  # type: ignore[call-arg]
     if math.prod(mask.shape):
-        mask.tiles = _tiles(mask, shape[3])
+        mask.tiles = _plain(mask) or (
+            _tiles_on_cpu(mask) if reads_values(like.device) else _tiles_on_gpu(mask, shape[3])
+        )
     return mask
 
 
@@ -231,47 +251,62 @@ def _is_idle(condition: Condition) -> bool:
     """Whether it is plain to see that it hides nothing, as with a padding vector of ones."""
     relation, key, query = condition
     one_sided = relation == "eq" and 1 in (key.shape[1], query.shape[1])
-    return one_sided and _reads_values(key.device) and bool((key == query).all())
+    return one_sided and bool((key == query).all())
 
 
-def _tiles(mask: Mask, width: int) -> list[Tile]:
-    (_, heads, queries, keys), highest = mask.shape, mask.band[1]
-    full = Tile(ALL, slice(0, queries), slice(0, keys))
-    if not mask.conditions and (mask.band == (None, None) or (mask.band == (None, 0) and queries == keys)):
-        full.causal = highest == 0
-        return [full]
-    if not _reads_values(mask.device):
-        # A vector of ones is common, and flash attention is worth one wait: it is several times as fast.
-        ordered = highest == 0 or any(each.relation in ORDERS for each in mask.conditions)
-        if mask.conditions and ordered and queries == keys:
-            start, stop, exact = mask.ranges()
-            ends_at_query = exact & (stop == torch.arange(1, keys + 1, device=mask.device))
-            full.causal = bool((ends_at_query & (start == 0)).all())
-            if not full.causal and is_enabled(mask.device, mask.dtype, width) and ends_at_query.all():
-                mask.documents = documents_of(start, mask.shape[0])
-        return [full] if full.causal else _within_band(mask)
+def _plain(mask: Mask) -> list[Tile]:
+    """One tile with no bias, if the mask is none or the causal one; and else nothing."""
+    (_, _, queries, keys), causal = mask.shape, mask.band == (None, 0)
+    plain = not mask.conditions and (mask.band == (None, None) or (causal and queries == keys))
+    return [Tile(ALL, slice(0, queries), slice(0, keys), causal)] if plain else []
+
+
+def _tiles_on_gpu(mask: Mask, width: int) -> list[Tile]:
+    """It also notes in `mask` if one call of another kernel can stand for them."""
+    (samples, _, queries, keys), tiles = mask.shape, _within_band(mask)
+    flex = mask.fill == -math.inf and flex_attention.is_enabled(mask.device, mask.dtype, width)
+    if mask.known:
+        ranges = start, stop, exact = replace(mask, conditions=mask.known, device=torch.device("cpu")).ranges()
+        if queries == keys and (exact & (stop == torch.arange(1, keys + 1))).all():
+            if not start.any():
+                return [Tile(ALL, slice(0, queries), slice(0, keys), causal=True)]
+            if is_enabled(mask.device, mask.dtype, width):
+                mask.documents = documents_of(start, samples, mask.device)
+        if not (mask.documents or flex) and math.prod(mask.shape) > 4 * _CALL_SCORES:
+            finer = tiles_from_ranges(ranges, mask)
+            # The estimate is rough, so several calls must promise twice the speed of one.
+            tiles = finer if 2 * sum(_cost(mask, x) for x in finer) < sum(_cost(mask, x) for x in tiles) else tiles
+    if flex and not mask.documents:
+        mask.flex = flex_attention.block_mask(mask.shape, mask.band, mask.conditions, mask.device)
+    return tiles
+
+
+def _cost(mask: Mask, tile: Tile) -> float:
+    """On a GPU, in biased scores."""
+    sizes = [len(range(size)[part]) for size, part in zip(mask.shape, (tile.samples, ALL, tile.queries, tile.keys))]
+    return _CALL_SCORES * len(mask.parts(tile)) + math.prod(sizes) / (1 if tile.biased else _BIASED)
+
+
+def _tiles_on_cpu(mask: Mask) -> list[Tile]:
+    _, heads, queries, keys = mask.shape
     if heads * queries * keys <= _FEW_SCORES:
+        full = Tile(ALL, slice(0, queries), slice(0, keys))
         visible = mask.visible(full)
         full.bias = additive_mask(visible, mask.dtype, queries == keys, mask.fill)
         full.causal = full.bias is None
         return [full]
-    return tiles_from_ranges(mask)
+    return tiles_from_ranges(mask.ranges(), mask)
 
 
-def tiles_from_ranges(mask: Mask) -> list[Tile]:
-    """Tiles that skip what no query sees. On a GPU this waits for the device."""
-    start, stop, exact = mask.ranges()
+def tiles_from_ranges(ranges: Ranges, mask: Mask) -> list[Tile]:
+    """Tiles that skip what no query sees, from ranges on the host."""
+    start, stop, exact = ranges
     alike = (start == start[0]).all(0) & (stop == stop[0]).all(0)
-    # The backward kernel gives each thread one head of one sample, so few heads need the other samples beside them.
-    if alike.all() or 2 * mask.shape[1] < torch.get_num_threads():
+    # A CPU's backward kernel gives each thread one head of one sample, so few heads need the other samples too.
+    if alike.all() or (reads_values(mask.device) and 2 * mask.shape[1] < torch.get_num_threads()):
         return list(_sample_tiles(ALL, start.amin(0).tolist(), stop.amax(0).tolist(), (exact.all(0) & alike).tolist()))
     rows = enumerate(zip(start.tolist(), stop.tolist(), exact.tolist()))
     return [tile for sample, row in rows for tile in _sample_tiles(slice(sample, sample + 1), *row)]
-
-
-def _reads_values(device: torch.device) -> bool:
-    """Whether the host can read a tensor without waiting for a device."""
-    return device.type == "cpu"
 
 
 def _within_band(mask: Mask) -> list[Tile]:

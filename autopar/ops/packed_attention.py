@@ -1,12 +1,13 @@
 """Causal attention within packed documents, as one call of CUDA's flash kernel with cumulative lengths.
 
-It is off unless `AUTOPAR_FLASH_DOCUMENTS=1` is set, because it has not been run on a GPU.
+It is off unless `AUTOPAR_UNTRIED` names "flash", because it has not been run on a GPU.
 """
 
-import os
 from typing import NamedTuple
 
 import torch
+
+from autopar.ops.host import untried, upload
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -20,18 +21,18 @@ class Documents(NamedTuple):
 
 
 def is_enabled(device: torch.device, dtype: torch.dtype, width: int) -> bool:
-    suits = os.environ.get("AUTOPAR_FLASH_DOCUMENTS") == "1" and dtype.itemsize == 2 and width <= 192
+    suits = device.type == "cuda" and untried("flash") and dtype.itemsize == 2 and width <= 192
     return suits and torch.cuda.get_device_capability(device)[0] >= 8
 
 
-def documents_of(start: Tensor, samples: int) -> Documents | None:
-    """For causal queries that see the keys from `start` on, if those make documents. It waits for the device."""
-    device, start = start.device, start.cpu().expand(samples, -1)
+def documents_of(start: Tensor, samples: int, device: torch.device) -> Documents | None:
+    """For causal queries that see the keys from `start` on, if those make documents. `start` is on the host."""
+    start = start.expand(samples, -1)
     first = start == torch.arange(start.shape[1])
     if not (first[:, 1:] | (start[:, 1:] == start[:, :-1])).all():
         return None
     bounds = torch.nn.functional.pad(first.flatten().nonzero()[:, 0], (0, 1), value=first.numel())
-    return Documents(bounds.to(device, torch.int32), int(bounds.diff().max()))
+    return Documents(upload(bounds.int(), device), int(bounds.diff().max()))
 
 
 def _by_token(*tensors: Tensor) -> list[Tensor]:

@@ -30,18 +30,20 @@ def sharded_mask(
     shape: Sequence[int],
     keys: int,
     runs: Sequence[tuple[int, int]],
+    on_host: Sequence[Tensor] | None = None,
 ) -> Mask:
     """As `described_mask`. Its tiles come from the vectors' values on any device, since a bias would be huge."""
-    mask, offset = replace(untiled_mask(like, vectors, axes, relations, band, fill, dtype, shape, keys), band=band), 0
+    on_host = [x.cpu() for x in vectors] if on_host is None else on_host
+    mask = untiled_mask(like, vectors, axes, relations, band, fill, dtype, shape, keys, on_host)
+    mask, offset = replace(mask, band=band), 0
     for start, stop in runs if all(mask.shape) else ():
         own = slice(offset, offset + stop - start)
         conditions = [
-            each._replace(query=each.query[:, own if each.query.shape[1] > 1 else ALL]) for each in mask.conditions
+            each._replace(query=each.query[:, own if each.query.shape[1] > 1 else ALL]) for each in mask.known
         ]
         moved: Any = tuple(None if limit is None else limit + start for limit in band)
-        device = like.device if conditions else torch.device("cpu")  # sizes alone need no wait for the device
-        part = Mask((*shape[:2], stop - start, keys), moved, conditions, fill, dtype, device)
-        for tile in tiles_from_ranges(part):
+        part = Mask((*shape[:2], stop - start, keys), moved, conditions, fill, dtype, torch.device("cpu"))
+        for tile in tiles_from_ranges(part.ranges(), mask):
             queries = slice(tile.queries.start + offset, tile.queries.stop + offset)
             mask.tiles.append(replace(tile, queries=queries, shift=start - offset))
         offset = own.stop

@@ -72,6 +72,7 @@ class Strategy(BaseModel):
     memory_limit: Annotated[int, BeforeValidator(parse_bytes), Field(gt=0)] | None = None
     backend: Annotated[Literal["auto", "eager", "inductor"], _Word] = "auto"
     inputs: Annotated[Literal["global", "local"], _Word] = "global"
+    cuda_graphs: bool | None = None  # whether `step` is captured and replayed
     split_points: Annotated[tuple[str, ...], BeforeValidator(_globs)] = ()  # modules before which a stage may begin
 
     def __init__(self, **fields: Any) -> None:

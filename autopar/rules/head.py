@@ -79,6 +79,7 @@ class _Steps:
         block = starts * min(head.block_length(classes, width), length) * classes * wide * (casts + capped)
         tile = finishes * self.wanted[1] * (narrow != summing) * classes * width * narrow // head.BLOCKS
         held = length * (classes + 2 * width) * narrow + max(block, tile)
+        held += bool(head.padding_of(classes, self.x.dtype)) * classes * width * narrow
         return Usage(read=traffic, staging=held - sum(map(nbytes, overwritten)))
 
 

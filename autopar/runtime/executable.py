@@ -15,7 +15,7 @@ from autopar.distributed.agreement import digest
 from autopar.distributed.checksums import checksum
 from autopar.ir.geometry import Grid
 from autopar.ir.graph import Source, Value
-from autopar.ir.instructions import Instruction
+from autopar.ir.instructions import Instruction, ReadOnHost
 from autopar.ir.layout import placed
 from autopar.ir.mesh import PIPELINE
 from autopar.ir.program import EVERYWHERE, LOOP, Place, Section
@@ -155,6 +155,12 @@ class RankProgram:
         self._sized: dict[Any, SizedPrograms] = {}
         self._where = context.state.storage, self.at, [axis.name for axis in context.axes]
         self._groups, self._buckets = lowered.groups.get(here, []), lowered.buckets.get(here, [])
+
+    @cached_property
+    def read_on_host(self) -> set[tuple[str, str]]:
+        """The sources of which its programs read a copy in the host's memory."""
+        reads = (each for each in self.executable.lowered.instructions if isinstance(each, ReadOnHost))
+        return {(each.source, each.name) for each in reads if each.place in self.places}
 
     @cached_property
     def gatherer(self) -> Gatherer:

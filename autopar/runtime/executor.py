@@ -16,6 +16,7 @@ from autopar.errors import Error, ExecutionError
 from autopar.ir.geometry import Grid
 from autopar.ir.mesh import PIPELINE
 from autopar.ir.program import Place, Section
+from autopar.ops.host import download
 from autopar.passes.lowered import SENDS_IN_FLIGHT
 from autopar.runtime.executable import RankProgram
 from autopar.runtime.gathering import Parameters
@@ -96,7 +97,18 @@ class StepExecutor:
             cause = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
             raise ExecutionError(f"Rank {self.program.rank} failed in {during}: {cause}") from error
 
+    def finish_downloads(self) -> None:
+        """Has the host's copies of the sources ready before the step starts."""
+        self._start_downloads()
+        for arrival in self.rank.downloads.values():
+            arrival()
+
+    def _start_downloads(self) -> None:
+        if not self.rank.downloads:
+            self.rank.downloads = {key: download(self.rank.sources[key]) for key in self.program.read_on_host}
+
     def _start(self) -> None:
+        self._start_downloads()
         if self.pipelined:
             self._lend_parameters()
         if self.executable.lowered.settings.zero < 3:

@@ -61,6 +61,7 @@ class GradientAccumulator:
 
     def __init__(self, fixed: Buckets, communicator: Communicator, kept: Kept) -> None:
         self.fixed, self.communicator, self._kept = fixed, communicator, kept
+        self._keeps = fixed.device.type in KEEPS_BUCKETS
         for key in kept.keys() - fixed.keys if fixed.keys else ():
             del kept[key]
         self._memory: dict[int, FlatViews] = {}
@@ -70,6 +71,10 @@ class GradientAccumulator:
         self._missing = [bucket.contributions for bucket in fixed.buckets]
         self._reducing: deque[Callable[[], None]] = deque()
         self._shards: dict[int, FlatViews | None] = {}  # of the buckets with more rounds to come: their sums so far
+
+    def keep_buckets_in(self, kept: Kept) -> None:
+        """On any device, takes the buckets from `kept`, and leaves new ones there."""
+        self._kept, self._keeps = kept, True
 
     def add(self, name: str, term: Tensor) -> None:
         slot, first = self._slot(name)
@@ -143,7 +148,7 @@ class GradientAccumulator:
         return self._slots[name], True
 
     def _flat(self, index: int, length: int, keep: bool) -> Tensor:
-        key, keep = self.fixed.keys[index], keep and self.fixed.device.type in KEEPS_BUCKETS
+        key, keep = self.fixed.keys[index], keep and self._keeps
         flat, users = self._kept.get(key, (None, 0)) if keep else (None, 0)
         if flat is None or storage_users(flat) != users:
             flat = torch.empty(length, dtype=self.fixed.buckets[index].dtype, device=self.fixed.device)

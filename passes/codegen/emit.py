@@ -94,7 +94,7 @@ class Program:
             if instruction in empty_shards and not _runs_on_nothing(instruction, empty):
                 for local in results:
                     arguments = nodes[local.shape], _identity(local)
-                    options = {"dtype": local.dtype, "device": self.device}
+                    options = {"dtype": local.dtype, "device": "cpu" if instruction.on_host else self.device}  # type: ignore[attr-defined]
                     nodes[local] = graph.call_function(aten.full.default, arguments, options)
                 continue
             name = _identifier(results[0].value.name) if len(results) == 1 and instruction.slots is None else None

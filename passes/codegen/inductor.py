@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from autopar.ir.instructions import Compute, Instruction
+from autopar.ir.instructions import AccumulateTensor, Compute, Instruction, Restore
 from autopar.ops.head import COMPILABLE
 from autopar.passes.codegen.in_place import op_name
 from autopar.rules.random import hashed_bits
@@ -61,7 +61,7 @@ _KERNELS: dict[Any, Callable[..., Any]] = {}
 
 def fusable(instruction: Instruction | None) -> bool:
     """Whether the instruction can be part of a compiled kernel."""
-    if not isinstance(instruction, Compute) or instruction.rule is None:
+    if not isinstance(instruction, Compute) or instruction.rule is None or instruction.on_host:
         return False
     target = instruction.target
     name = target.overloadpacket.__name__ if getattr(target, "namespace", None) == "aten" else ""
@@ -81,22 +81,65 @@ def _undoes_rounding(node: fx.Node) -> bool:
 
 
 def inductor(source: fx.Graph) -> fx.Graph:
-    """An op that does not need the open run goes before it; one that does closes it."""
+    """An op that does not need the open run goes before it, and one that does closes it.
+
+    A small gradient's term waits for the run to close instead, so that a norm's backward pass stays one kernel.
+    """
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     run: dict[fx.Node, None] = {}
+    waiting, taken = list[fx.Node](), set[fx.Node]()
+
+    def close() -> None:
+        _extend(run, copies)
+        taken.update(run)
+        _close(list(run), graph, copies)
+        copies.update({each: graph.node_copy(each, copies.__getitem__) for each in waiting})
+        run.clear()
+        waiting.clear()
+
     for node in source.nodes:
+        if node in taken:
+            continue
         joins = not run.keys().isdisjoint(node.all_input_nodes)
-        fuses = fusable(node.meta.get("instruction")) and not _undoes_rounding(node)
-        if (fuses and (joins or not _is_view(node))) or (node.target is operator.getitem and joins):
+        if (_fuses(node) and (joins or not _is_view(node))) or (node.target is operator.getitem and joins):
             run[node] = None
             continue
-        if joins or node.op == "output":
-            _close(list(run), graph, copies)
-            run = {}
+        instruction = node.meta.get("instruction")
+        if joins and isinstance(instruction, AccumulateTensor) and instruction.term.value.ndim < 2:
+            waiting.append(node)
+            continue
+        # A term may start its bucket's reduction, so it must not pass anything else that may communicate.
+        if joins or node.op == "output" or (waiting and not isinstance(instruction, Compute | Restore)):
+            close()
         copies[node] = graph.node_copy(node, copies.__getitem__)
         if node.target in COMPILABLE:  # its loop stays outside, and compiles the ops between its matmuls
-            copies[node].kwargs = {"compiled": True}
+            copies[node].update_kwarg("compiled", True)
     return graph
+
+
+def _fuses(node: fx.Node) -> bool:
+    return fusable(node.meta.get("instruction")) and not _undoes_rounding(node)
+
+
+def _extend(run: dict[fx.Node, None], done: dict[fx.Node, fx.Node]) -> None:
+    """Adds the later ops that can run now and are the only readers of a result, which then never reaches memory."""
+    pending = list(run)
+    while pending:
+        users = [user for user in pending.pop().users if user not in run]
+        node = users[0] if len(users) == 1 else None
+        if node is None or node in done or not _fuses(node) or node.meta["instruction"].slots is not None:
+            continue
+        (result,) = node.meta["instruction"].results
+        read = [x for each in node.all_input_nodes if each in run and (x := each.meta.get("local"))]
+        no_larger = any(x.value.shape == result.value.shape and x.dtype.itemsize >= result.dtype.itemsize for x in read)
+        if (_is_view(node) or no_larger) and all(x in run or x in done for x in node.all_input_nodes):
+            run[node] = None
+            pending.append(node)
+
+
+def _may_copy(node: fx.Node) -> bool:
+    """A reshape of a permuted tensor. A kernel can write its result in that order at no cost."""
+    return op_name(node) == "reshape" and op_name(node.args[0]) == "permute"  # type: ignore[arg-type]
 
 
 def _is_view(node: fx.Node) -> bool:
@@ -104,20 +147,27 @@ def _is_view(node: fx.Node) -> bool:
     return _is_view(node.args[0]) if node.target is operator.getitem else op_name(node) in _VIEWS  # type: ignore[arg-type]
 
 
+def _is_only_use(view: Any, run: set[fx.Node]) -> bool:
+    """Whether it views a result of the run that nothing else reads. Results of a kernel must not share memory."""
+    base = view.args[0]
+    return base in run and not _is_view(base) and len(view.users) == len(base.users) == 1
+
+
 def _close(run: list[fx.Node], graph: fx.Graph, copies: dict[fx.Node, fx.Node]) -> None:
     """Views that are used outside are made there, where they cost a call and no kernel."""
     inside: set[fx.Node] = set()
     outside: set[fx.Node] = set()
     members = set(run)
+    views = {node for node in run if _is_view(node) and not (_may_copy(node) and _is_only_use(node.args[0], members))}
     for node in reversed(run):
-        if not _is_view(node) or not inside.isdisjoint(node.users):
+        if node not in views or not inside.isdisjoint(node.users):
             inside.add(node)
-        if any(user not in members or (user in outside and _is_view(user)) for user in node.users):
+        if any(user not in members or (user in outside and user in views) for user in node.users):
             outside.add(node)
     if sum(not _is_view(node) and node.target is not operator.getitem for node in run) < 2:
         outside = members
     else:
-        results = [node for node in run if node in outside and not _is_view(node)]
+        results = [node for node in run if node in outside and node not in views]
         _call_kernel([node for node in run if node in inside], results, graph, copies)
     for node in run:
         if node in outside and node not in copies:

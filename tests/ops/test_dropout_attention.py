@@ -105,7 +105,7 @@ def test_second_derivatives_and_checkpoints(mask, around):
 
 
 def test_symbolic_lengths_in_the_blocks_of_a_gpu(monkeypatch):
-    monkeypatch.setattr(masks, "_reads_values", lambda device: False)
+    monkeypatch.setattr(masks, "reads_values", lambda device: False)
     monkeypatch.setattr(masks, "_MOST_SCORES", 300)
     assert assert_drops_alike(MASKS["padded"], autopar.FakeMesh(dp=2), lengths=(11, 13, 7)).hints
 

@@ -91,7 +91,7 @@ def test_random_masks(way, monkeypatch):
     monkeypatch.setattr(masks, "_FEW_SCORES", math.inf if way == "one tile" else 0)
     monkeypatch.setattr(masks, "_KEPT_BIAS", 50)
     monkeypatch.setattr(masks, "LARGEST_BIAS", 400)
-    monkeypatch.setattr(masks, "_reads_values", lambda device: way not in ("as on a GPU", "flash by documents"))
+    monkeypatch.setattr(masks, "reads_values", lambda device: way not in ("as on a GPU", "flash by documents"))
     monkeypatch.setattr(masks, "is_enabled", lambda *_: way == "flash by documents")
     kernels = SimpleNamespace(_flash_attention_forward=flash_forward, _flash_attention_backward=flash_backward)
     monkeypatch.setattr(packed_attention, "aten", kernels)
