@@ -33,37 +33,37 @@ def compile_blocks(model: nn.Module) -> None:
         block.compile(dynamic=False)
 
 
-def _backward(model: nn.Module, batch: dict[str, Any]) -> torch.Tensor:
+def backward(model: nn.Module, batch: dict[str, Any]) -> torch.Tensor:
     output = model(**batch)
     loss = getattr(output, "loss", output)
     loss.backward()
     return loss.detach()
 
 
-def _own_rows(workload: Workload) -> dict[str, Any]:
+def own_samples(workload: Workload) -> dict[str, Any]:
     return {name: x.chunk(dist.get_world_size())[dist.get_rank()] for name, x in workload.batch().items()}
 
 
 def one_device(workload: Workload, compiled: bool) -> Step:
     model, batch = workload.build(), workload.batch()
-    return training(lambda: _backward(model, batch), model.parameters())
+    return training(lambda: backward(model, batch), model.parameters())
 
 
 def ddp(workload: Workload, compiled: bool) -> Step:
-    model, batch = workload.build(), _own_rows(workload)
+    model, batch = workload.build(), own_samples(workload)
     if compiled:
         compile_blocks(model)
     wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
-    return training(lambda: _backward(wrapped, batch), model.parameters())
+    return training(lambda: backward(wrapped, batch), model.parameters())
 
 
 def fsdp(workload: Workload, compiled: bool) -> Step:
-    model, batch, mesh = workload.build(), _own_rows(workload), init_device_mesh("cpu", (dist.get_world_size(),))
+    model, batch, mesh = workload.build(), own_samples(workload), init_device_mesh("cpu", (dist.get_world_size(),))
     if compiled:
         compile_blocks(model)
     for module in (*blocks_of(model), model):
         fully_shard(module, mesh=mesh)
-    return training(lambda: _backward(model, batch), model.parameters())
+    return training(lambda: backward(model, batch), model.parameters())
 
 
 def shard_tensors(model: nn.Module, mesh: Any) -> bool:
@@ -93,7 +93,7 @@ def dtensor(workload: Workload, compiled: bool) -> Step | None:
 
     def step() -> torch.Tensor:
         with loss_parallel() if isinstance(model, Transformer) else nullcontext():
-            return _backward(model, batch)
+            return backward(model, batch)
 
     return training(step, model.parameters())
 

@@ -1,6 +1,7 @@
 """The passes, in order. Each is a function, and `autopar dump --after` knows it by its name."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from torch import fx
 
@@ -66,6 +67,8 @@ def lower(
         run(lowered)
         if after:
             after(run.__name__, lowered)
+    if context.state.statistics and not settings.previews:
+        lowered.preview = lower(context, replace(settings, previews=True))
     return lowered
 
 

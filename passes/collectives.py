@@ -25,7 +25,7 @@ class Transfer(NamedTuple):
     mesh_dim: str
     bytes: int  # of the largest buffer on one rank
     stage: int
-    phase: str  # a section's name, "parameters" or "gradients"
+    phase: str  # a section's name, "preview", "parameters" or "gradients"
     op: Op | None = None
     calls: int = 1
     parameter: str | None = None  # of a bucket, which serves no one op: its first
@@ -33,6 +33,8 @@ class Transfer(NamedTuple):
 
 def transfers(lowered: Lowered) -> Iterator[Transfer]:
     context = lowered.context
+    if lowered.preview:
+        yield from (each._replace(phase="preview") for each in transfers(lowered.preview))
     for rank, groups in lowered.groups.items():
         for index in range(0 if lowered.gathers_in_programs else len(groups)):
             calls = lowered.settings.gathers[groups[index].stage] if lowered.gathers_by_stage else 1

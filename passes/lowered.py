@@ -22,6 +22,8 @@ THIN_SHARE, HELD_SHARE = 1 / 8, 1 / 4
 # In `Strategy.recompute`, op-level recomputation. No module's name begins with a dot, so this clashes with no glob.
 CHEAP_OPS = ".ops"
 
+STATISTIC = "statistic"  # the kind of a preview's outputs, and of the sources that they become
+
 _BUCKETS, _SMALLEST, _LARGEST = 8, 1 << 20, 1 << 27
 
 
@@ -36,6 +38,7 @@ class Settings:
     fuses: bool = False  # whether Inductor compiles the programs
     reduce_every: str = "step"  # or "microbatch"
     generates: bool = False  # whether the programs run for token after token, on weights that stay as they are
+    previews: bool = False  # whether the programs are the forward pass that makes the batch's statistics
 
 
 def recomputes_ops(recompute: bool | tuple[str, ...] | None) -> bool:
@@ -72,6 +75,7 @@ class Lowered:
     buckets: dict[int, list[Bucket]] = field(default_factory=dict)  # by pipeline rank
     groups: dict[int, list[Group]] = field(default_factory=dict)  # likewise
     messages: dict[Place, list[Local]] = field(default_factory=dict)  # what each program receives
+    preview: "Lowered | None" = None  # runs first, where the micro-batches need statistics of the whole batch
 
     @property
     def gathers_in_programs(self) -> bool:

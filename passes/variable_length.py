@@ -79,7 +79,8 @@ class VariableLength:
         self._users = lowered.users()
         self._private: dict[Local, Instruction] = {}  # with where it became so
         self._kept: dict[str, Instruction] = {}
-        for instruction in lowered.instructions:
+        self._instructions = [*(lowered.preview.instructions if lowered.preview else ()), *lowered.instructions]
+        for instruction in self._instructions:
             self._check(instruction)
 
     def bind(self, symbols: Sequence[Mapping[Any, int]], counts: Sequence[int], mine: int) -> dict[Any, int]:
@@ -210,7 +211,7 @@ class VariableLength:
     def apply(self) -> None:
         for counting, (args, kwargs) in self._counted.items():
             counting.args, counting.kwargs = args, kwargs
-        for draw in filter(self._draws_by_own_index, (x for x in self.lowered.instructions if isinstance(x, Compute))):
+        for draw in filter(self._draws_by_own_index, (x for x in self._instructions if isinstance(x, Compute))):
             seed, stream, *rest = draw.args
             draw.args = seed, stream + _STREAM_OFFSET, *rest
         made = {result for instruction in self._padded for result in instruction.results}

@@ -34,6 +34,7 @@ def test_private_torch_names_stand_in_one_module():
         "_exit",
         "_get_value",
     }  # those of Python's own library
+    ours |= {"_apply_gate", "_apply_post_expert_norm"}  # transformers documents them as part of its experts' interface
     for node in (node for tree in trees.values() for node in ast.walk(tree)):
         if isinstance(node, ast.FunctionDef):
             ours.add(node.name)

@@ -3,14 +3,17 @@
 So a reduction over the batch that depends on the inputs alone (the count of labels) runs *early*, before the loop, and
 an op that needs any other value in full runs *late*, after it. If the training itself needs a late op on the batch,
 samples interact, and there can be only one micro-batch.
+
+That is, unless they interact only through *statistics*, such as the tokens that each expert got: reductions over the
+batch in the forward pass, of which the gradient is no such reduction again. An extra forward pass makes those first.
 """
 
 from autopar.completion.layouts import passes_partial
 from autopar.errors import PlanError
 from autopar.ir.context import DistributedContext, Reason
 from autopar.ir.factoring import Choice
-from autopar.ir.graph import Op, ancestors
-from autopar.ir.layout import REPLICATED
+from autopar.ir.graph import Op, Value, ancestors
+from autopar.ir.layout import PARTIAL, REPLICATED
 
 _BATCH, _DEFAULT = Reason("batch"), Reason("default")
 
@@ -34,10 +37,10 @@ def _keeps_samples(context: DistributedContext, op: Op, choice: Choice) -> bool:
     return choice.batch and min(choice.gives) >= 0 and all(need >= 0 for need in needs)
 
 
-def interaction(context: DistributedContext) -> Op | None:
-    """The op at which samples first interact, or that every micro-batch would have to run on all samples."""
+def interaction(context: DistributedContext) -> tuple[Op | None, frozenset[Value]]:
+    """The op at which samples first interact, or that each micro-batch would run on all of them; and the statistics."""
     context.backup()
-    found = _complete(context) or _repeated(context)
+    found = _complete(context) or _repeated(context), context.state.statistics
     context.restore()
     return found
 
@@ -61,6 +64,7 @@ def complete_microbatches(context: DistributedContext, count: int, strict: bool 
     if state.microbatches == 1:
         state.choices[-1] = [choices[0] for choices in context.factoring.choices]
         state.placements[-1], state.late = [REPLICATED] * len(context.graph.values), _reporting(context)
+        state.statistics = frozenset()
 
 
 def _reporting(context: DistributedContext) -> frozenset[Op]:
@@ -84,6 +88,21 @@ def _reporting(context: DistributedContext) -> frozenset[Op]:
 
 
 def _complete(context: DistributedContext) -> Op | None:
+    state = context.state
+    state.statistics = frozenset()
+    if not (blocked := _sweep(context)):
+        return None
+    operands = (x for op in state.late & ancestors(x for op in blocked for x in op.results) for x in op.operands)
+    reduced = frozenset(x for x in operands if state.placements[-1][x.index] <= PARTIAL)
+    if reduced and not any(x.producer.backward or x.producer.guard or x.producer.loops for x in reduced):  # type: ignore[union-attr]
+        state.statistics = reduced
+        if not _sweep(context):
+            return None
+    return next(iter(blocked.values()))
+
+
+def _sweep(context: DistributedContext) -> dict[Op, Op]:
+    """Places each op in or after the loop. Returns those that must be in it but cannot, each with the cause."""
     graph, state = context.graph, context.state
     causes: dict[Op, Op] = {}  # each late op, with the first late op that it depends on
     for op in graph.ops:
@@ -95,14 +114,14 @@ def _complete(context: DistributedContext) -> Op | None:
         context.choose(-1, op, choice or choices[0], _BATCH if choice and choice.batch else _DEFAULT)
     state.late = frozenset(causes)
     if not causes:
-        return None
-    if looping := next((op for op in causes if op.loops), None):
-        return causes[looping]
+        return {}
+    if looping := {op: cause for op, cause in causes.items() if op.loops}:
+        return looping
     # A metric or a check may see all samples after the loop; that costs memory only for what it reads.
     essential = [value for (kind, _), value in graph.outputs.items() if kind not in ("metric", "check")]
     needed = ancestors([*essential, *graph.gradient_terms])
     late = (op for op in causes if op in needed and any(map(context.factoring.has_batch, (*op.operands, *op.results))))
-    return next((causes[op] for op in late), None)
+    return {op: causes[op] for op in late}
 
 
 def _repeated(context: DistributedContext) -> Op | None:
@@ -116,8 +135,8 @@ def _repeated(context: DistributedContext) -> Op | None:
 
 
 def _in_loop(context: DistributedContext, op: Op) -> Choice | None:
-    placements = [context.state.placements[-1][value.index] for value in op.operands]
-    choices = context.factoring.choices[op.index]
+    state, choices = context.state, context.factoring.choices[op.index]
+    placements = [REPLICATED if x in state.statistics else state.placements[-1][x.index] for x in op.operands]
     for choice in sorted((choice for choice in choices if choice.batch), key=lambda choice: min(choice.gives) < 0):
         if all(have in (need, REPLICATED) for have, need in zip(placements, choice.needs)):
             return choice

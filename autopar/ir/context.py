@@ -46,6 +46,8 @@ class State:
     microbatches: int = 1
     early: frozenset[Op] = frozenset()  # run once, before the micro-batches
     late: frozenset[Op] = frozenset()  # run once, after them
+    # Reductions over the whole batch that every micro-batch needs. A forward pass of its own makes them first.
+    statistics: frozenset[Value] = frozenset()
     stages: list[int] = field(default_factory=list)  # by op
     stage_ranks: tuple[int, ...] = (0,)
     storage: dict[str, Storage] = field(default_factory=dict)

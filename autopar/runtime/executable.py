@@ -50,6 +50,12 @@ class Executable:
         return self.lowered.programs()
 
     @cached_property
+    def preview(self) -> "Executable | None":
+        """The forward pass that comes first, if the micro-batches need statistics of the whole batch."""
+        lowered, captured = self.lowered.preview, replace(self.captured, differentiated=())
+        return lowered and Executable(captured, lowered, self.table, self.costs, self.backend)
+
+    @cached_property
     def digest(self) -> int:
         """A checksum that is the same in every process that has made this program."""
         state, ops = self.context.state, self.graph.ops

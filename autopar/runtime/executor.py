@@ -44,7 +44,7 @@ class StepExecutor:
         sources: dict[Key, Tensor],
         kept: Kept,
     ) -> None:
-        self.program, self.communicator, self.executable = program, communicator, program.executable
+        self.program, self.communicator, self.executable, self.grid = program, communicator, program.executable, grid
         self.sized, self.device = program.sized(grid), self.executable.graph.device
         self.stage_ranks = self.executable.context.state.stage_ranks
         self.row = self.executable.schedule.rows[program.position]
@@ -62,6 +62,10 @@ class StepExecutor:
 
     def step(self) -> tuple[dict[Key, Tensor], dict[str, Tensor]]:
         """Runs the step. Gives the outputs, and the gradients of the parameters that this rank holds."""
+        if preview := self.executable.preview:
+            program, sources = preview.for_rank(self.program.rank), self.rank.sources
+            statistics, _ = StepExecutor(program, self.grid, self.communicator, self.stored, sources, {}).step()
+            self.rank.sources = sources | statistics
         with self._running():
             self._start()
             self._play(self.row)

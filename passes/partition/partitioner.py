@@ -11,7 +11,7 @@ import torch
 
 from autopar.errors import ExecutionError
 from autopar.ir.context import FLOATING
-from autopar.ir.graph import Op, Source, Value
+from autopar.ir.graph import Op, Source, Value, ancestors
 from autopar.ir.instructions import (
     AccumulateTensor,
     Collect,
@@ -25,7 +25,7 @@ from autopar.ir.instructions import (
 from autopar.ir.layout import PARTIAL, REDUCTIONS, REPLICATED, Factor, Layout, placed
 from autopar.ir.program import EVERYWHERE, LOOP, Call, Local, Place, Section, split_of
 from autopar.ops.cache import CACHED
-from autopar.passes.lowered import Lowered
+from autopar.passes.lowered import STATISTIC, Lowered
 from autopar.passes.partition.algorithms import cheapest, lowerings
 from autopar.passes.partition.outline import outline
 from autopar.passes.partition.shares import loss_shares, steps_to
@@ -55,7 +55,10 @@ def _sized_by_data(op: Op) -> bool:
 
 
 def partition(lowered: Lowered) -> None:
-    _Partitioner(lowered).run()
+    partitioner = _Partitioner(lowered)
+    partitioner.preview() if lowered.settings.previews else partitioner.run()
+    if partitioner.guards or any(each.op and each.op.loops for each in lowered.instructions):
+        outline(lowered, partitioner.guards)
 
 
 class _Partitioner:
@@ -69,6 +72,7 @@ class _Partitioner:
         self.early = self.state.early if self.state.microbatches > 1 else frozenset()
         self.keys, self.shared = 0, dict[Any, Local]()
         self.guards = self.versions.guards
+        self.known = frozenset() if lowered.settings.previews else self.state.statistics
 
     def run(self) -> None:
         terms: dict[Op | None, list[tuple[str, Value]]] = {}
@@ -88,8 +92,18 @@ class _Partitioner:
                     self.give(kind, name, value, FINISH if backward else COLLECT)
         for name, term in terms.get(None, ()):
             self.accumulate(name, term, Place(Section.BACKWARD, self.home(self.graph.parameters[name])))
-        if self.guards or any(op.loops for op in self.graph.ops):
-            outline(self.lowered, self.guards)
+
+    def preview(self) -> None:
+        """Only the statistics, and what they need. That includes all that their loops carry."""
+        needed = ancestors(self.state.statistics)
+        for op in reversed(self.graph.ops):
+            if op.target is carried and not op.backward and any(op.loops[0] in each.loops for each in needed):
+                needed |= ancestors(op.results)
+        for op in self.graph.ops:
+            if op in needed and (place := self.place(op)):
+                self.lower(op, place)
+        for value in sorted(self.state.statistics, key=lambda value: value.index):
+            self.give(STATISTIC, str(value.index), value, COLLECT)
 
     def place(self, op: Op) -> Place | None:
         """None for an op that floats."""
@@ -123,7 +137,7 @@ class _Partitioner:
             self.emit(Call(expect_shape, (unchecked, unchecked.shape, op.where)), results, place, op)
             own.append(self.lowered.instructions[-1])
         self.guards.update(dict.fromkeys(own, guard) if guard else {})
-        for result in results:
+        for result in (each for each in results if each.value not in self.known):
             self.versions.offer(result, place)
             if result.dtype or place.stage != EVERYWHERE or op in self.state.late:
                 self.made[result.value] = result
@@ -160,6 +174,8 @@ class _Partitioner:
 
     def obtain(self, value: Value, layout: Layout, place: Place, op: Op | None) -> Local:
         producer = value.producer
+        if value in self.known:
+            return self.emit(ReadSource(STATISTIC, str(value.index)), [self.versions.new(value)], place, op)[0]
         if value.source and (place.section in LOOP or value.source is not Source.PARAMETER):
             return self.read(value, place, op)
         if place.stage == EVERYWHERE and producer and value.dtype is None:

@@ -81,12 +81,12 @@ product.register_fake(lambda x, y: x * y)
 def test_micro_batches_are_not_chosen_where_each_would_repeat_all_the_work():
     model = Model(lambda m, x: m.b(product(x, m.a.bias.detach())).sum(), **layers())
     context = context_of(model, FakeMesh(pp=2))
-    assert context.rules[interaction(context).index] is None and context.state.microbatches == 1
+    assert context.rules[interaction(context)[0].index] is None and context.state.microbatches == 1
 
 
 def test_a_reduction_of_the_inputs_alone_leaves_micro_batches_possible():
     context = context_of(Model(lambda m, x: m.b(m.a(x * centre(x))).sum(), **layers()), FakeMesh(pp=2))
-    assert interaction(context) is None and context.state.microbatches > 1
+    assert interaction(context)[0] is None and context.state.microbatches > 1
 
 
 def layers():

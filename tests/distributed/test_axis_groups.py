@@ -37,6 +37,11 @@ def collectives():
         assert same(rows, everyones[:, 0])
         group.all_to_all(mine, rows)()
         assert same(rows, everyones[:, member])
+        parts = [everyones[other, member, :5].expand((other + member) % 3, 5) for other in range(3)]
+        sizes, into = [len(part) for part in parts], torch.empty(3, 5, dtype=dtype)
+        sent = torch.cat([mine[other, :5].expand(size, 5) for other, size in enumerate(sizes)])
+        group.exchange(sent, into, (sizes, sizes))()
+        assert same(into, torch.cat(parts))
         group.reduce_scatter(mine, rows[0])()
         assert same(rows[0], wide[:, member].sum(0))
         assert same(group.all_reduce(mine.clone(), "sum")(), wide.sum(0))

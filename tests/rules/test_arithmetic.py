@@ -101,7 +101,31 @@ def test_samples_interact(build, sizes):
     assert_trains_alike(model, FakeMesh(**sizes), args)
 
 
-@pytest.mark.parametrize("build", [towers, normalised_images, router])
+def scaled_by_the_largest():
+    def forward(m, x):
+        hidden = m.first(x)
+        return m.second(hidden / hidden.detach().abs().amax()).square().mean()
+
+    return Model(forward, first=nn.Linear(4, 4), second=nn.Linear(4, 3)), (randn(8, 4),)
+
+
+def dice():
+    def forward(m, x):
+        found, wanted = m.second(m.first(x).tanh()).sigmoid(), (x > 0).double()
+        return 1 - (found * wanted).sum() / (found.sum() + wanted.sum())
+
+    return Model(forward, first=nn.Linear(4, 4), second=nn.Linear(4, 4)), (randn(8, 4),)
+
+
+@pytest.mark.parametrize("sizes", [{"dp": 3}, {"pp": 2, "dp": 2}], ids=str)
+@pytest.mark.parametrize("build", [router, scaled_by_the_largest, dice])
+def test_micro_batches_get_the_whole_batchs_statistics(build, sizes):
+    model, args = build()
+    plan = assert_trains_alike(model, FakeMesh(**sizes), args, microbatches=3).plan
+    assert plan.cost.microbatches == 3 and any(each.phase == "preview" for each in plan.collectives)
+
+
+@pytest.mark.parametrize("build", [towers, normalised_images])
 def test_micro_batches_are_refused_where_samples_interact(build):
     model, args = build()
     with pytest.raises(autopar.Error, match=r"microbatches=2 would change the result.*\.py:\d+.*microbatches=1"):

@@ -8,13 +8,21 @@ import numpy as np
 from autopar.ir.graph import Source
 from autopar.ir.instructions import Accumulate, AccumulateMatmul, Instruction, Keep, Reshard, Unshard
 from autopar.ir.mesh import PIPELINE
-from autopar.ir.program import EVERYWHERE, LOOP, Place
+from autopar.ir.program import EVERYWHERE, LOOP, Place, Section
 from autopar.passes.collectives import Transfer
 from autopar.passes.lowered import Lowered
 from autopar.planner.cost.cluster import collective_traffic
 from autopar.planner.cost.instructions import Programs, instruction_costs
 from autopar.planner.cost.ops import together
-from autopar.planner.cost.step import Cost, ParameterFootprint, PeakMemory, StepCostModel, Work, by_rank
+from autopar.planner.cost.step import (
+    Cost,
+    ParameterFootprint,
+    PeakMemory,
+    StepCostModel,
+    Work,
+    by_rank,
+    forward_seconds,
+)
 from autopar.planner.problem import Problem, table
 from autopar.planner.strategy import Strategy
 from autopar.schedules import lower, simulate
@@ -55,6 +63,9 @@ def estimate(problem: Problem, strategy: Strategy, lowered: Lowered, transfers: 
         for (section, where), program in programs.items()
         if section not in LOOP and where in (EVERYWHERE, state.stage_ranks[-1])
     )
+    if preview := lowered.preview and lowered.preview.programs():
+        first = [meter.costs.seconds(preview.get(Place(Section.FORWARD, stage), [])) for stage in range(len(stages))]
+        outside += forward_seconds(first, state.stage_ranks, count)
     exposed, updates = list(map(step_costs.exposed, held, own)), list(map(step_costs.update, held))
     seconds = timeline.seconds + outside + max(map(sum, zip(exposed, updates)))
     blocking = [count * work.communication for work in own]

@@ -170,6 +170,12 @@ class StepCostModel:
         return replace(costs, memory_limit=tuple(min(most, max(free, 0.0)) for most, free in zip(usual, room)))
 
 
+def forward_seconds(seconds: Sequence[float], stage_ranks: Sequence[int], microbatches: int) -> float:
+    """A pass of all micro-batches through stages that take these `seconds`, with no backward pass."""
+    loads = (sum(each for each, owner in zip(seconds, stage_ranks) if owner == rank) for rank in set(stage_ranks))
+    return sum(seconds) + (microbatches - 1) * max(loads)
+
+
 def by_rank(
     works: Sequence[Work], stage_ranks: Sequence[int], microbatches: int, receives: Sequence[int] = ()
 ) -> list[Work]:

@@ -26,6 +26,7 @@ from autopar.planner.cost.step import Cost, Frozen
 from autopar.planner.files import read_json, write_json
 from autopar.planner.plan import plan_file
 from autopar.planner.plan.explain import Notes, explain_plan, explain_tensor, why
+from autopar.planner.plan.repeats import RepeatedWork, repeated_work
 from autopar.planner.problem import Problem, table
 from autopar.planner.strategy import Strategy
 from autopar.schedules import Schedule, Timeline, simulate
@@ -85,6 +86,8 @@ class Plan(Frozen):
     cost: Cost
     runners_up: list[RunnerUp]
     fallbacks: list[str]
+    repeated: tuple[RepeatedWork, ...] = ()
+    statistics: tuple[str, ...] = ()  # where the batch is reduced to what an extra forward pass must make first
     stages: dict[str, int]  # by module, the stage on which it begins
     tensors: dict[str, TensorPlan]
     collectives: list[CollectiveCall]
@@ -184,6 +187,8 @@ def make_plan(
         cost=cost,
         runners_up=list(runners_up),
         fallbacks=sorted({op.name for op, rule in zip(graph.ops, context.rules) if rule is None}),
+        repeated=tuple(repeated_work(context)),
+        statistics=tuple(sorted({value.producer.where for value in context.state.statistics if value.producer})),
         stages=_stages(context, problem.pins.aliases),
         tensors=tensors | {alias: tensors[name] for alias, name in problem.pins.aliases.items()},
         collectives=collectives,

@@ -125,6 +125,15 @@ def explain_plan(plan: "Plan") -> str:
     ]
     if plan.fallbacks:
         lines.append(f"Replicated for want of a rule: {', '.join(plan.fallbacks)}")
+    if plan.repeated:
+        lines.append(f"Repeated work, {sum(each.share for each in plan.repeated):.0%} of what a rank computes:")
+    lines += [
+        f"  {each.share:.0%} along {each.mesh_dim}: {', '.join(each.ops)} in {', '.join(each.modules)}, "
+        f"because {each.reason}"
+        for each in plan.repeated
+    ]
+    if plan.statistics:
+        lines.append(f"An extra forward pass makes the whole batch's sums for {'; '.join(plan.statistics[:3])}")
     lines.append("Runners-up:" if plan.runners_up else "Runners-up: none")
     lines += [
         f"  {each.description}: {format_seconds(each.step_seconds)}, {format_bytes(each.peak_bytes)}"

@@ -20,7 +20,7 @@ from autopar.ir.layout import EXPERTS
 from autopar.ir.mesh import PIPELINE
 from autopar.passes.lowered import CHEAP_OPS, GATHERS_IN_FLIGHT, batched
 from autopar.planner.cost.ops import OpCostModel
-from autopar.planner.cost.step import ParameterFootprint, StepCostModel, Work, by_rank, combined
+from autopar.planner.cost.step import ParameterFootprint, StepCostModel, Work, by_rank, combined, forward_seconds
 from autopar.planner.problem import stage_ranks, table
 from autopar.planner.search.cuts import Cut, cheapest_cut, spans
 from autopar.planner.search.folding import Decision
@@ -249,6 +249,8 @@ class PipelineSearch:
             peaks = [_single_peak(rows, to_come) - totals[0].working]
         seconds += max(step_costs.exposed(each, work) + step_costs.update(each) for each, work in zip(held, totals))
         seconds += self._closing
+        if self.search_space.previews and config.microbatches > 1:
+            seconds += forward_seconds([work.forward for work in works], ranks, config.microbatches)
         peak = max(sum(step_costs.memory(each, saved, work.working)) for each, saved, work in zip(held, peaks, totals))
         return Candidate(self, config, cut, recomputed, seconds, peak, peak <= limit)
 

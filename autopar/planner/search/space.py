@@ -63,6 +63,7 @@ class SearchSpace:
         self.base = self._first_context()
         self._shapes[1:1] = list(expert_shapes(self.base, self._shapes, problem.cluster.devices_per_host))
         self._shapes[1:1] = list(context_shapes(self.base, self._shapes, problem.cluster.devices_per_host))
+        self.previews = False  # whether several micro-batches need an extra forward pass; see `divisible`
         self._stagings: dict[object, Staging] = {}
         self._segments: dict[tuple[int, ...], list[Segment]] = {}
         self.folded = FoldedGraph(self.base, problem.trainable)
@@ -141,8 +142,11 @@ class SearchSpace:
     @cached_property
     def divisible(self) -> bool:
         """Whether several micro-batches keep the promise. Refuses a demand for them where they do not."""
-        if self.base.batch_size > 1 and interaction(self.base) is None:
-            return True
+        if self.base.batch_size > 1:
+            found, statistics = interaction(self.base)
+            self.previews = bool(statistics)
+            if found is None:
+                return True
         if self.problem.strict and (count := self.problem.strategy.demanded_microbatches):
             complete_microbatches(self.context(self.base.mesh), count)
         return False
