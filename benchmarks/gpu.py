@@ -4,6 +4,7 @@ python -m benchmarks.gpu [CASE ...] [--setups NAME ...] [--tiny]
 
 All have float32 weights, bfloat16 compute and fused AdamW. The recipe is torchtitan's: FSDP2 on one rank, with
 `torch.compile` on each block and on the loss. Each cell is measured in a fresh process with an empty Inductor cache.
+`autopar+NAME` turns on one of the paths behind `AUTOPAR_UNTRIED`, and `autopar+all` all of them.
 `--tiny` shrinks the models so that a CPU can run them, which checks only this script.
 """
 
@@ -15,6 +16,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +26,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import autopar
+from autopar.ops.host import UNTRIED
 from benchmarks.harness import Step, row, training
 from benchmarks.peers import blocks_of, compile_blocks
 
@@ -104,13 +107,16 @@ def reduce_overhead(model: Any, batch: Batch) -> Step:
     return training(forward_backward, model.parameters())
 
 
-def ours(model: Any, batch: Batch) -> Step:
+def ours(model: Any, batch: Batch, untried: str = "") -> Step:
+    os.environ["AUTOPAR_UNTRIED"] = untried
     strategy = autopar.Strategy(param_dtype=torch.bfloat16, backend="inductor")
     model = autopar.compile(model, autopar.ProcessMesh(dp=1), strategy=strategy)
     return training(lambda: model.step(**batch), model.parameters())
 
 
-SETUPS = {"autopar": ours, "recipe": recipe, "flex": recipe_with_flex, "reduce-overhead": reduce_overhead}
+USUAL: dict[str, Any] = {"autopar": ours, "autopar+all": partial(ours, untried="all"), "recipe": recipe}
+USUAL |= {"flex": recipe_with_flex, "reduce-overhead": reduce_overhead}
+SETUPS = USUAL | {f"autopar+{name}": partial(ours, untried=name) for name in UNTRIED}
 
 
 def measure(case: Case, setup: str, tiny: bool) -> tuple[float, float, float]:
@@ -141,7 +147,7 @@ def measure(case: Case, setup: str, tiny: bool) -> tuple[float, float, float]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
-    parser.add_argument("--setups", nargs="+", default=list(SETUPS), choices=list(SETUPS))
+    parser.add_argument("--setups", nargs="+", default=list(USUAL), choices=list(SETUPS))
     parser.add_argument("--tiny", action="store_true")
     given = parser.parse_args()
     if DEVICE == "cpu" and not given.tiny:

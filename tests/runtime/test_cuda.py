@@ -1,4 +1,4 @@
-"""The paths that only a GPU runs: CUDA's attention kernels, and NCCL."""
+"""The paths that only a GPU runs: CUDA's attention kernels, CUDA graphs, and NCCL."""
 
 import copy
 from unittest import mock
@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import autopar
-from autopar.ops import masked_attention, masks
+from autopar.ops import attention, masked_attention, masks
 from tests.reference import LLAMA_PINS, assert_trains_alike, gpt2, llama, text_batch
+from tests.runtime.test_cuda_graphs import graphed, train_alike
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -44,18 +45,24 @@ def test_nccl_with_one_rank():
         torch.distributed.destroy_process_group()
 
 
-@pytest.mark.parametrize("way", ["one bias", "blocks of queries", "flash by documents"])
+@pytest.mark.parametrize("way", ["one bias", "blocks of queries", "a call for each", "flash", "flex"])
 def test_packed_documents(way, monkeypatch):
-    monkeypatch.setenv("AUTOPAR_FLASH_DOCUMENTS", "1" if way == "flash by documents" else "0")
+    monkeypatch.setenv("AUTOPAR_UNTRIED", way if way in ("flash", "flex") else "")
+    monkeypatch.setattr(masks, "_CALL_SCORES", 0 if way == "a call for each" else masks._CALL_SCORES)
+    monkeypatch.setattr(masks, "_FEWEST_QUERIES", 2)
+    monkeypatch.setattr(masked_attention, "attend_flex", flex := mock.Mock(wraps=masked_attention.attend_flex))
     monkeypatch.setattr(masks, "LARGEST_BIAS", 3000 if way == "blocks of queries" else masks.LARGEST_BIAS)
     monkeypatch.setattr(masked_attention, "attend_packed", packed := mock.Mock(wraps=masked_attention.attend_packed))
     positions = torch.arange(37) % torch.arange(5, 45, 5)[:, None]
-    reference, batch = llama().float().cuda(), on_gpu(False) | {"position_ids": positions.cuda(), "use_cache": False}
+    reference, batch = (
+        llama(head_dim=16).float().cuda(),
+        on_gpu(False) | {"position_ids": positions.cuda(), "use_cache": False},
+    )
     strategy = autopar.Strategy(param_dtype=torch.bfloat16)
     model = autopar.compile(copy.deepcopy(reference), autopar.FakeMesh(tp=2), strategy=strategy)
     model.step(**batch)
     reference(**batch).loss.backward()
-    assert packed.called == (way == "flash by documents")
+    assert (packed.called, flex.called) == (way == "flash", way == "flex")
     for found, expected in zip(model.parameters(), reference.parameters()):
         assert (found.grad - expected.grad).norm() < 0.1 * expected.grad.norm()
 
@@ -69,3 +76,51 @@ def test_dropout_by_blocks_drops_what_the_quadratic_form_drops(monkeypatch):
         torch.manual_seed(0)
         results.append([model.step(**on_gpu(True)), *(each.grad for each in model.parameters())])
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("untried", ["cudnn", "matmul"])
+def test_untried_kernels(untried, monkeypatch):
+    monkeypatch.setenv("AUTOPAR_UNTRIED", untried)
+    monkeypatch.setattr("autopar.rewrites.head.FEWEST_LOGITS", 0)
+    monkeypatch.setattr(attention, "attend_cudnn", cudnn := mock.Mock(wraps=attention.attend_cudnn))
+    reference, ids = llama(head_dim=64).float().cuda(), torch.randint(131, (4, 128), device="cuda")
+    strategy = autopar.Strategy(param_dtype=torch.bfloat16, microbatches=2)
+    model = autopar.compile(copy.deepcopy(reference), autopar.FakeMesh(dp=1), strategy=strategy)
+    model.step(input_ids=ids, labels=ids)
+    reference(input_ids=ids, labels=ids).loss.backward()
+    assert cudnn.called == (untried == "cudnn" and torch.cuda.get_device_capability()[0] >= 9)
+    for found, expected in zip(model.parameters(), reference.parameters()):
+        assert (found.grad - expected.grad).norm() < 0.1 * expected.grad.norm()
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_step_does_not_wait(device, monkeypatch):
+    monkeypatch.setattr("autopar.rewrites.head.FEWEST_LOGITS", 0)
+    model = autopar.compile(llama().float().cuda(), autopar.FakeMesh(dp=1))
+    batch = {name: x.to(device) for name, x in text_batch(length=37).items()}
+    model.step(**batch)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        model.step(**batch, loss_scale=2)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@pytest.mark.parametrize("every", [1, 4])
+def test_cuda_graphs(backend, every, monkeypatch):
+    monkeypatch.setattr("autopar.rewrites.head.FEWEST_LOGITS", 0)
+    batches = [{name: x.cuda() for name, x in text_batch(seed=seed).items()} for seed in range(8)]
+    model = graphed(reference := llama().float().cuda(), backend=backend)
+    train_alike(model, reference, batches, every, tolerance=1e-2)
+    assert len(model._launcher.replays.graphs.graphs) == 1
+
+
+def test_cuda_graphs_draw_anew():
+    losses = []
+    for wanted in True, False:
+        model = graphed(gpt2(dropout=0.2).float().cuda(), cuda_graphs=wanted)
+        torch.manual_seed(0)
+        losses.append(torch.stack([(model.zero_grad(), model.step(**on_gpu(True)))[1] for _ in range(6)]))
+    torch.testing.assert_close(*losses, rtol=1e-4, atol=1e-4)
+    assert len(losses[0].unique()) == 6
