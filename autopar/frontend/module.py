@@ -20,6 +20,7 @@ from autopar.frontend.batch_split import data_group
 from autopar.frontend.dispatch import BoundCall, Dispatcher, Mode
 from autopar.frontend.interrupts import uninterrupted
 from autopar.frontend.launcher import Launcher
+from autopar.frontend.padding import skip_padding
 from autopar.frontend.shape_variants import Bound
 from autopar.ir.graph import Source
 from autopar.planner.plan import Plan
@@ -162,8 +163,10 @@ class CompiledModel(nn.Module):
         self, call: BoundCall, cotangents: Mapping[Key, Tensor], losses: list[Tensor] | None, with_output: bool
     ) -> Any:
         launcher, (executable, grid) = self._launcher, call.bound
-        runs = launcher.start(call, launcher.sources(call) | launcher.cotangents(call, cotangents))
-        outputs, gradients = launcher.complete(call, runs, StepExecutor.step)
+        # The caller can tell from `losses` which samples each micro-batch had.
+        sources = launcher.sources(call) | launcher.cotangents(call, cotangents)
+        packed, sources = skip_padding(call, sources, self.compiler.strategy, deals=losses is None)
+        outputs, gradients = launcher.complete(packed, launcher.start(packed, sources), StepExecutor.step)
         # A result may be a view of an input, a buffer or a parameter, or lie in memory that the next call uses again.
         kept = {key: x.clone() for key, x in outputs.items() if key[0] in ("output", "metric", "loss", "losses")}
         found = {n: launcher.local_part(call, n, x) for (kind, n), x in outputs.items() if kind == "input_gradient"}

@@ -29,7 +29,7 @@ MASKED_OPS |= {op: op for op in (dropout_attention, dropout_attention_backward)}
 _NEGATED = {"le": "gt", "lt": "ge", "ge": "lt", "gt": "le", "eq": "ne", "ne": "eq"}
 _SWAPPED = {"le": "ge", "lt": "gt", "ge": "le", "gt": "lt", "eq": "eq"}
 _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-_HIDING = -1e30  # a fill this low leaves a weight of exactly 0, whatever the scores of a model that has not diverged
+HIDING = -1e30  # a fill this low leaves a weight of exactly 0, whatever the scores of a model that has not diverged
 
 
 class _Limit(NamedTuple):
@@ -128,7 +128,7 @@ class _Reader(Positions):
             condition, *branches = op.args if name == "where" else (op.args[1], op.args[2], op.args[0])
             chosen, other = (_constant(branch, mask.dtype) for branch in branches)
         fill = other if chosen == 0 else chosen if other == 0 else None
-        if fill is None or not (fill == -math.inf or torch.finfo(mask.dtype).min <= fill <= _HIDING):
+        if fill is None or not (fill == -math.inf or torch.finfo(mask.dtype).min <= fill <= HIDING):
             return None, 0.0
         terms = self.terms(condition, index, chosen == 0, 0) if condition else self._triangle(op, index, False)
         return terms, float(fill)

@@ -31,22 +31,26 @@ def hashed_bits(seed: Tensor, stream: int, indices: Sequence[Tensor], wide: bool
 
     Rows and columns get strong keys of their own, so for the latter the full-size work is a few 32-bit passes.
     """
-    key = _key(seed, stream)
+    key, indices = _key(seed, stream), _aligned(indices)
     rows, columns = _keys(key, indices[:-1], False), _keys(key, indices[-1:], True)
-    rows = rows.unsqueeze(-1) if indices else rows
     return _mix(rows + columns) if wide else narrow_bits(rows, columns)
+
+
+def _aligned(indices: Sequence[Tensor]) -> list[Tensor]:
+    """Each along its own dimension. Those of packed tokens come so, and vary along two."""
+    return [x if x.ndim > 1 else x[(..., *[None] * (len(indices) - 1 - dim))] for dim, x in enumerate(indices)]
 
 
 def _keys(key: Tensor, indices: Sequence[Tensor], of_columns: bool) -> Tensor:
     keys = _mix(~key) if of_columns else key
     for index in indices:
-        keys = _mix(keys.unsqueeze(-1) + index * _GOLDEN)
+        keys = _mix(keys + index * _GOLDEN)
     return keys
 
 
 def hashed_keys(seed: Tensor, stream: int, indices: Sequence[Tensor], of_columns: bool) -> Tensor:
     """The keys of the rows or of the columns alone, for an op that makes the bits itself, a block at a time."""
-    return _keys(_key(seed, stream), indices, of_columns)
+    return _keys(_key(seed, stream), _aligned(indices), of_columns)
 
 
 def _key(seed: Tensor, stream: int) -> Tensor:
