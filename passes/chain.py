@@ -7,7 +7,7 @@ from torch import fx
 
 from autopar.ir.context import DistributedContext
 from autopar.passes.cache import cache
-from autopar.passes.codegen.decoding import fewer_calls, invariants
+from autopar.passes.codegen.decoding import direct_calls, fewer_calls, invariants
 from autopar.passes.codegen.in_place import in_place, multiply_add, use_methods
 from autopar.passes.codegen.inductor import inductor
 from autopar.passes.codegen.kernels import kernels
@@ -54,6 +54,7 @@ PROGRAM_PASSES: list[Callable[[fx.Graph], fx.Graph]] = [
     multiply_add,
     in_place,
     use_methods,
+    direct_calls,
 ]
 CHAIN = [*INSTRUCTION_PASSES, *PROGRAM_PASSES]
 
@@ -74,7 +75,7 @@ def lower(
 
 def generate(module: fx.GraphModule, backend: str, settings: Settings) -> Iterator[tuple[str, fx.Graph]]:
     """Yields each pass's name and its graph, which the next may change. The last graph is the one that runs."""
-    applies = {inductor: backend == "inductor", fewer_calls: settings.generates}
+    applies = {inductor: backend == "inductor", fewer_calls: settings.generates, direct_calls: settings.generates}
     applies[invariants] = settings.generates and settings.zero < 3
     graph = module.graph
     for run in PROGRAM_PASSES:

@@ -15,6 +15,7 @@ from autopar.torch_private import onednn_enabled, onednn_linear
 
 _SMALLEST = 1 << 20  # multiplications; below that, oneDNN's set-up costs more than it saves
 _THINNEST = 16
+LARGE_WEIGHT = 1 << 17  # elements
 _TILE = 1 << 17  # elements of a result that stay in the cache until they are added to their place
 
 
@@ -47,6 +48,14 @@ def matmul_with_bias(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:
     if bias.shape == right.shape[1:] and _suits(left, right):
         return onednn_linear(left, _dense(right), bias.contiguous(), "none", [], "")
     return torch.addmm(bias, left, right)
+
+
+def weight_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """For a large weight. With the few rows of `generate` the time goes into reading it, which oneDNN does faster."""
+    if left.dtype is torch.float32 and left.is_cpu and right.numel() >= LARGE_WEIGHT and onednn_enabled():
+        result = onednn_linear(left, _dense(right), None, "none", [], "")
+        return result if bias is None else result.add_(bias)
+    return matmul(left, right) if bias is None else matmul_with_bias(bias, left, right)
 
 
 def writes_directly(left: Tensor, total: torch.dtype) -> bool:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from autopar.capture.request import Key
@@ -11,6 +12,7 @@ from autopar.ir.program import Section
 from autopar.runtime.cache import RankCache
 from autopar.runtime.executable import RankProgram
 from autopar.runtime.executor import StepExecutor
+from autopar.runtime.growing import sized
 from autopar.torch_private import below_autograd
 
 
@@ -27,6 +29,7 @@ class Decoder(StepExecutor):
     ) -> None:
         super().__init__(program, grid, communicator, stored, {}, {})
         self._holds, self._started = self.executable.lowered.settings.zero < 3, False
+        self._on = self.device.type
         if self._holds:
             self.parameters.ready = held
             for group in program.gatherer.groups:  # Under autocast, programs may want a weight in different types.
@@ -35,10 +38,26 @@ class Decoder(StepExecutor):
 
     def run(self, grid: Grid, sources: dict[Key, Tensor], cache: RankCache | None) -> dict[Key, Any]:
         rank = self.rank
-        self.sized, rank.sources, rank.outputs = self.program.sized(grid), sources, {}
+        rank.sources, rank.outputs = sources, {}
+        if self._started and grid.symbols:
+            self.sized = sized(self.program, grid)
         if cache is not None:
             rank.write_cache, rank.read_cache = cache.write, cache.read
-        with self._running(), below_autograd():
+        # Entering the modes would take a tenth of a small model's time, and `generate` has mostly set them already.
+        if torch.is_grad_enabled() or torch.is_inference_mode_enabled() or torch.is_autocast_enabled(self._on):
+            with self._running():
+                self._forward()
+        else:
+            try:
+                self._forward()
+            except Exception:
+                with self._running():  # which says where
+                    raise
+        self._frames.clear()
+        return rank.outputs
+
+    def _forward(self) -> None:
+        with below_autograd():
             if self._started:
                 self._once(Section.BEFORE)
             else:
@@ -48,5 +67,3 @@ class Decoder(StepExecutor):
             self._once(Section.COLLECT)
             if not self._holds:
                 self.parameters.release()
-        self._frames.clear()
-        return rank.outputs

@@ -48,8 +48,9 @@ class Program:
                 checked.update({key: emptiness(local) for key, local in zip(keys, tensors) if key not in checked})
                 self._guards[instruction] = [guard for key in keys for guard in checked[key]]
         self._queries = list(queries)
-        self._emptiness = list({guard: None for guards in checked.values() for guard in guards})
+        self.emptiness = list({guard: None for guards in checked.values() for guard in guards})
         self._modules: dict[Any, fx.GraphModule] = {}
+        self.passed: dict[fx.GraphModule, list[Query]] = {}  # what each module's `sizes` answer
 
     def specialise(self, grid: Grid, at: Coordinates, microbatches: int) -> list[tuple[fx.GraphModule, list[Any]]]:
         """Per micro-batch, the module that the rank at `at` runs and its `sizes`."""
@@ -65,12 +66,13 @@ class Program:
                 written[query] = answers[0]
         constants, result = tuple(written.items()), []
         for index, point in enumerate(points):
-            empty = frozenset(guard for guard in self._emptiness if guard.answer(grid, point))
+            empty = frozenset(guard for guard in self.emptiness if guard.answer(grid, point))
             checked = self._guards.items() if empty else ()
             empty_shards = [each for each, guards in checked if not empty.isdisjoint(guards)]
             shapes = list({result.shape: None for each in empty_shards for result in each.results})
             if (constants, empty) not in self._modules:
                 self._modules[constants, empty] = self._emit(written, [*passed, *shapes], set(empty_shards), empty)
+                self.passed[self._modules[constants, empty]] = [*passed, *shapes]
             sizes = [answers[index] for answers in passed.values()] + [shape.answer(grid, point) for shape in shapes]
             result.append((self._modules[constants, empty], sizes))
         return result

@@ -14,6 +14,7 @@ from autopar.frontend.dispatch import BoundCall
 from autopar.frontend.launcher import Launcher, agreed
 from autopar.ir.geometry import Grid
 from autopar.ir.mesh import Mesh
+from autopar.ops.host import upload
 from autopar.runtime.cache import ShardedCache
 from autopar.runtime.decoder import Decoder
 from autopar.runtime.executable import Executable
@@ -70,7 +71,7 @@ class Ranks:
         """`call` again, with these of its tensors replaced."""
         device = self._launcher.weights.device
         for name, tensor in tensors.items():
-            sources["input", name] = tensor.to(device)
+            sources["input", name] = tensor if tensor.device == device else upload(tensor, device)
         if self._several:
             self._dispatcher.confirm_repeat(call, tensors)
         return self.forward(call, grid, sources, cache)

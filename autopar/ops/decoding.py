@@ -1,0 +1,37 @@
+"""Kernels for one new token of each sample, as in `generate`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from autopar.ops.attention import additive_mask
+from autopar.ops.masks import ALL, Band, Tile, untiled_mask
+
+
+def attend_one(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float | None) -> Tensor:
+    """The queries of a group stand as the rows of one head, so that its keys are read once and never repeated."""
+    samples, heads, _, width = query.shape
+    shared = key.shape[1]
+    if shared == heads:
+        return scaled_dot_product_attention(query, key, value, bias, scale=scale)
+    if bias is not None and bias.shape[1] != 1:
+        bias = bias.reshape(len(bias), shared, heads // shared, -1)
+    rows = query.reshape(samples, shared, -1, width)
+    return scaled_dot_product_attention(rows, key, value, bias, scale=scale).reshape(samples, heads, 1, -1)
+
+
+def bias_for_one(
+    like: Tensor, vectors: Sequence[Tensor], axes: Sequence[str], relations: Sequence[str], band: Band, *rest: Any
+) -> Tensor | None:
+    """A mask's one row, or None if it hides nothing. It takes what `described_mask` does, and needs no tiles."""
+    fill, dtype, _, keys = rest
+    if band == (None, None) and tuple(relations) == ("true",) and axes[0].replace("_", "") in ("bk", "k"):
+        visible = vectors[0].reshape(-1, 1, 1, keys)
+        return None if visible.is_cpu and visible.all() else additive_mask(visible.bool(), dtype, False, fill)
+    mask = untiled_mask(like, vectors, axes, relations, band, *rest)
+    if not mask.conditions and mask.band == (None, None):
+        return None
+    visible = mask.visible(Tile(ALL, slice(0, 1), slice(0, keys)))
+    return additive_mask(visible.expand(-1, -1, -1, keys), dtype, False, fill)

@@ -1,0 +1,112 @@
+"""A rank's programs at lengths that grow with each token, for a few microseconds a length.
+
+Working a program's `sizes` out afresh takes longer than a small model takes for a token. But with the batch size fixed,
+few of them change, and nearly all of those are polynomials in the lengths:
+
+    (batch / dp, heads / tp, length, 64)      ->      lambda length: (2, 4, length, 64)
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import sympy
+
+from autopar.ir.geometry import Coordinates, Grid
+from autopar.ir.layout import Factor, factors_of
+from autopar.ir.program import Query, scalar
+from autopar.runtime.executable import RankProgram, SizedPrograms
+
+_POLYNOMIAL = (sympy.Add, sympy.Mul, sympy.Symbol, sympy.Integer, sympy.Tuple)
+_LATEST: "WeakKeyDictionary[RankProgram, _Growing]" = WeakKeyDictionary()
+
+
+def sized(program: RankProgram, grid: Grid) -> SizedPrograms:
+    """As `program.sized`, for a table with one micro-batch."""
+    growing = _LATEST.get(program)
+    if growing is None or not growing.holds(grid):
+        growing = _LATEST[program] = _Growing(program, grid)
+    return growing.sized(grid)
+
+
+class _Growing:
+    """It holds while the symbols in `fixed` keep their values, which decide who holds what."""
+
+    def __init__(self, program: RankProgram, grid: Grid) -> None:
+        executable, self._base = program.executable, program.sized(grid)
+        modules = {place: variants[0][0] for place, variants in program.modules(grid).items()}
+        programs: dict[Any, Any] = {place: executable.program(place) for place in modules}
+        sharded = _symbols([guard.args for each in programs.values() for guard in each.emptiness])
+        inputs = (
+            factor for x in executable.graph.inputs.values() for _, factor in executable.context.factoring.factors(x)
+        )
+        self.fixed = {each: grid.symbols[each] for each in sharded | _symbols([x for x in inputs if x.batch])}
+        self._free = [each for each in grid.symbols if each not in self.fixed]
+        self._calls = {
+            place: _Answers(programs[place].passed[module], grid, program.at, self._free)
+            for place, module in modules.items()
+        }
+        self._arrivals = {
+            place: _Answers([x.shape for x in executable.lowered.messages[place]], grid, program.at, self._free)
+            for place, (message,) in self._base.arrivals.items()
+            if message
+        }
+
+    def holds(self, grid: Grid) -> bool:
+        return all(grid.symbols[symbol] == size for symbol, size in self.fixed.items())
+
+    def sized(self, grid: Grid) -> SizedPrograms:
+        base, sized, lengths = self._base, object.__new__(SizedPrograms), [grid.symbols[each] for each in self._free]
+        vars(sized).update(vars(base))
+        sized.calls = {place: [(base.calls[place][0][0], each(grid, lengths))] for place, each in self._calls.items()}
+        sized.arrivals = base.arrivals | {
+            place: [[(shape, dtype) for shape, (_, dtype) in zip(shapes(grid, lengths), base.arrivals[place][0])]]
+            for place, shapes in self._arrivals.items()
+        }
+        return sized
+
+
+class _Answers:
+    """The answers to some queries, as a function of the `free` symbols."""
+
+    def __init__(self, queries: Sequence[Query], grid: Grid, at: Coordinates, free: list[Any]) -> None:
+        self._answers, self._at = [query.answer(grid, at) for query in queries], at
+        varying = {index: query for index, query in enumerate(queries) if not _symbols(query.args).isdisjoint(free)}
+        formulas = {index: _formula(query, grid, at, free) for index, query in varying.items()}
+        self._known = [index for index, formula in formulas.items() if formula is not None]
+        self._asked = [(index, query) for index, query in varying.items() if formulas[index] is None]
+        known = [formulas[index] for index in self._known]
+        self._formulas = sympy.lambdify(free, known, modules=[], docstring_limit=0) if known else lambda *_: ()
+
+    def __call__(self, grid: Grid, lengths: list[int]) -> list[Any]:
+        answers = self._answers.copy()
+        for index, answer in zip(self._known, self._formulas(*lengths)):
+            answers[index] = answer
+        for index, query in self._asked:
+            answers[index] = query.answer(grid, self._at)
+        return answers
+
+
+def _formula(query: Query, grid: Grid, at: Coordinates, free: list[Any]) -> Any:
+    """The answer as a polynomial in the `free` symbols, or a tuple of those. None if it is not one."""
+    if query.function is Grid.local_shape:
+        dims, layout = query.args
+        factors: list[Factor] = [factor for _, factor in factors_of(dims)]
+        if not _symbols([factors[index] for index in layout if index >= 0]).isdisjoint(free):
+            return None
+        extents = enumerate(zip(factors, grid.extents(dims, layout, at)))
+        sizes = iter([extent if index in layout else factor.size for index, (factor, extent) in extents])
+        formula = sympy.Tuple(*(math.prod(next(sizes) for _ in each) for each in dims))
+    elif len(query.args) == 1 and query == scalar(query.args[0]):
+        formula = query.args[0]
+    else:
+        return None
+    formula = formula.xreplace({each: sympy.Integer(size) for each, size in grid.symbols.items() if each not in free})
+    return formula if all(isinstance(each, _POLYNOMIAL) for each in sympy.preorder_traversal(formula)) else None
+
+
+def _symbols(argument: Any) -> set[Any]:
+    if isinstance(argument, (tuple, list)):
+        return set().union(*map(_symbols, argument))
+    return argument.free_symbols if isinstance(argument, sympy.Basic) else set()
