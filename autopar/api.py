@@ -14,8 +14,10 @@ from autopar.distributed.devices import local_device
 from autopar.distributed.mesh import DEFAULT_TIMEOUT, ProcessMesh
 from autopar.distributed.peers import peers
 from autopar.errors import PlanError
+from autopar.frontend.batch_split import data_dims
 from autopar.frontend.dispatch import Dispatcher
 from autopar.frontend.module import CompiledModel
+from autopar.frontend.per_rank import PerRankDispatcher
 from autopar.ir.mesh import FakeMesh, Mesh
 from autopar.parameters.sharded_store import ShardedWeights
 from autopar.parameters.store import FullWeights, Weights
@@ -48,12 +50,12 @@ def compile(
     if not isinstance(strategy, Strategy | None):
         raise PlanError(f"strategy= takes an autopar.Strategy, not {strategy!r}.")
     device_type = mesh.device_type if isinstance(mesh, DeviceMesh) else None
-    mesh, machine = _mesh(mesh, timeout), Cluster.resolve(cluster)
+    mesh, machine = mesh_of(mesh, timeout), Cluster.resolve(cluster)
     if plan is not None:
         plan = plan if isinstance(plan, Plan) else Plan.load(plan)
         strategy = _planned_strategy(plan, mesh, strategy)
     strategy = strategy or Strategy()
-    if mesh.unshaped and strategy.inputs == "local":
+    if mesh.unshaped and strategy.inputs != "global":
         raise PlanError('A device count needs inputs="global": the data ranks are not known until the plan is made.')
     if plan is None:
         check_limits(mesh, strategy)
@@ -65,10 +67,12 @@ def compile(
     strategy = strategy.on(machine.device_type if planned_only else weights.device.type)
     pins = Pins(dict(shardings or {}), dict(stages or {}), dict(batch_dims or {}), weights.aliases)
     compiler = Compiler(model, weights, mesh, pins, strategy, machine, plan)
-    return CompiledModel(Dispatcher(compiler, loss_fn, dict(metrics or {})))
+    # A lone data rank's own call is the global one.
+    separate = strategy.inputs == "per_rank" and data_dims(mesh)
+    return CompiledModel((PerRankDispatcher if separate else Dispatcher)(compiler, loss_fn, dict(metrics or {})))
 
 
-def _mesh(mesh: Any, timeout: float | None) -> Mesh:
+def mesh_of(mesh: Any, timeout: float | None) -> Mesh:
     limit = getattr(mesh, "timeout", DEFAULT_TIMEOUT) if timeout is None else timeout
     if isinstance(mesh, int):
         return ProcessMesh(mesh, timeout=limit)

@@ -36,6 +36,8 @@ parameters_of, buffers_of, children_of = map(attrgetter, ("_parameters", "_buffe
 unsaved_buffers_of = attrgetter("_non_persistent_buffers_set")
 is_zero_tensor = methodcaller("_is_zerotensor")
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
+DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"  # the first attribute that DDP asks a model for
+active_ddp = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module  # the one whose forward is running
 CALL_OVERRIDE = "_compiled_call_impl"  # a module that has this attribute calls it, in place of its hooks and forward
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 
@@ -134,6 +136,10 @@ def dtensor_spec(tensor: torch.Tensor, device_mesh: object, placements: tuple[ob
 
 def global_module_hooks() -> list[dict[int, Any]]:
     return [table for name, table in vars(torch.nn.modules.module).items() if name.endswith("_hooks")]
+
+
+def call_past_override(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return module._call_impl(*args, **kwargs)
 
 
 def check_batch_norm_input(module: Any, tensor: torch.Tensor) -> None:

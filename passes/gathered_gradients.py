@@ -34,7 +34,8 @@ def gathered_gradients(lowered: Lowered) -> None:
 def pays(context: DistributedContext, op: Op) -> bool:
     """Whether the gradient that `op` makes is better gathered than reduced."""
     # Ranks with inputs of their own may have padded them apart, and then their samples cannot be gathered.
-    if op.target not in (aten.mm.default, aten.embedding_dense_backward.default) or context.local_inputs:
+    apart = context.local_inputs or context.per_rank
+    if op.target not in (aten.mm.default, aten.embedding_dense_backward.default) or apart:
         return False
     graph = context.graph
     few = op.target is not aten.mm.default or graph.hint(op.operands[0].shape[1]) <= _MOST_ROWS

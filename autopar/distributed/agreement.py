@@ -27,7 +27,7 @@ class CallHeader(NamedTuple):
     programs: int = 0  # what this rank has compiled for such calls
     shared: int = 0  # the values that must be equal on all ranks
     own: int = 0  # the values that must be equal within one data rank
-    seed: int = 0  # all ranks use rank 0's
+    seed: int = 0  # ranks that share a call use the first one's
 
 
 class CallDetail(NamedTuple):
@@ -84,7 +84,7 @@ class Exchange:
         self.peers, self._details, self._sizes, self._leaders = peers, details, sizes, leaders
         late, peers.late = peers.late, None
         self._late: list[CallDetail] = late.details() if late else []
-        self._late_leaders = late and late.leaders
+        self._late_leaders = late.leaders if late else leaders
         sums = [[each.value for each in self._late if (each.leaders is None) is shared] for shared in (True, False)]
         self._pending: Any = peers.post([peers.failures, *map(digest, sums), *header, *sizes[: WORDS - _SIZES]])
         self._error: ExecutionError | None = None
@@ -111,9 +111,9 @@ class Exchange:
             expected[:, word] = rows[leaders or 0, word]
         return expected
 
-    def seed(self) -> int:
+    def seed(self, rank: int = 0) -> int:
         self.check()
-        return int(self._rows[0, _SEED])
+        return int(self._rows[rank, _SEED])
 
     def sizes(self) -> list[list[int]]:
         """Every rank's sizes. Ranks that agree on the call have equally many."""
@@ -128,10 +128,9 @@ class Exchange:
         if len(set(failures)) > 1:
             return f"Rank {failures.index(max(failures))} failed in the call before this one. See its output."
         mine = {detail.subject: detail for detail in (*self._late, *self._details())}
-        everyones = self.peers.objects({subject: (detail.value, detail.advice) for subject, detail in mine.items()})
-        for subject, (_, advice) in {subject: said for each in everyones for subject, said in each.items()}.items():
-            values = [each[subject][0] if subject in each else "absent" for each in everyones]
-            leaders = mine[subject].leaders if "absent" not in values else None
+        everyones = self.peers.objects(mine)
+        for subject, (_, _, advice, leaders) in {s: said for each in everyones for s, said in each.items()}.items():
+            values = [each[subject].value if subject in each else "absent" for each in everyones]
             for rank, value in enumerate(values):
                 if value != values[first := leaders[rank] if leaders else 0]:
                     return (

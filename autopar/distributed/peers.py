@@ -42,6 +42,7 @@ class Peers:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.failures = 0  # of this rank's calls, after which messages may be left in the programs' groups
         self.late: Any = None  # the latest call's checksums that are still to be compared
+        self.values_differ = False  # whether ranks may mix parameters with tensors of their own, as per-rank losses do
         self._rounds, self._unfinished = list(rounds(self.size)), list[Callable[[], object]]()
         try:
             self.host = new_group(None, GLOO, timeout)

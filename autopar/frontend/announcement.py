@@ -1,7 +1,7 @@
 """What a rank tells the others about a call, so that they can check that all make the same one."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -32,6 +32,28 @@ def announce(
     seed: int,
     alike: Sequence[int] | None,
 ) -> Exchange:
+    header, details, sizes = describe_call(what, arguments, mode, training, factors, programs, alike)
+    exchange = Exchange(peers(), header._replace(seed=seed), details, alike, sizes if alike else ())
+    check_later(arguments, alike)
+    return exchange
+
+
+def check_later(arguments: "CallArguments", alike: Sequence[int] | None) -> None:
+    """Has the next exchange compare the values of the inputs that are on a GPU."""
+    if late := {name: tensor for name, tensor in arguments.tensors.items() if _on_a_device(tensor)}:
+        peers().late = LateValues(late, alike, _FEED_LOCAL if alike else _FEED_GLOBAL)
+
+
+def describe_call(
+    what: str,
+    arguments: "CallArguments",
+    mode: "Mode",
+    training: bool,
+    factors: Sequence[Tensor],
+    programs: int,
+    alike: Sequence[int] | None,
+) -> tuple[CallHeader, Callable[[], Iterator[CallDetail]], list[int]]:
+    """The call's checksums, what they cover in words, and its tensors' sizes and then their checksums."""
     tensors, local = arguments.tensors, alike is not None
     advice = _FEED_LOCAL if local else _FEED_GLOBAL
     late = {name: tensor for name, tensor in tensors.items() if _on_a_device(tensor)}
@@ -55,11 +77,7 @@ def announce(
         yield CallDetail("loss_scale, or the outputs' gradients", f"checksum {scale:08x}")
         yield CallDetail("the program (autocast, requires_grad, an attribute or an argument)", f"number {programs:08x}")
 
-    sizes = [*itertools.chain(*shapes), *sums] if local else ()
-    exchange = Exchange(peers(), CallHeader(call, programs, scale, digest(shapes, sums), seed), details, alike, sizes)
-    if late:
-        peers().late = LateValues(late, alike, advice)
-    return exchange
+    return CallHeader(call, programs, scale, digest(shapes, sums)), details, [*itertools.chain(*shapes), *sums]
 
 
 def _on_a_device(tensor: Tensor) -> bool:

@@ -87,7 +87,7 @@ class Invocation:
             call, part = self.reopen(mode, list(given.values())), StepExecutor.step
             runs = launcher.start(call, self.sources | self._constants(call) | launcher.cotangents(call, given))
         else:
-            call = call._replace(exchange=launcher.dispatcher.confirm(call, mode, list(given.values())))
+            call = launcher.dispatcher.confirm(call, mode, list(given.values()))
             part = StepExecutor.backward
             for run in runs.values():
                 run.rank.sources.update(launcher.cotangents(call, given))

@@ -29,6 +29,8 @@ from autopar.frontend.numbers import as_tensors, may_be_tensor, numbers_in
 from autopar.frontend.sample_order import check_sample_order
 from autopar.frontend.shape_variants import Bound, ShapeVariants
 from autopar.ir.mesh import FakeMesh
+from autopar.runtime.executable import Executable
+from autopar.runtime.per_rank import Joint
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _REMEMBERED = 64
@@ -64,6 +66,7 @@ class BoundCall(NamedTuple):
     batch_split: BatchSplit
     seed: int  # this process's draw
     exchange: Exchange | None  # on real ranks; it may still be on its way
+    joints: Mapping[int, Joint] = {}  # with inputs="per_rank", for each rank of this process
 
 
 class Dispatcher:
@@ -89,6 +92,8 @@ class Dispatcher:
         self.data_rank, self.data_size = ranks[peers().rank if self.real else 0], max(ranks) + 1
         self.local = compiler.strategy.inputs == "local" and self.data_size > 1
         self.leaders = [ranks.index(index) for index in range(self.data_size)]  # each data rank's first process
+        self.rank = peers().rank if self.real else compiler.mesh.process_ids[0]
+        self.seed_rank = 0  # whose draw seeds this rank's random ops
         self._alike = [self.leaders[index] for index in ranks] if self.local else None
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any = None) -> CallArguments:
@@ -210,12 +215,12 @@ class Dispatcher:
             arguments = arguments._replace(named=arguments.named | flags)
         return announce(what, arguments, mode, training, factors, programs, seed, self._alike)
 
-    def confirm(self, call: BoundCall, mode: Mode, cotangents: Sequence[Tensor]) -> Exchange | None:
+    def confirm(self, call: BoundCall, mode: Mode, cotangents: Sequence[Tensor]) -> BoundCall:
         """Before the backward pass of an earlier call: all ranks must have come for that one."""
         exchange = self._announce("backward", call.arguments, mode, cotangents, call.bound.executable.digest, 0)
         if exchange:
             exchange.sizes()
-        return exchange
+        return call._replace(exchange=exchange)
 
     def _passed_sizes(
         self, arguments: CallArguments, exchange: Exchange | None
@@ -265,27 +270,32 @@ class Dispatcher:
         """Compiles a program. If that fails on one rank, or gives another program there, all ranks raise."""
         compiler, weights = self.compiler, self.compiler.weights
         before = compiler.plan, weights.storage, compiler.compiles
-        rank = peers().rank if self.real else compiler.mesh.process_ids[0]
         request = replace(request, guards=self._guards)
         weights.refresh()
         try:
-            try:
-                executable, request = variants.compile(compiler, request, batch_split, rank)
-                check_sample_order(executable.context)
-            except Exception as error:
-                if self.real:
-                    peers().objects((str(error) if isinstance(error, Error) else repr(error), None, None))
-                raise
-            if self.real:
-                assert compiler.plan is not None
-                plan = "" if before[1] else compiler.plan.digest()
-                _check_compiled(peers().objects((None, executable.digest, plan)))
+            executable, request = self._agreed_program(variants, request, batch_split)
         except BaseException:
             compiler.plan, weights.storage, compiler.compiles = before
             raise
         weights.arrange()
         variants.add(executable, request, batch_split, order)
         variants.digest = digest(variants.digest, executable.digest) if self.real else 0
+
+    def _agreed_program(
+        self, variants: ShapeVariants, request: Request, batch_split: BatchSplit
+    ) -> tuple[Executable, Request]:
+        compiler, planned = self.compiler, bool(self.compiler.weights.storage)
+        try:
+            executable, request = variants.compile(compiler, request, batch_split, self.rank)
+            check_sample_order(executable.context)
+        except Exception as error:
+            if self.real:
+                peers().objects((str(error) if isinstance(error, Error) else repr(error), None, None))
+            raise
+        if self.real:
+            assert compiler.plan is not None
+            _check_compiled(peers().objects((None, executable.digest, "" if planned else compiler.plan.digest())))
+        return executable, request
 
     def as_now(self, arguments: CallArguments) -> Callable[[Mode, Sequence[Tensor]], BoundCall]:
         """Returns a function that opens the call again in the backward pass, under the present flags."""

@@ -1,7 +1,7 @@
 """Runs a call on the ranks that this process has, and collects their results."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from autopar.capture.refusals import check_unshared
 from autopar.capture.request import Key
-from autopar.distributed.agreement import CheckedCommunicator, meet
+from autopar.distributed.agreement import CheckedCommunicator, Exchange, meet
 from autopar.distributed.fake_world import FakeWorld
 from autopar.distributed.peers import peers
 from autopar.distributed.process_world import ProcessWorld, process_world
@@ -30,6 +30,8 @@ T = TypeVar("T")
 
 
 class Launcher:
+    executor = StepExecutor
+
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.dispatcher, self.compiler, self.weights = dispatcher, dispatcher.compiler, dispatcher.compiler.weights
         self._world: Any = None
@@ -42,20 +44,24 @@ class Launcher:
     def world(self, call: BoundCall) -> FakeWorld | ProcessWorld:
         """After a failure, real ranks get new process groups: the old ones may hold messages that nobody took."""
         assert self.compiler.plan is not None
-        mesh, executable = self.compiler.plan.mesh, call.bound.executable
+        mesh = self.compiler.plan.mesh
         if call.exchange is None:
             self._world = self._world or FakeWorld(mesh)
             return self._world
         if self._made_for != (key := (ranks := call.exchange.peers, ranks.failures)):
             self._world, self._made_for = process_world(mesh, self.weights.device, ranks.timeout, key), key
             self._connected.clear()
-        if executable not in self._connected:
+        self._connect(call)
+        return self._world
+
+    def _connect(self, call: BoundCall) -> None:
+        assert call.exchange is not None
+        if (executable := call.bound.executable) not in self._connected:
             call.exchange.check()
-            meet(ranks, "a first step")  # compares the inputs that are on a GPU now, since a wait costs nothing here
-            with ranks.waiting():
+            meet(peers(), "a first step")  # compares the inputs that are on a GPU now, since a wait costs nothing here
+            with peers().waiting():
                 self._world.communicator.connect(*executable.connections)
             self._connected.add(executable)
-        return self._world
 
     def sources(self, call: BoundCall) -> Sources:
         """Everything that programs read, but for the parameters and the cotangents."""
@@ -73,7 +79,7 @@ class Launcher:
             check_unshared((Source(kind), name), tensors, value.producer.where if value.producer else "The model")
         sources |= {("constant", name): tensor.detach() for name, tensor in executable.graph.constants.items()}
         if executable.random:
-            seed = call.exchange.seed() if call.exchange else call.seed
+            seed = call.exchange.seed(self.dispatcher.seed_rank) if call.exchange else call.seed
             sources["seed", "seed"] = torch.full((), seed, device=weights.device)
         return sources
 
@@ -119,36 +125,44 @@ class Launcher:
                 parts = {n: self._own_part(call, n, sources["input", n], rank) for n in executable.sharded_inputs}
                 own = sources | {("input", name): part for name, part in parts.items()}
             shards = self.weights.shards(rank)
-            runs[rank] = StepExecutor(executable.for_rank(rank), grid, communicator, shards, own, self._buckets[rank])
+            runs[rank] = self.executor(executable.for_rank(rank), grid, communicator, shards, own, self._buckets[rank])
         return runs
 
     def run(self, call: BoundCall, work: Callable[[int], T]) -> list[T]:
-        if call.exchange is None:
+        return self.run_checked(call.exchange, work)
+
+    def run_checked(self, exchange: Exchange | None, work: Callable[[int], T]) -> list[T]:
+        if exchange is None:
             return self._world.run(work)
         try:
             results = self._world.run(work)
         except BaseException as error:
             if isinstance(error, Exception):
-                call.exchange.check()  # if the ranks disagree, that is the cause, and nothing was sent
-            call.exchange.peers.failures += 1
+                exchange.check()  # if the ranks disagree, that is the cause, and nothing was sent
+            exchange.peers.failures += 1
             self._world.communicator.hang_up()
             if "/gloo/" in str(error):  # its errors have no class of their own
-                raise call.exchange.peers.lost(error) from error
+                raise exchange.peers.lost(error) from error
             raise
-        call.exchange.check()
+        exchange.check()
         return results
 
+    def _play(self, call: BoundCall, runs: dict[int, Any], part: Callable[[Any], T]) -> list[T]:
+        return self.run(call, lambda rank: part(runs[rank]))
+
+    def _gradient_names(self, call: BoundCall) -> Collection[str]:
+        return call.bound.executable.graph.gradients
+
     def forward(self, call: BoundCall, runs: dict[int, StepExecutor]) -> dict[Key, Tensor]:
-        return self._checked_outputs(call, self.run(call, lambda rank: runs[rank].forward()))
+        return self._checked_outputs(call, self._play(call, runs, StepExecutor.forward))
 
     def complete(
         self, call: BoundCall, runs: dict[int, StepExecutor], part: Callable[[StepExecutor], Any]
     ) -> tuple[dict[Key, Tensor], dict[str, Tensor]]:
         """The outputs and the parameters' gradients, from `StepExecutor.step` or `StepExecutor.backward`."""
         part = self.replays.instead_of(part, call, self._world)
-        outputs, gradients = zip(*self.run(call, lambda rank: part(runs[rank])))
-        names = call.bound.executable.graph.gradients
-        return self._checked_outputs(call, outputs), self.weights.gradients(names, gradients)
+        outputs, gradients = zip(*self._play(call, runs, part))
+        return self._checked_outputs(call, outputs), self.weights.gradients(self._gradient_names(call), gradients)
 
     def _checked_outputs(self, call: BoundCall, by_rank: Sequence[dict[Key, Tensor]]) -> dict[Key, Tensor]:
         """A program's first call reads its checks at once, since beside compiling a wait costs nothing."""

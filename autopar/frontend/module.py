@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from numbers import Real
 from typing import Any, NoReturn, Self
 
@@ -21,7 +22,9 @@ from autopar.frontend.dispatch import BoundCall, Dispatcher, Mode
 from autopar.frontend.interrupts import uninterrupted
 from autopar.frontend.launcher import Launcher
 from autopar.frontend.padding import skip_padding
+from autopar.frontend.per_rank import PerRankDispatcher, PerRankLauncher
 from autopar.frontend.shape_variants import Bound
+from autopar.frontend.wrappers import WithOriginalSignature, check_asked_for, check_outside_ddp
 from autopar.ir.graph import Source
 from autopar.planner.plan import Plan
 from autopar.runtime.executable import Executable
@@ -49,9 +52,10 @@ class CompiledModel(nn.Module):
         super().__init__()
         compiler, own = dispatcher.compiler, vars(self)
         del own["training"]
+        launcher = (PerRankLauncher if isinstance(dispatcher, PerRankDispatcher) else Launcher)(dispatcher)
         own.update({name: vars(compiler.module)[name] for name in _SHARED})
         own.update(module=compiler.module, compiler=compiler, metrics={}, _generation=None)
-        own.update(_dispatcher=dispatcher, _launcher=Launcher(dispatcher), _latest=None, _guess=None)
+        own.update(_dispatcher=dispatcher, _launcher=launcher, _latest=None, _guess=None)
         group = data_group(compiler.mesh, peers()) if dispatcher.real else None
         own.update(data_rank=dispatcher.data_rank, data_size=dispatcher.data_size, data_group=group)
 
@@ -112,8 +116,11 @@ class CompiledModel(nn.Module):
                 self.materialize()
         return self.plan
 
+    @WithOriginalSignature
     @uninterrupted
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._dispatcher.real:
+            check_outside_ddp(self)
         enabled = torch.is_grad_enabled()
         call = self._open("forward", args, kwargs, None, Mode(False, True, self._guess if enabled else (), enabled))
         as_now: Any = self._dispatcher.as_now(call.arguments) if enabled else None
@@ -135,6 +142,11 @@ class CompiledModel(nn.Module):
     def _open(
         self, what: str, args: Any, kwargs: Any, target: Any, mode: Mode, factors: Sequence[Tensor] = ()
     ) -> BoundCall:
+        if what != "forward" and "forward" in vars(self):
+            raise ExecutionError(
+                f"The compiled model's forward was wrapped, and {what}() would go past the wrapper. Call the model and "
+                "then backward(), or wrap the original's forward before compile."
+            )
         arguments = self._dispatcher.arguments(args, kwargs, target)
         for name, tensor in arguments.tensors.items() if what != "prepare" else ():
             if tensor.is_meta:
@@ -222,6 +234,16 @@ class CompiledModel(nn.Module):
         """Gives a deferred model its values now. Before the first plan, real ranks share them out evenly."""
         self.compiler.weights.materialize()
 
+    def no_sync(self) -> AbstractContextManager[None]:
+        """As DDP's, but it saves no communication: gradients are averaged in every backward pass."""
+        replicas = getattr(self._dispatcher, "replicas", None)
+        return replicas.no_sync() if replicas else nullcontext()
+
+    def as_one_forward(self) -> AbstractContextManager[None]:
+        """With `inputs="per_rank"`, buffers come from rank 0 at the start, and not before each call within."""
+        replicas = getattr(self._dispatcher, "replicas", None)
+        return replicas.as_one_forward() if replicas else nullcontext()
+
     def train(self, mode: bool = True) -> Self:
         self.module.train(mode)
         return self
@@ -247,7 +269,7 @@ class CompiledModel(nn.Module):
         compiler, dispatcher = copy.copy(self.compiler), self._dispatcher
         compiler.module, compiler.compiles = copy.deepcopy(self.module, memo), 0
         compiler.weights = compiler.weights.of_copy(compiler.module)
-        return CompiledModel(Dispatcher(compiler, dispatcher.loss_fn, dispatcher.metrics))
+        return CompiledModel(type(dispatcher)(compiler, dispatcher.loss_fn, dispatcher.metrics))
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise CheckpointError("A compiled model cannot be pickled. Use autopar.save or autopar.full_state_dict.")
@@ -255,10 +277,18 @@ class CompiledModel(nn.Module):
     def __getattr__(self, name: str) -> Any:
         if "module" not in vars(self):
             raise AttributeError(name)
-        return getattr(self.module, name)
+        try:
+            return getattr(self.module, name)
+        except AttributeError:
+            pass
+        check_asked_for(name, self._dispatcher.real)
+        raise AttributeError(f"Neither the compiled model nor its {type(self.module).__name__} has {name!r}.")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self):
+        if name == "forward":  # The original's is for tracing, and must not call this one.
+            vars(self).pop(name, None)
+            vars(self).update({} if value == self.forward else {name: value})
+        elif name in vars(self):
             vars(self)[name] = value
         else:
             setattr(self.module, name, value)

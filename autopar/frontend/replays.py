@@ -47,6 +47,8 @@ class Replays:
 
     def _obstacle(self, call: BoundCall) -> str | None:
         device, executable = self.compiler.weights.device, call.bound.executable
+        if call.joints:
+            return 'with inputs="per_rank" the order of its collectives depends on what the other data ranks run'
         if device.type not in RECORDERS:
             return f"the model is on the {device.type}, not on a GPU"
         if call.exchange is None and executable.context.mesh.size() > 1:

@@ -89,6 +89,7 @@ class DistributedContext:
     def __init__(self, graph: Graph, mesh: Mesh, rules: list[Any], factoring: Factoring, local_inputs: bool) -> None:
         self.graph, self.mesh, self.rules, self.factoring = graph, mesh, rules, factoring
         self.local_inputs = local_inputs
+        self.per_rank = False  # whether the graph is one data rank's call, and not that of all together
         count = len(axes_of(mesh))
         self.pins: list[dict[Value, Pin]] = [{} for _ in range(count)]
         self.stage_pins: dict[Op, tuple[frozenset[int], str]] = {}
@@ -121,9 +122,14 @@ class DistributedContext:
         return [index for index, axis in enumerate(self.axes) if axis.role is Role.CONTEXT]
 
     @property
+    def separate_axes(self) -> list[int]:
+        """Those along which ranks make calls of their own. They shard stored parameters, and nothing in the graph."""
+        return [index for index, axis in enumerate(self.axes) if axis.role is Role.DATA] if self.per_rank else []
+
+    @property
     def grid(self) -> Grid:
         axes = self.axes
-        data = [i for i, axis in enumerate(axes) if axis.role is Role.DATA]
+        data = [i for i, axis in enumerate(axes) if axis.role is Role.DATA and not self.per_rank]
         free = [i for i, axis in enumerate(axes) if axis.role is Role.FREE and self._may_shard_batch(i)]
         return Grid(axes, (*data, *free, len(axes) - 1))
 

@@ -33,7 +33,7 @@ def supersede(old: Tensor, new: Any) -> Any:
     vars(new).update({name: value for name, value in vars(old).items() if name not in internal})
     if old.grad is not None and not old.is_meta:
         new.grad = old.grad.to(new.device, new.dtype)
-    old.__class__ = _stale(type(old))
+    old.__class__, vars(old)["successor"] = _stale(type(old)), new
     return new
 
 

@@ -41,7 +41,9 @@ class Problem:
 
     def context(self, mesh: Mesh | None = None, earlier: Decisions | None = None) -> DistributedContext:
         local = self.strategy.inputs == "local"
-        return make_context(self.graph, mesh or self.mesh, self.pins, local, earlier, self.mesh.unshaped)
+        context = make_context(self.graph, mesh or self.mesh, self.pins, local, earlier, self.mesh.unshaped)
+        context.per_rank = self.strategy.inputs == "per_rank"
+        return context
 
 
 def stage_ranks(strategy: Strategy, mesh: Mesh) -> tuple[int, ...]:
@@ -76,6 +78,10 @@ def settings(cluster: Cluster, strategy: Strategy, context: DistributedContext, 
     costs = cache(lambda: instruction_costs(context, cluster))  # few ops have a choice of algorithms
     gathers = gather_counts(schedule) if strategy.zero == 3 else ()
     zero, recompute = strategy.zero or 0, strategy.recompute or False
+    reduce_every = strategy.reduce_every or "step"
+    if context.separate_axes and len(context.state.stage_ranks) > 1:
+        # Data ranks whose schedules differ can meet only before and after them.
+        zero, gathers, reduce_every = min(zero, 2), (), "step"
     return Settings(
         lambda each: costs().seconds(each),
         zero,
@@ -84,7 +90,7 @@ def settings(cluster: Cluster, strategy: Strategy, context: DistributedContext, 
         strategy.gradient_dtype,
         gathers,
         strategy.fuses,
-        strategy.reduce_every or "step",
+        reduce_every,
     )
 
 

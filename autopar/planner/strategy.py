@@ -71,7 +71,7 @@ class Strategy(BaseModel):
     optimizer: Annotated[Literal["adamw", "sgd"] | Annotated[float, Field(ge=0)], _Word] = "adamw"
     memory_limit: Annotated[int, BeforeValidator(parse_bytes), Field(gt=0)] | None = None
     backend: Annotated[Literal["auto", "eager", "inductor"], _Word] = "auto"
-    inputs: Annotated[Literal["global", "local"], _Word] = "global"
+    inputs: Annotated[Literal["global", "local", "per_rank"], _Word] = "global"
     cuda_graphs: bool | None = None  # whether `step` is captured and replayed
     split_points: Annotated[tuple[str, ...], BeforeValidator(_globs)] = ()  # modules before which a stage may begin
 

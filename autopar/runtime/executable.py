@@ -1,6 +1,6 @@
 """One trace, compiled: its programs and its table, and each rank's share of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -19,11 +19,11 @@ from autopar.ir.instructions import Instruction, ReadOnHost
 from autopar.ir.layout import placed
 from autopar.ir.mesh import PIPELINE
 from autopar.ir.program import EVERYWHERE, LOOP, Place, Section
-from autopar.ir.storage import locate
+from autopar.ir.storage import Storage, locate
 from autopar.passes.chain import generate
 from autopar.passes.codegen.emit import Program
 from autopar.passes.collectives import CollectiveKind, transfers
-from autopar.passes.lowered import Lowered
+from autopar.passes.lowered import Bucket, Group, Lowered
 from autopar.passes.variable_length import VariableLength
 from autopar.runtime.gathering import Gatherer
 from autopar.runtime.gradients import Buckets
@@ -31,6 +31,9 @@ from autopar.schedules import Costs, Schedule
 from autopar.schedules.lowering import RESIDENT_STAGES
 
 _REMEMBERED_SHAPES = 256
+
+Loans = list[tuple[str, int, int]]
+SharedGradients = dict[str, tuple[Any, list[int], tuple[int, ...]]]
 
 
 class Executable:
@@ -94,21 +97,14 @@ class Executable:
         return sorted(dims), sorted(pairs)
 
     @cached_property
-    def loans(self) -> list[tuple[str, int, int]]:
+    def loans(self) -> Loans:
         """The parameters that a pipeline rank reads but does not store, each with a holder and that rank."""
-        storage = self.context.state.storage
-        groups = self.lowered.groups
-        reads = ((name, rank) for rank in groups for group in groups[rank] for name in group.names)
-        return [(name, storage[name].holders[0], rank) for name, rank in reads if rank not in storage[name].holders]
+        return loans_of(self.lowered.groups, self.context.state.storage)
 
     @cached_property
-    def shared_gradients(self) -> dict[str, tuple[Any, list[int], tuple[int, ...]]]:
+    def shared_gradients(self) -> SharedGradients:
         """The gradients that pipeline ranks must exchange: their type, who makes a part, and who stores the sum."""
-        found: dict[str, tuple[Any, list[int], tuple[int, ...]]] = {}
-        for rank, buckets in sorted(self.lowered.buckets.items()):
-            for name, dtype in ((name, bucket.dtype) for bucket in buckets for name in bucket.names):
-                found.setdefault(name, (dtype, [], self.context.state.storage[name].holders))[1].append(rank)
-        return {name: entry for name, entry in found.items() if len({*entry[1], *entry[2]}) > 1}
+        return shared_gradients_of(self.lowered.buckets, self.context.state.storage)
 
     def program(self, place: Place) -> Program | None:
         if place not in self._programs:
@@ -133,6 +129,19 @@ class Executable:
 
     def bound(self, symbols: dict[Any, int], batch_sizes: tuple[int, ...] | None = None) -> Grid:
         return replace(self.grid, symbols=symbols, batch_sizes=batch_sizes) if symbols or batch_sizes else self.grid
+
+
+def loans_of(groups: Mapping[int, list[Group]], storage: Mapping[str, Storage]) -> Loans:
+    reads = ((name, rank) for rank in groups for group in groups[rank] for name in group.names)
+    return [(name, storage[name].holders[0], rank) for name, rank in reads if rank not in storage[name].holders]
+
+
+def shared_gradients_of(buckets: Mapping[int, list[Bucket]], storage: Mapping[str, Storage]) -> SharedGradients:
+    found: SharedGradients = {}
+    for rank in sorted(buckets):
+        for name, dtype in ((name, bucket.dtype) for bucket in buckets[rank] for name in bucket.names):
+            found.setdefault(name, (dtype, [], storage[name].holders))[1].append(rank)
+    return {name: entry for name, entry in found.items() if len({*entry[1], *entry[2]}) > 1}
 
 
 def _spelled(argument: Any) -> Any:

@@ -3,9 +3,9 @@
 import functools
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -16,9 +16,10 @@ from autopar.errors import Error, ExecutionError
 from autopar.ir.geometry import Grid
 from autopar.ir.mesh import PIPELINE
 from autopar.ir.program import Place, Section
+from autopar.ir.storage import Storage, locate
 from autopar.ops.host import download
 from autopar.passes.lowered import SENDS_IN_FLIGHT
-from autopar.runtime.executable import RankProgram
+from autopar.runtime.executable import Loans, RankProgram
 from autopar.runtime.gathering import Parameters
 from autopar.runtime.gradients import GradientAccumulator, Kept
 from autopar.runtime.rank_context import RankContext
@@ -26,7 +27,7 @@ from autopar.schedules import Action, Kind
 from autopar.torch_private import profiling
 
 F, B, W = Section.FORWARD, Section.BACKWARD, Section.WEIGHT
-_COMPUTE = {Kind.F: (F,), Kind.B: (B, W), Kind.I: (B,), Kind.W: (W,)}
+COMPUTE = {Kind.F: (F,), Kind.B: (B, W), Kind.I: (B,), Kind.W: (W,)}
 _SENDS, _RECEIVES = {Kind.SEND_F: F, Kind.SEND_B: B}, {Kind.RECV_F: F, Kind.RECV_B: B}
 _ONWARD = {F: 1, B: -1}
 _FORWARD_KINDS = (Kind.F, Kind.SEND_F, Kind.RECV_F)
@@ -54,6 +55,7 @@ class StepExecutor:
         self.rank = RankContext(
             communicator, program.coordinates, self.pipelined, self.device, sources, self.parameters, self.gradients
         )
+        self.shared_gradients = self.executable.shared_gradients
         self._frames: dict[Any, dict[str, Any]] = defaultdict(dict)
         self._inboxes: dict[tuple[Place, int], list[Pending[Tensor]]] = {}
         self._outboxes: dict[tuple[Place, int], Any] = {}
@@ -63,9 +65,8 @@ class StepExecutor:
     def step(self) -> tuple[dict[Key, Tensor], dict[str, Tensor]]:
         """Runs the step. Gives the outputs, and the gradients of the parameters that this rank holds."""
         if preview := self.executable.preview:
-            program, sources = preview.for_rank(self.program.rank), self.rank.sources
-            statistics, _ = StepExecutor(program, self.grid, self.communicator, self.stored, sources, {}).step()
-            self.rank.sources = sources | statistics
+            statistics, _ = self._preview(preview.for_rank(self.program.rank)).step()
+            self.rank.sources = self.rank.sources | statistics
         with self._running():
             self._start()
             self._play(self.row)
@@ -86,6 +87,9 @@ class StepExecutor:
         with self._running():
             self._play(self.row[self._turn() :])
             return self._finish()
+
+    def _preview(self, program: RankProgram) -> Self:
+        return type(self)(program, self.grid, self.communicator, self.stored, self.rank.sources, {})
 
     def _turn(self) -> int:
         return 1 + max(index for index, action in enumerate(self.row) if action.kind in _FORWARD_KINDS)
@@ -113,12 +117,17 @@ class StepExecutor:
 
     def _start(self) -> None:
         self._start_downloads()
+        self._start_gathers()
+        self._once(Section.BEFORE)
+
+    def _start_gathers(self) -> None:
         if self.pipelined:
-            self._lend_parameters()
+            lend_parameters(
+                self.executable.loans, self.executable.context.state.storage, self.stored, self.communicator
+            )
         if self.executable.lowered.settings.zero < 3:
             for index in range(len(self.program.gatherer.groups)):
                 self.parameters.unshard(index)
-        self._once(Section.BEFORE)
 
     def _once(self, section: Section) -> None:
         self._doing = f"its program {section.name.lower()!r}"
@@ -135,8 +144,8 @@ class StepExecutor:
         for action in actions:
             self._doing, (stage, kind, microbatch) = action, (action.stage, action.kind, action.microbatch or 0)
             with torch.profiler.record_function(f"autopar {action}") if profiled else nullcontext():
-                if kind in _COMPUTE:
-                    for section in _COMPUTE[kind]:
+                if kind in COMPUTE:
+                    for section in COMPUTE[kind]:
                         self._compute(Place(section, stage), microbatch)
                 elif kind in _SENDS:
                     self._send(Place(_SENDS[kind], stage), microbatch)
@@ -192,37 +201,21 @@ class StepExecutor:
         gradients = self.gradients.finish()
         return self.rank.outputs, self._share_gradients(gradients) if self.pipelined else gradients
 
-    def _lend_parameters(self) -> None:
-        """Sends a parameter to the ranks where a later trace uses it, though the first plan did not store it there."""
-        here, waits = self.program.position, []
-        for name, holder, borrower in self.executable.loans:
-            if here == holder:
-                waits.append(self.communicator.send(self.stored[name].contiguous(), borrower))
-            elif here == borrower:
-                self.stored[name] = self._shard_like(name, self.stored[name].dtype)
-                waits.append(self.communicator.receive(self.stored[name], holder))
-        for wait in waits:
-            wait()
-
-    def _shard_like(self, name: str, dtype: torch.dtype) -> Tensor:
-        storage = self.executable.context.state.storage[name]
-        shape = storage.grid.local_shape(storage.dims, storage.layout, self.program.at)
-        return torch.empty(shape, dtype=dtype, device=self.device)
-
     def _share_gradients(self, gradients: dict[str, Tensor]) -> dict[str, Tensor]:
         """Every holder of a tied weight gets each stage's part, and adds them in one order.
 
         All ranks go through the same list of messages, and each posts its own ends as it meets them.
         """
         here = self.program.position
-        for name, (dtype, makers, holders) in self.executable.shared_gradients.items():
+        for name, (dtype, makers, holders) in self.shared_gradients.items():
             own: Any = gradients.pop(name, None)
             sends, parts = [], list[Pending[Tensor]]()
             for maker, holder in itertools.product(makers, holders):
                 if here == holder == maker:
                     parts.append(functools.partial(_same, own))
                 elif here == holder:
-                    parts.append(self.communicator.receive(self._shard_like(name, dtype), maker))
+                    shape = self.executable.context.state.storage[name].local_shape(self.program.rank)
+                    parts.append(self.communicator.receive(torch.empty(shape, dtype=dtype, device=self.device), maker))
                 elif here == maker:
                     sends.append(self.communicator.send(own, holder))
             for wait in sends:
@@ -231,6 +224,24 @@ class StepExecutor:
                 # Into the first part, which is this rank's own or a buffer of its own, and so needs no more memory.
                 gradients[name] = functools.reduce(Tensor.add_, [wait() for wait in parts])
         return gradients
+
+
+def lend_parameters(
+    loans: Loans, storage: Mapping[str, Storage], stored: dict[str, Tensor], communicator: Communicator
+) -> None:
+    """Sends a parameter to the ranks where a later trace uses it, though the first plan did not store it there."""
+    waits = []
+    for name, holder, borrower in loans:
+        mesh, dims, layout = storage[name].mesh, storage[name].dims, storage[name].layout
+        here = mesh.coordinates(communicator.rank)[PIPELINE]
+        if here == holder:
+            waits.append(communicator.send(stored[name].contiguous(), borrower))
+        elif here == borrower:
+            shape = storage[name].grid.local_shape(dims, layout, locate(mesh, communicator.rank))
+            stored[name] = stored[name].new_empty(shape)
+            waits.append(communicator.receive(stored[name], holder))
+    for wait in waits:
+        wait()
 
 
 def _same(tensor: Any) -> Any:

@@ -160,17 +160,21 @@ class GradientAccumulator:
         index = self.fixed.bucket_of[name]
         self._missing[index] -= 1
         bucket = self.fixed.buckets[index]
-        if self._missing[index] % self.fixed.periods[index] or not (bucket.scattered or bucket.reduced):
-            return
+        if not self._missing[index] % self.fixed.periods[index] and (bucket.scattered or bucket.reduced):
+            self.reduce(index, last=not self._missing[index])
+
+    def reduce(self, index: int, last: bool) -> None:
+        """Starts to sum a bucket over the ranks. Unless this round is the `last`, more terms may follow."""
+        bucket = self.fixed.buckets[index]
         for each in bucket.names:
             if each in self._held:
                 self._multiply(each)
         for each in bucket.names:
-            if each not in self._written:  # its term comes in another part of the schedule, and so in a later round
+            if each not in self._written:  # its terms come in a later round, or from other data ranks
                 self._slot(each)[0].zero_()
         if bucket.scattered and len(self._reducing) >= REDUCTIONS_IN_FLIGHT:
             self._reducing.popleft()()
-        first, last = (*bucket.scattered, *bucket.reduced)[0], not self._missing[index]
+        first = (*bucket.scattered, *bucket.reduced)[0]
         pending = self._along(index, first, self._memory.pop(index))
         for each in bucket.names:  # once they are packed, the full gradients can go
             del self._slots[each]

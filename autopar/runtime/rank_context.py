@@ -30,10 +30,7 @@ class RankContext:
     ) -> None:
         self.communicator, self.coordinates, self.pipelined, self.device = communicator, coordinates, pipelined, device
         self.sources, self.outputs = sources, dict[Key, Tensor]()
-        self.parameter, self.unshard, self.reshard = parameters.get, parameters.unshard, parameters.reshard
-        self.accumulate, self.accumulate_matmul = gradients.add, gradients.add_matmul
-        self.accumulate_rows, self.accumulate_scaled = gradients.add_rows, gradients.add_scaled
-        self.accumulate_experts = gradients.add_experts
+        self.attach(parameters, gradients)
         self.downloads: dict[Key, Pending[Tensor]] = {}
         # While generating: the key-value cache, and what the programs have computed from the weights alone.
         self.read_cache: Any = None
@@ -45,6 +42,12 @@ class RankContext:
         self.frame: dict[str, Any] = {}
         self.inbox: list[Any] = []
         self.outbox: Sequence[Tensor] = ()
+
+    def attach(self, parameters: Parameters, gradients: GradientAccumulator) -> None:
+        self.parameter, self.unshard, self.reshard = parameters.get, parameters.unshard, parameters.reshard
+        self.accumulate, self.accumulate_matmul = gradients.add, gradients.add_matmul
+        self.accumulate_rows, self.accumulate_scaled = gradients.add_rows, gradients.add_scaled
+        self.accumulate_experts = gradients.add_experts
 
     def read(self, source: str, name: str) -> Tensor:
         return self.sources[source, name]

@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from autopar.ir.graph import DENSE_VIEWS
-from autopar.ir.instructions import Accumulate, Collective
+from autopar.ir.instructions import Accumulate, Collective, Reshard
 
 _MOST_DELAYED = 3  # each keeps its operands alive
 
@@ -47,6 +47,10 @@ def overlap(source: fx.Graph) -> fx.Graph:
             delayed.append(node)
             if len(delayed) > _MOST_DELAYED:
                 copy(delayed.pop(0))
+        elif isinstance(node.meta.get("instruction"), Reshard):  # Other data ranks may count on the terms so far.
+            while delayed:
+                copy(delayed.pop(0))
+            copy(node)
         elif node.op == "output":
             for unfinished in [*delayed, *started]:
                 copy(unfinished)

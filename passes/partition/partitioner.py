@@ -277,6 +277,8 @@ class _Partitioner:
     def partial_axes(self, name: str, terms: list[Value]) -> tuple[int, ...]:
         """Where a term is partial, the sum waits for the bucket's one reduction; elsewhere it arrives as stored."""
         layout, stored = self.context.layout(self.graph.parameters[name]), self.state.storage[name].layout
+        if self.context.separate_axes:  # Data ranks share their buckets, which thus must not depend on the graph.
+            return tuple(axis for axis in sorted(self.state.batch_axes) if layout[axis] == REPLICATED)
         partial: list[int] = []
         for axis, placements in enumerate(self.state.placements[:-1]):
             # A finer split of a factor cannot be made before a coarser one.
@@ -293,6 +295,8 @@ class _Partitioner:
         if place != FINISH and self.state.microbatches > 1:
             partial.add(self.time)
         layout = tuple(PARTIAL if axis in partial else p for axis, p in enumerate(self.state.storage[name].layout))
+        for axis in self.context.separate_axes:  # Each rank's term is its own, and counts in full.
+            layout = placed(layout, axis, REPLICATED)
         local = self.fetch_like(term, parameter, layout, place, op)
         if place == FINISH:
             place = Place(Section.FINISH, self.state.storage[name].holders[0])

@@ -29,7 +29,7 @@ from autopar.parameters.sharded.tensor import (
     over,
     values_of,
 )
-from autopar.torch_private import OpOverload, schema_of
+from autopar.torch_private import OpOverload, current_backward_pass, schema_of
 
 aten = torch.ops.aten
 Positional = Sequence[Any]
@@ -150,12 +150,22 @@ def _elementwise(op: OpOverload, args: Positional, kwargs: Keywords) -> Any:
     if "device" in kwargs and kwargs["device"].type == "meta":
         return op(torch.empty(first.shape, dtype=first.dtype, device="meta"), *args[1:], **kwargs)
     targets = _targets(op, args, kwargs)
+    if not targets and _joins_own_values([*args, *kwargs.values()]):
+        return _gathering(op, args, kwargs)
     keywords = {name: value for name, value in kwargs.items() if name != "memory_format"}
     distribution, parts = _align([*args, *keywords.values()], targets) or (None, [])
     if distribution is None:
         return _gathering(op, args, kwargs)
     result = op(*parts[: len(args)], **dict(zip(keywords, parts[len(args) :])))
     return targets[0] if targets else over(ShardMemory(result, distribution))
+
+
+def _joins_own_values(operands: Positional) -> bool:
+    """Whether this is part of a loss, or of its backward pass, in which a plain tensor may differ between ranks."""
+    tensors = [operand for operand in operands if isinstance(operand, torch.Tensor)]
+    if all(isinstance(tensor, SHARDED) for tensor in tensors) or not peers().values_differ:
+        return False
+    return current_backward_pass() != -1 or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
 
 
 def _same_layout(args: Positional) -> list[Any] | None:

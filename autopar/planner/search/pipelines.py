@@ -105,6 +105,7 @@ class PipelineSearch:
         mesh_candidate.context.state.batch_axes = frozenset(summed)
         self._batch = [mesh_candidate.context.axes[axis] for axis in summed]
         self._zero = [mesh_candidate.context.axes[axis] for axis in zero_axes(mesh_candidate.context)]
+        self._meets_in_schedule = self.ranks == 1 or not mesh_candidate.context.separate_axes
         # The loss is summed over the batch, and handed to every stage.
         self._closing = sum(op_costs.collective("all_reduce", 0, axis.name) for axis in self._batch)
         self._closing += op_costs.collective("broadcast", 0, PIPELINE) if self.ranks > 1 else 0.0
@@ -119,7 +120,8 @@ class PipelineSearch:
         """The valid configurations, simplest first. ZeRO 1 and 2 run alike, as does 3 if all chunks stay gathered."""
         given, found = self.search_space.problem.strategy, []
         for schedule, chunks in self.search_space.schedules(self.ranks):
-            zeros = [0, 2, 3][: 1 if not self._zero else 3 if self.ranks == 1 or chunks > RESIDENT_STAGES else 2]
+            regathers = self.ranks == 1 or (chunks > RESIDENT_STAGES and self._meets_in_schedule)
+            zeros = [0, 2, 3][: 1 if not self._zero else 3 if regathers else 2]
             zeros = zeros[1:] if any(axis.name == "dp_shard" for axis in self._zero) else zeros
             zeros = [z for z in zeros if z or given.reduce_every != "microbatch"] or [2]
             options = [
@@ -203,6 +205,7 @@ class PipelineSearch:
         """Reducing for each micro-batch sends more, so it is tried only where memory is short."""
         candidate = self._best_cut(config, limit)
         is_open = self.search_space.problem.strategy.reduce_every is None and config.microbatches > 1
+        is_open = is_open and self._meets_in_schedule
         if is_open and self._zero and config.zero >= 2 and (candidate.recomputed or not candidate.fits):
             other = self._best_cut(config._replace(reduce_every="microbatch"), limit)
             return min(candidate, other, key=lambda each: each.rank)

@@ -40,7 +40,9 @@ class MeshCandidate(NamedTuple):
 
     @property
     def data_ranks(self) -> int:
-        return math.prod(self.context.axes[axis].size for axis in self.batch_axes)
+        """Those that share the graph's batch."""
+        sharing = set(self.batch_axes) - set(self.context.separate_axes)
+        return math.prod(self.context.axes[axis].size for axis in sharing)
 
     def __str__(self) -> str:
         axes = self.context.axes
@@ -99,7 +101,7 @@ class SearchSpace:
         """A fresh context, with the factors that are known already."""
         base, pins = self.base, self.problem.pins
         context = DistributedContext(base.graph, mesh, base.rules, base.factoring, base.local_inputs)
-        context.state.early = base.state.early
+        context.state.early, context.per_rank = base.state.early, base.per_rank
         vars(context).update(input_only=base.input_only, weights=base.weights)
         pin_shardings(context, pins.shardings, pins.aliases, strict=True)
         return context
@@ -133,7 +135,9 @@ class SearchSpace:
     def least_seconds(self, mesh_candidate: MeshCandidate) -> float:
         """A lower bound on the step time: the matmuls alone, spread over all ranks that get samples."""
         busy = min(self.base.batch_size / mesh_candidate.data_ranks, 1)
-        return self._arithmetic / (mesh_candidate.context.mesh.size() * busy)
+        context = mesh_candidate.context
+        calls = math.prod(context.axes[axis].size for axis in context.separate_axes)
+        return calls * self._arithmetic / (context.mesh.size() * busy)
 
     @cached_property
     def _arithmetic(self) -> float:

@@ -19,7 +19,8 @@ def without_search(problem: Problem) -> tuple[DistributedContext, Strategy]:
     if isinstance(schedule, Schedule):
         count, chunks = given.microbatches or schedule.microbatches, -(-schedule.stages // schedule.ranks)
     else:
-        samples = context.batch_size // math.prod(context.axes[axis].size for axis in usual_batch_axes(context))
+        sharing = set(usual_batch_axes(context)) - set(context.separate_axes)
+        samples = context.batch_size // math.prod(context.axes[axis].size for axis in sharing)
         count = given.microbatches or (max(1, min(samples, 4 * ranks)) if ranks > 1 else 1)
         chunks = given.chunks or schedules.default_chunks(schedule)
     usual = 3 if "dp_shard" in mesh.dim_names else 2 if given.reduce_every == "microbatch" else 0

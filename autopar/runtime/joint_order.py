@@ -1,0 +1,180 @@
+"""One order for the collectives over data ranks that run different programs, as under `inputs="per_rank"`.
+
+Such programs share nothing but their parameters, so those collectives are ZeRO's gathers and the gradients' reductions.
+Each program states its `Agenda`, and all ranks merge the agendas of a call alike:
+
+    with images     gather text, gather vision, gather head, terms of head, ..., terms of vision, terms of text
+    without         gather text,                gather head, terms of head, ...,                  terms of text
+    joint order     gather text, gather vision, gather head, reduce head,   ..., reduce vision,   reduce text
+
+A rank takes part in every step of the joint order. It drops a gather that it does not need, and adds zeros to a
+gradient that it does not make. A parameter that no rank uses is not sent, and gets no gradient.
+"""
+
+import math
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+from autopar.ir.instructions import Accumulate, ReadParameter, Reshard
+from autopar.ir.mesh import PIPELINE
+from autopar.ir.program import Place, Section
+from autopar.passes.lowered import Bucket, Group
+from autopar.runtime.executable import Executable
+from autopar.runtime.executor import COMPUTE
+
+Names = tuple[str, ...]
+Event = Names | str  # parameters that are needed from here on, or the parameter that has got a term of its gradient
+Packed = TypeVar("Packed", Group, Bucket)
+
+
+class Agenda(NamedTuple):
+    """What one program needs of the other data ranks."""
+
+    groups: tuple[tuple[Group, ...], ...]  # by pipeline rank
+    buckets: tuple[tuple[Bucket, ...], ...]
+    events: tuple[Event, ...]  # none in a pipeline
+    pairs: tuple[tuple[int, int], ...]  # the pipeline ranks that send each other messages
+
+    @property
+    def size(self) -> int:
+        return sum(len(each.names) for packed in (*self.groups, *self.buckets) for each in packed)
+
+    @staticmethod
+    def idle(pipeline_ranks: int) -> "Agenda":
+        return Agenda(((),) * pipeline_ranks, ((),) * pipeline_ranks, (), ())
+
+
+def agenda_of(executable: Executable, forward: bool, backward: bool) -> Agenda:
+    """The agenda of a program's forward pass, of its backward pass, or of both."""
+    lowered, ranks = executable.lowered, range(executable.context.mesh.size(PIPELINE))
+    groups = tuple(tuple(lowered.groups.get(rank, ())) for rank in ranks)
+    buckets = tuple(tuple(lowered.buckets.get(rank, ()) if backward else ()) for rank in ranks)
+    events = () if len(ranks) > 1 else tuple(_events(executable, forward, backward))
+    if events and forward and executable.preview and lowered.gathers_in_programs:
+        events = (*_events(executable.preview, True, False), *events)
+    return Agenda(groups, buckets, events, tuple(executable.connections[1]))
+
+
+def _events(executable: Executable, forward: bool, backward: bool) -> Iterator[Event]:
+    """A program may put a term off until its next `Reshard`, so the term counts from there."""
+    places = [
+        Place(section, each.stage) for each in executable.schedule.rows[0] for section in COMPUTE.get(each.kind, ())
+    ]
+    groups = executable.lowered.groups.get(0, [])
+    group_of = {name: index for index, group in enumerate(groups) for name in group.names}
+    programs, held, terms = executable.lowered.programs(), set[int](), list[str]()
+    for place in (*places, Place(Section.FINISH, 0)):
+        for each in programs.get(place, ()) if (forward if place.section is Section.FORWARD else backward) else ():
+            if isinstance(each, ReadParameter) and group_of[each.name] not in held:
+                held.add(group_of[each.name])
+                yield groups[group_of[each.name]].names
+            elif isinstance(each, Accumulate):
+                terms.append(each.name)
+            elif isinstance(each, Reshard):
+                held.remove(each.group)
+                yield from terms
+                terms.clear()
+        yield from terms
+        terms.clear()
+
+
+class Gather(NamedTuple):
+    group: int
+    wanted: tuple[Names, ...]  # by agenda
+
+
+class Reduce(NamedTuple):
+    bucket: int
+    terms: tuple[int, ...]  # by agenda, how many the bucket must have had by now
+    last: bool
+
+
+class JointOrder(NamedTuple):
+    groups: list[list[Group]]  # by pipeline rank
+    buckets: list[list[Bucket]]
+    steps: list[Gather | Reduce]  # of one pipeline rank
+
+
+def merge(agendas: Sequence[Agenda], position: int) -> JointOrder:
+    """The joint order at one position of the pipeline. The first agenda's groups and buckets stay as they are."""
+    groups = [_union(each) for each in zip(*(agenda.groups for agenda in agendas))]
+    buckets = [_union(each) for each in zip(*(agenda.buckets for agenda in agendas))]
+    if len(groups) == 1:
+        return JointOrder(groups, buckets, list(_interleaved(agendas, groups[0], buckets[0])))
+    # Pipelines with different schedules could wait for each other in a circle, if they did so between their messages.
+    needed = [{name for group in agenda.groups[position] for name in group.names} for agenda in agendas]
+    gathers = [
+        Gather(index, tuple(tuple(name for name in group.names if name in own) for own in needed))
+        for index, group in enumerate(groups[position])
+    ]
+    reductions = [Reduce(index, (0,) * len(agendas), True) for index in range(len(buckets[position]))]
+    return JointOrder(groups, buckets, [*gathers, *reductions])
+
+
+def _union(lists: Iterable[Sequence[Packed]]) -> list[Packed]:
+    """Each parameter in the first group or bucket that has it."""
+    found, seen = [], set[str]()
+    for packed in (packed for each in lists for packed in each):
+        if names := tuple(name for name in packed.names if name not in seen):
+            found.append(packed._replace(names=names))
+            seen.update(names)
+    return found
+
+
+class _Need(NamedTuple):
+    group: int
+    names: Names
+    terms: Counter[int]  # by bucket, those that the program adds between this need and its next
+
+
+def _needs(agenda: Agenda, groups: Sequence[Group], buckets: Sequence[Bucket]) -> deque[_Need]:
+    """An agenda's events in the joint groups and buckets. The first entry has only the terms that precede all needs."""
+    group_of, bucket_of = ({name: i for i, x in enumerate(each) for name in x.names} for each in (groups, buckets))
+    needs = deque([_Need(-1, (), Counter())])
+    for event in agenda.events:
+        if isinstance(event, str):
+            needs[-1].terms[bucket_of[event]] += 1
+            continue
+        for group in dict.fromkeys(map(group_of.__getitem__, event)):
+            names, before = tuple(name for name in event if group_of[name] == group), needs[-1]
+            if before.group == group and set(names).isdisjoint(before.names):
+                needs[-1] = before._replace(names=before.names + names)
+            else:
+                needs.append(_Need(group, names, Counter()))
+    return needs
+
+
+def _interleaved(
+    agendas: Sequence[Agenda], groups: Sequence[Group], buckets: Sequence[Bucket]
+) -> Iterator[Gather | Reduce]:
+    """Keeps each agenda's order of gathers, and reduces a bucket as soon as every rank has its terms."""
+    queues = [_needs(agenda, groups, buckets) for agenda in agendas]
+    totals = [sum((need.terms for need in queue), Counter[int]()) for queue in queues]
+    arrived, rounds = [queue.popleft().terms for queue in queues], [0] * len(buckets)
+    while True:
+        for index, bucket in enumerate(buckets):
+            while rounds[index] < bucket.rounds:
+                terms = tuple(math.ceil(total[index] * (rounds[index] + 1) / bucket.rounds) for total in totals)
+                if any(have[index] < count for have, count in zip(arrived, terms)):
+                    break
+                rounds[index] += 1
+                yield Reduce(index, terms, rounds[index] == bucket.rounds)
+        if not any(queues):
+            return
+        group = _next_group(queues)
+        needs = [queue.popleft() if queue and queue[0].group == group else None for queue in queues]
+        for have, need in zip(arrived, needs):
+            have.update(need.terms if need else ())
+        yield Gather(group, tuple(need.names if need else () for need in needs))
+
+
+def _next_group(queues: Sequence[deque[_Need]]) -> int:
+    """Of the groups that are needed now, the one that the other programs need last: the rest can then be shared."""
+
+    def next_use(group: int) -> float:
+        others = (queue for queue in queues if queue and queue[0].group != group)
+        uses = (next((i for i, need in enumerate(queue) if need.group == group), math.inf) for queue in others)
+        return min(uses, default=math.inf)
+
+    return max((queue[0].group for queue in queues if queue), key=next_use)
