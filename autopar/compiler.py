@@ -30,6 +30,7 @@ from autopar.planner.plan import ModelIdentity, Plan
 from autopar.planner.plan.validation import check_decisions, check_model, check_parameters
 from autopar.planner.problem import Problem, repeat, settings, table
 from autopar.planner.search import search
+from autopar.planner.search.progress import show
 from autopar.planner.strategy import Strategy
 from autopar.rewrites import rewrite
 from autopar.runtime.executable import Executable
@@ -79,11 +80,15 @@ class Compiler:
         if self.plan is not None:
             return None
         planned, problem = captured, self._problem(captured.graph, request.loss and bool(captured.differentiated))
+        usual = replace(request, watched=())  # A look at some modules' outputs must not shape the plan.
+        wanted = [usual] if request.watched else []
         if problem.trainable and not captured.differentiated:
-            training = replace(request, differentiate=(LOSS,) if request.loss else None, grad_enabled=True)
+            wanted.insert(0, replace(usual, differentiate=(LOSS,) if request.loss else None, grad_enabled=True))
+        for each in wanted:
             with suppress(CaptureError):  # A model that has no gradient can still be evaluated.
-                planned = self._timed("capture", capture, self.module, training)
+                planned = self._timed("capture", capture, self.module, each)
                 rewrite(planned.graph, self._batch_parts())
+                break
         model = ModelIdentity.of(self.module, self.weights.aliases)
         self.plan, lowered = search(replace(problem, graph=planned.graph), model, partial(self._timed, "passes", lower))
         return lowered if planned is captured and request.loss else None
@@ -125,6 +130,7 @@ class Compiler:
 
     def _timed(self, phase: str, run: Callable[..., T], *args: Any) -> T:
         """A phase within another counts for itself alone."""
+        show(phase)
         start = time.perf_counter() - sum(self.seconds.values())
         result = run(*args)
         self.seconds[phase] = self.seconds.get(phase, 0.0) + time.perf_counter() - sum(self.seconds.values()) - start

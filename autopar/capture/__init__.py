@@ -5,7 +5,7 @@ graph = capture(model, Request(template, ("x",), tensors, x.device)).graph
 """
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -28,6 +28,7 @@ class Captured:
     template: Template | None  # of the model's output
     differentiable: tuple[Key, ...]  # the outputs that require a gradient
     differentiated: tuple[Key, ...]  # those that the graph takes a gradient for
+    watched: Mapping[str, Template]  # of the outputs of the modules that the request names
 
 
 @contextmanager
@@ -53,4 +54,4 @@ def capture(model: nn.Module, request: Request) -> Captured:
     check_history(model, request, traced)
     if request.guards:
         request.guards.record(traced.state.reads, request.held, traced.values_read(), traced.changed_state)
-    return Captured(graph, traced.shapes, traced.template, traced.differentiable, traced.differentiated)
+    return Captured(graph, traced.shapes, traced.template, traced.differentiable, traced.differentiated, traced.watched)

@@ -15,6 +15,7 @@ from autopar.capture.control_flow.scopes import Loop, Scope, scope_of_result, sc
 from autopar.capture.guards.tables import SYMBOLIC
 from autopar.capture.simplify import SIMPLIFIERS
 from autopar.capture.trace import Trace
+from autopar.capture.watching import WATCHED
 from autopar.errors import CaptureError
 from autopar.ir.graph import Graph, Op, Source, Value, ancestors, made_by, where
 from autopar.ir.sizes import plain
@@ -41,7 +42,8 @@ class _Converter:
         self.sources: dict[Source, dict[str, Value]] = {source: {} for source in Source}
         self.constants: dict[str, torch.Tensor] = {}
         self.forward: dict[int | None, list[Op]] = defaultdict(list)  # by autograd sequence number
-        self.places: dict[int | None, tuple[str, str]] = {}
+        self.places: dict[int | None, tuple[str, str, tuple[str, ...]]] = {}  # a module, a line and ranges
+        self.latest: tuple[str, str, tuple[str, ...]] = ("", "", ())
         self.place = ("", "")
         self.scopes = scopes_of(trace.tracer.graph)
         self.checks: dict[tuple[str, str], Value] = {}
@@ -60,14 +62,17 @@ class _Converter:
         if node.op != "call_function" or (example is None and node.target not in ASSERTIONS):
             return None
         tag = self.trace.provenance.tags[node]
-        if tag.backward:
-            self.place = self.places.get(tag.sequence, self.place)
+        if tag.backward:  # A hook or an autograd.Function has a line of its own.
+            self.latest = self.places.get(tag.sequence, self.latest)
+            module, line, ranges = self.places.get(tag.hooked, self.latest)
+            self.place, ranges = (module, tag.line or line), ranges + tag.ranges
         else:
-            self.place = (tag.module, tag.line)
-            self.places.setdefault(tag.sequence, self.place)
+            self.latest = tag.module, tag.line, (ranges := tag.ranges)
+            self.place = self.latest[:2]
+            self.places.setdefault(tag.sequence, self.latest)
         origins = tuple(self.forward[tag.sequence]) if tag.backward else ()
         self.builder.context = {"backward": tag.backward, "checkpoint": tag.checkpoint, "origins": origins}
-        self.builder.context["module"], self.builder.context["line"] = self.place
+        self.builder.context |= {"module": self.place[0], "line": self.place[1], "ranges": ranges}
         look_up: Any = self.converted.__getitem__
         if self.scopes:
             scope = self.scopes.get(node, ())
@@ -224,6 +229,11 @@ def convert(trace: Trace, device: torch.device) -> Graph:
     for (kind, name), node in trace.outputs.items():
         if scope_of_result(node, converter.scopes) and not kind.endswith("gradient"):
             tag = trace.provenance.tags[node]
+            if kind == WATCHED:
+                raise CaptureError(
+                    f"The output of the module {name.partition(':')[0]!r} cannot be read: it runs inside a branch or a "
+                    "loop, and so has no one value. Name a module around that."
+                )
             raise CaptureError(
                 f"{where(tag.module, tag.line)} changes the {kind} {name!r} inside a branch or a loop. "
                 "Return the new value from it, and assign that outside."

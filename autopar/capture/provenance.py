@@ -18,6 +18,7 @@ import torch
 import torch.utils.checkpoint
 from torch import fx, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.profiler import record_function
 
 from autopar.capture.guards.tables import is_users
 from autopar.capture.patches import patched, swapped
@@ -37,6 +38,8 @@ class Tag(NamedTuple):
     backward: bool
     checkpoint: int
     sequence: int | None  # of the autograd node that it made, or that it runs
+    ranges: tuple[str, ...] = ()  # the modules and the `record_function` blocks that it is in, outermost first
+    hooked: int | None = None  # in a tensor's hook, the sequence number of the node that made the tensor
 
 
 def users_line(frames: Iterable[tuple[Any, int]] = ()) -> str:
@@ -95,6 +98,9 @@ class Provenance:
         self.backward = False
         self._thread = threading.get_ident()  # Global hooks are called in every thread.
         self._differentiating: int | None = None
+        self._open: list[tuple[Any, str]] = []  # each range, with the module or the block that opened it
+        self._ranges: tuple[str, ...] = ()
+        self._in_hook: list[fx.Node] = []
         self._checkpoint, self._checkpoints = 0, itertools.count(1)
 
     def place(self) -> str:
@@ -103,10 +109,12 @@ class Provenance:
 
     def tag(self, node: fx.Node) -> None:
         if self.backward:
-            self.tags[node] = Tag("", "", True, 0, self._differentiating)
+            tag = self.tags[node] = Tag("", users_line(), True, 0, self._differentiating, self._ranges)
+            if tag.line and tag.sequence is None:
+                self._in_hook.append(node)
         else:
             line, sequence = users_line(), next_sequence_number() - 1
-            self.tags[node] = Tag(self.modules[-1], line, False, self._checkpoint, sequence)
+            self.tags[node] = Tag(self.modules[-1], line, False, self._checkpoint, sequence, self._ranges)
 
     @contextmanager
     def tagging(self, graph: fx.Graph, made: Callable[[fx.Node], None]) -> Iterator[None]:
@@ -124,6 +132,8 @@ class Provenance:
             stack.enter_context(swapped(graph, "create_node", create_node))
             stack.enter_context(register_module_forward_pre_hook(self._enter))
             stack.enter_context(register_module_forward_hook(self._leave))
+            stack.enter_context(patched(record_function, "__enter__", lambda block: self._begin(block, block.name)))
+            stack.enter_context(patched(record_function, "__exit__", self._end))
             # A checkpoint only tags its ops: run twice, it would draw its random numbers twice.
             checkpoint = torch.utils.checkpoint
             for name in CHECKPOINT_GENERATORS:
@@ -135,10 +145,26 @@ class Provenance:
     def _enter(self, module: nn.Module, args: Any) -> None:
         if threading.get_ident() == self._thread:
             self.modules.append(self.names.get(id(module), self.modules[-1]))
+            self._begin(module, self.names.get(id(module), ""))
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         if threading.get_ident() == self._thread:
             self.modules.pop()
+            self._end(module)
+
+    def _begin(self, owner: Any, name: str) -> Any:
+        if name:
+            self._open.append((owner, name))
+            self._ranges += (name,)
+        return owner
+
+    def _end(self, owner: Any, *_: Any) -> None:
+        """Ranges need not nest: one hook may begin a block, and another end it."""
+        for index in reversed(range(len(self._open))):
+            if self._open[index][0] is owner:
+                del self._open[index]
+                self._ranges = self._ranges[:index] + self._ranges[index + 1 :]
+                break
 
     def _region(self, *args: Any, **kwargs: Any) -> Iterator[None]:
         outer, self._checkpoint = self._checkpoint, self._checkpoint or next(self._checkpoints)
@@ -164,6 +190,9 @@ class Provenance:
 
     def _before(self, sequence: int, gradients: Any) -> None:
         self._differentiating = sequence
+        while self._in_hook:
+            node = self._in_hook.pop()
+            self.tags[node] = self.tags[node]._replace(hooked=sequence)
         self.gradients[sequence] += [gradient for gradient in gradients if gradient is not None]
 
     def _after(self, *_: Any) -> None:

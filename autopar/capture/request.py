@@ -31,6 +31,7 @@ class Request:
     param_dtype: torch.dtype | None = None
     symbolic: Mapping[tuple[str, int], int] = field(default_factory=dict)  # (input, dimension): its symbol's number
     guards: Guards | None = None  # is told what Python state the trace read
+    watched: tuple[str, ...] = ()  # the modules whose outputs are results too
 
     @property
     def held(self) -> list[Any]:

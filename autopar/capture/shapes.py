@@ -66,3 +66,8 @@ class Shapes:
             if not self.environment.evaluate_guards_expression(self._guards, [bound[n] for n in self._symbols]):
                 return None
         return {self._names[number]: size for number, size in bound.items()}
+
+    def excluded_by(self, shapes: Mapping[str, tuple[int, ...]]) -> str:
+        """The place in the model that keeps the trace from holding for these shapes, if there is one."""
+        sizes = {self._names[number]: shapes[name][dim] for (name, dim), number in self._numbers.items()}
+        return self.environment.excluded_by(sizes) if min(sizes.values(), default=0) >= 2 else ""

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
+import sympy
 from torch import SymInt, fx
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.sym_node import SymNode, wrap_node
@@ -36,8 +37,10 @@ def size() -> None:
 class Symbols(ShapeEnv):
     """The symbols of one trace."""
 
-    def __init__(self) -> None:
+    def __init__(self, place: Callable[[], str] = str) -> None:
+        """`place` says where the traced code now is."""
         super().__init__()
+        self.guards = self._placed = _Guards(place)
         self.replacements = _Replacements(self._forget)
         self.nodes: dict[Any, SharedNode] = {}
         self.tracer: Any = None
@@ -80,6 +83,12 @@ class Symbols(ShapeEnv):
         made.meta["val"] = wrap_node(node)
         return fx.Proxy(made, self.tracer)
 
+    def excluded_by(self, sizes: dict[Any, int]) -> str:
+        """Where the first guard that fails for these values of the symbols was made."""
+        values = {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
+        pairs = zip(self.guards, self._placed.places)
+        return next((place for guard, place in pairs if guard.expr.xreplace(values) is sympy.false), "")
+
     def _forget(self) -> None:
         """What was remembered is still true, but may now be a plain number."""
         for node in self.nodes.values():
@@ -92,6 +101,15 @@ class Symbols(ShapeEnv):
         if (key := (size_oblivious, fallback_value)) in sym_node.answers:
             return sym_node.answers[key]
         return sym_node.remember(key, super().evaluate_sym_node(sym_node, size_oblivious, fallback_value))
+
+
+class _Guards(list[Any]):
+    def __init__(self, place: Callable[[], str]) -> None:
+        self.place, self.places = place, list[str]()
+
+    def append(self, guard: Any) -> None:
+        super().append(guard)
+        self.places.append(self.place())
 
 
 class _Replacements(dict[Any, Any]):

@@ -34,6 +34,7 @@ from autopar.capture.shapes import Shapes
 from autopar.capture.stand_ins import plain_numbers
 from autopar.capture.symbols import Symbols
 from autopar.capture.trees import Template, flatten, unflatten
+from autopar.capture.watching import Watcher
 from autopar.errors import CaptureError
 from autopar.ir.graph import Source, where
 from autopar.ops.cache import CACHED
@@ -85,7 +86,7 @@ class Trace:
             )
         self.model, self.request = model, request
         self.provenance, self.randomness = Provenance(model), Randomness()
-        self.shapes = Shapes(Symbols(), request)
+        self.shapes = Shapes(Symbols(self.provenance.place), request)
         self.mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=self.shapes.environment, static_shapes=True)
         # The recorder does that cache's work, and the cache would bring back sizes that are not shared.
         self.mode.cache_enabled &= not request.symbolic
@@ -106,6 +107,7 @@ class Trace:
         self.outputs: dict[Key, fx.Node] = {}  # gradients of parameters are of the kind "gradient"
         self.given: dict[int, list[fx.Node]] = {}  # by autograd sequence number, the gradients of that op's results
         self.template: Template | None = None  # of the model's output
+        self.watched: dict[str, Template] = {}  # of the outputs of the modules that the request names
         self.differentiable: tuple[Key, ...] = ()
         self.differentiated: tuple[Key, ...] = ()
 
@@ -258,11 +260,13 @@ class Trace:
         args = [kwargs.pop(name) for name in request.positional]
         target = kwargs.pop(TARGET, None) if request.loss else None
         entry = kwargs.pop(ENTRY, None)
-        output, cached = (
-            entry.call(self.model, args, kwargs) if entry else (traced_call(self.model, *args, **kwargs), {})
-        )
+        with (watcher := Watcher(self.provenance.names, request.watched)).watching(self.tracer):
+            output, cached = (
+                entry.call(self.model, args, kwargs) if entry else (traced_call(self.model, *args, **kwargs), {})
+            )
         check_arguments(output)
-        outputs: dict[Key, Tensor] = {(CACHED, slot): tensor for slot, tensor in cached.items()}
+        outputs: dict[Key, Tensor] = {(CACHED, slot): tensor for slot, tensor in cached.items()} | watcher.tensors
+        self.watched = watcher.templates
         if request.loss:
             outputs[LOSS] = loss_of(traced_call(request.loss_fn, output, target) if request.loss_fn else output)
             for name, metric in request.metrics.items():
@@ -327,7 +331,7 @@ class Trace:
         cotangents = [self._cotangent(key, root) for key, root in zip(wanted, roots)]
         leaves = {key: tensor for key, tensor in tensors.items() if self.real[key].requires_grad}
         with torch.autocast(self.request.device.type, enabled=False), torch.autograd.set_multithreading_enabled(False):
-            gradients = torch.autograd.grad(roots, list(leaves.values()), cotangents, allow_unused=True)
+            gradients = traced_call(torch.autograd.grad, roots, list(leaves.values()), cotangents, allow_unused=True)
         return {
             ("gradient" if source is Source.PARAMETER else f"{source.value}_gradient", name): self._node(gradient)
             for (source, name), gradient in zip(leaves, gradients)

@@ -19,6 +19,7 @@ from autopar.compiler import Compiler
 from autopar.errors import Error, PlanError
 from autopar.frontend.batch_split import BatchSplit
 from autopar.frontend.equivalence import same_computation
+from autopar.frontend.pinned_sizes import PinnedSizes
 from autopar.ir.geometry import Grid
 from autopar.passes.variable_length import VariableLength
 from autopar.runtime.executable import Executable
@@ -57,7 +58,7 @@ class ShapeVariants:
         self._first: BatchSplit | None = None
         self._orders: dict[tuple[str, ...], bool] = {}  # whether all programs hold for each order of the keywords
         self._failed: list[Symbolic] = []
-        self._specialised: dict[tuple[str, int], set[int]] = {}
+        self.pinned = PinnedSizes()
 
     def find(self, shapes: Hashable, batch_split: BatchSplit) -> Bound | None:
         suited = (each for each, (_, traced) in self.executables.items() if traced.strides == batch_split.strides)
@@ -117,7 +118,7 @@ class ShapeVariants:
                 self._allow_variable_length(executable, batch_split, symbolic)
                 if bound := self._bind(executable, batch_split):
                     executable.for_rank(rank).sized(bound.grid)  # Emitting the code may yet fail on symbols.
-                    self._record_specialised(executable, batch_split, symbolic)
+                    self.pinned.record(executable.captured.shapes, batch_split.longest, symbolic)
                     return executable, general
             except Exception as error:  # whatever is wrong with the call itself is raised by the static trace
                 refusal = refusal or error
@@ -126,25 +127,21 @@ class ShapeVariants:
             raise refusal if isinstance(refusal, Error) else _unlike(batch_split) from refusal
         executable = compiler.compile(request)
         self._failed += failed
+        if refusal:
+            self.pinned.record_failure(failed[-1], refusal)
         return executable, request
 
     def _attempts(self, batch_split: BatchSplit) -> Iterator[Symbolic]:
         batch_splits = [*self.varied, *([self._first] if self._first else []), batch_split]
         if len(batch_splits) == 1 and not batch_split.variable_length:
             return
-        # One value may be a corner, like the length 2 of `x[:, 1:]`. Two mean that the model reads the size in Python.
-        fixed = {place for place, sizes in self._specialised.items() if len(sizes) > 1}
+        fixed = self.pinned.fixed
         general, narrow = generalise(batch_splits, batch_split.dims, fixed), generalise(batch_splits, {}, fixed)
         if general and general not in self._failed:
             yield general
         differs = narrow and narrow.keys() != general.keys()
         if differs and narrow not in self._failed and not batch_split.variable_length:
             yield narrow
-
-    def _record_specialised(self, executable: Executable, batch_split: BatchSplit, symbolic: Symbolic) -> None:
-        for name, dim in symbolic:
-            if isinstance(executable.graph.inputs[name].shape[dim], int):
-                self._specialised.setdefault((name, dim), set()).add(batch_split.longest[name][dim])
 
     def _allow_variable_length(self, executable: Executable, batch_split: BatchSplit, symbolic: Symbolic) -> None:
         """Lets every length differ between data ranks if the program allows that, or else those that differ now."""

@@ -69,6 +69,7 @@ class Op:
     origins: "tuple[Op, ...]" = ()  # of a backward op, the forward ops that it differentiates
     guard: Value | None = None  # in a branch, whether that is taken; if it is not, the op's results are zeros
     loops: tuple[int, ...] = ()  # the loops that it is in, outermost first
+    ranges: tuple[str, ...] = ()  # for a profiler: the modules and `record_function` blocks around it
     index: int = -1
 
     def __repr__(self) -> str:

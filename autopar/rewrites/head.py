@@ -100,6 +100,7 @@ class _Fusion:
         editor, pick, found, known = self.editor, self.pick, self.found, self.known
         # The op belongs to the head's module, so that the module's stage pins and its place in a plan hold.
         pick.module, pick.line, pick.checkpoint = found.matmul.module, found.matmul.line, found.matmul.checkpoint
+        pick.ranges = found.matmul.ranges
         operands = self._operands()
         slopes, weighted = self._slopes(*operands[:2]), any(self.wanted[WEIGHT:]) and not recomputes
         result = pick.results[0]

@@ -73,6 +73,12 @@ class Guard:
             and all(check() for check in self._checks)
         )
 
+    def changed(self) -> list[str]:
+        """The names of the attributes and variables that have other values now."""
+        entries = (entry for columns in (self._entries, self._classes) for entry in zip(*columns))
+        values = ((name, table.get(name, MISSING), then) for table, name, then in entries)
+        return [str(name) for name, now, then in values if now is not then and not self._alike(now, then)]
+
     def _same(self, replaced: list[tuple[Tensor, Tensor]], now: list[Any], then: list[Any]) -> bool:
         """Adds the weights that were replaced to `replaced`."""
         if all(map(operator.is_, now, then)):
@@ -241,6 +247,12 @@ class Guards:
         if self._current in self._guards:
             self._guards[self._current] = self._guards.pop(self._current)
         return self._current
+
+    def changed(self) -> str:
+        """For a message: what differs from the state that it is nearest to, if that has a name."""
+        others = (guard.changed() for number, guard in self._guards.items() if number != self._current)
+        names = min((set(names) for names in others), key=len, default=())
+        return ", ".join(map(repr, sorted(names)[:3]))
 
     def record(self, reads: Reads, held: list[Any], values: list[Tensor], changed: bool) -> None:
         """Adds what a trace read to the latest fingerprint; or to a new one, if the trace `changed` the state."""
