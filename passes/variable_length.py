@@ -91,6 +91,14 @@ class VariableLength:
         alike = all(each == symbols[0] for each in symbols)  # Then the draws are those of every other mesh.
         return {**symbols[mine], **totals, **longest, _STREAM_OFFSET: 0 if alike else mine * _STREAMS}
 
+    def again(self, lowered: Lowered) -> "VariableLength":
+        """Applied to other instructions for the same call, which must bind the same symbols."""
+        other = VariableLength(lowered, self.batch_size, self.lengths)
+        if other._totals != self._totals:
+            raise PlanError("The data ranks' samples have different lengths, and two programs count them differently.")
+        other.apply()
+        return other
+
     def cropped(self, full: Tensor, dims: Dims, grid: Grid) -> Tensor:
         """A tensor that was padded to the longest, at this rank's lengths."""
         factors = [factor.size for _, factor in factors_of(dims)]

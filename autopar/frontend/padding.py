@@ -116,7 +116,7 @@ class _Skipper:
         dense, grid = call.bound
         # Real ranks with lengths of their own must still agree to look, so there the traced size counts.
         flops = self.context.graph.hint(self.flops) if dense.variable_length else grid.evaluate(self.flops)
-        if not (self.always or is_large(self.context, flops)) or self._padding.liveness is None:
+        if not (self.always or is_large(self.context, flops)) or not self._padding.applies(self.always):
             return call, sources
         deals = deals and bool(self._reordered)
         found = self._find(call, sources, deals)

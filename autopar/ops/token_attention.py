@@ -2,7 +2,8 @@
 
 A CPU takes a rank's tokens as one long sample, with a kernel call for each range that queries share. A GPU needs calls
 whose shapes no batch changes. There each sample's tokens are spread over a row of their own again, from its start, so
-that a causal mask needs no bias whichever side was padded.
+that a causal mask needs no bias whichever side was padded. Flash attention with cumulative lengths, where that is turned
+on, takes them as they lie.
 """
 
 import enum
@@ -14,11 +15,11 @@ import torch
 from torch import Tensor
 
 from autopar.ops.dropout_attention import attend_with_dropout, attend_with_dropout_backward
+from autopar.ops.host import reads_values
 from autopar.ops.masked_attention import attend_masked, attend_masked_backward
 from autopar.ops.masks import ALL, LARGEST_BIAS, Condition, Mask, Tile, described_mask
+from autopar.ops.packed_attention import Documents, is_enabled
 from autopar.ops.tokens import Slots
-
-END_TO_END = {"cpu"}  # the devices that take a rank's tokens as one sample
 
 
 class Form(enum.IntEnum):
@@ -47,6 +48,7 @@ class _Spread(NamedTuple):
     absent: Tensor  # whether it has none
     filler: Tensor
     shape: tuple[int, int]
+    samples: int
 
     def rows(self, x: Tensor) -> Tensor:
         count, unwritten = math.prod(self.shape), self.absent | self.filler
@@ -62,9 +64,7 @@ class _Spread(NamedTuple):
             self.absent | self.filler if gradient else self.absent,
         )
         return (
-            rows.masked_fill_(zero.view(-1, *[1] * (rows.ndim - 1)), 0)
-            .unflatten(0, (self.shape[0], -1))
-            .transpose(1, 2)
+            rows.masked_fill_(zero.view(-1, *[1] * (rows.ndim - 1)), 0).unflatten(0, (self.samples, -1)).transpose(1, 2)
         )
 
 
@@ -85,7 +85,7 @@ def _spread(slots: Slots, skipped: Tensor | int = 0, absent: Tensor | None = Non
     firsts = _firsts(slots)
     ranks = torch.arange(len(slots.index), device=firsts.device).minimum(firsts[-1] - 1) - firsts[slots.samples]
     absent = torch.zeros_like(slots.filler) if absent is None else absent
-    return _Spread(slots.samples * slots.shape[1] + ranks - skipped, absent, slots.filler, slots.shape)
+    return _Spread(slots.samples * slots.shape[1] + ranks - skipped, absent, slots.filler, slots.shape, slots.shape[0])
 
 
 def token_mask(
@@ -100,7 +100,7 @@ def token_mask(
     """`tables` are each query's start and stop, and whether each key is shown, as they lie before packing."""
     start, stop, shown = (x.flatten()[slots.index] for x, slots in zip(tables, (queries, queries, keys)))
     (samples, heads, _, width), device = shape, start.device
-    if dropout or device.type in END_TO_END:
+    if dropout or reads_values(device):
         first, at = _firsts(keys)[queries.samples], torch.arange(len(keys.index), device=device)
         vectors, relations = (
             [at, start + first, at, stop + first, shown],
@@ -109,6 +109,8 @@ def token_mask(
         sizes = dtype, (1, heads, len(start), width), len(at)
         mask = described_mask(at, vectors, "kqkqk", relations, (None, None), -math.inf, *sizes)
         return TokenMask(mask, _EndToEnd(samples), _EndToEnd(samples), keys.positions)
+    if form == Form.CAUSAL and is_enabled(device, dtype, width):
+        return _documents(queries, start == stop, dtype, heads)
     full = Tile(ALL, slice(0, queries.shape[1]), slice(0, keys.shape[1]))
     mask = Mask((samples, heads, queries.shape[1], keys.shape[1]), (None, None), [], -math.inf, dtype, device, [full])
     if form == Form.CAUSAL:
@@ -121,6 +123,18 @@ def token_mask(
         mask.conditions += [Condition("ge", at, of_queries.rows(start)), Condition("lt", at, of_queries.rows(stop))]
         mask.tiles = list(mask.split(full, ALL, max(LARGEST_BIAS // (samples * keys.shape[1]), 1)))
     return TokenMask(mask, of_queries, of_keys, keys.positions)
+
+
+def _documents(slots: Slots, blind: Tensor, dtype: torch.dtype, heads: int) -> TokenMask:
+    """Each sample is two documents: the tokens that see nothing, and the others. The fillers are in none."""
+    firsts, (samples, length), count = _firsts(slots), slots.shape, len(blind)
+    seconds = firsts[:-1].index_add(0, slots.samples, (blind & ~slots.filler).long())
+    bounds = torch.cat([torch.stack([firsts[:-1], seconds], 1).flatten(), firsts[-1:]])
+    mask = Mask((1, heads, count, count), (None, 0), [], -math.inf, dtype, blind.device)
+    mask.documents = Documents(bounds.int(), length)
+    places = torch.arange(count, device=blind.device).minimum(firsts[-1] - 1)
+    spread = _Spread(places, blind, slots.filler, (1, count), samples)
+    return TokenMask(mask, spread, spread, slots.positions)
 
 
 def _given(tensors: Sequence[Tensor], keys_at: int, layout: TokenMask) -> list[Tensor]:

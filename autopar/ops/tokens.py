@@ -13,6 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from autopar.ops.host import reads_values
+
 Axes = tuple[int | None, int]  # the indices of the samples' factor and of the positions', among a tensor's extents
 
 
@@ -46,7 +48,7 @@ def _restored(rows: Tensor, samples: int, axes: Axes, shape: Sequence[int]) -> T
 
 
 def _cleared(rows: Tensor, filler: Tensor) -> Tensor:
-    if rows.is_cpu:  # They are few, and at the end.
+    if reads_values(rows.device):  # They are few, and at the end.
         rows[len(rows) - int(filler.sum()) :] = 0
         return rows
     return rows.masked_fill_(filler.view(-1, *[1] * (rows.ndim - 1)), 0)

@@ -8,6 +8,7 @@
 """
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from autopar.ir.context import DistributedContext
@@ -22,10 +23,15 @@ _FEWEST_ON_A_GPU = 2**41
 
 
 class Padding(NamedTuple):
-    explanation: str
-    liveness: Liveness | None = None  # None if dead tokens are not skipped
-    flops: dict[int, Size] = {}  # of the packed ops, by sequence  # noqa: RUF012
-    total: Size = 0
+    """What the analysis has found."""
+
+    obstacle: str = ""  # what keeps the most ops dense
+    liveness: Liveness | None = None  # None if no matmul is packed
+    flops: Mapping[int, Size] = {}  # of the packed ops, by sequence
+    share: float = 0.0  # of those among all
+
+    def applies(self, always: bool) -> bool:
+        return self.liveness is not None and (always or self.share >= _LEAST_SHARE)
 
 
 def total_flops(context: DistributedContext) -> Size:
@@ -38,7 +44,7 @@ def is_large(context: DistributedContext, flops: int) -> bool:
 
 
 def analyse(context: DistributedContext) -> Padding:
-    """The context must have been lowered, since a pass may change its layouts."""
+    """The context must have been lowered, since a pass may change its layouts. It keeps the result."""
     if "padding" not in vars(context):
         vars(context)["padding"] = _analyse(context)
     return vars(context)["padding"]
@@ -47,28 +53,34 @@ def analyse(context: DistributedContext) -> Padding:
 def _analyse(context: DistributedContext) -> Padding:
     graph, tokens = context.graph, TokenMap(context)
     if not tokens.sequences:
-        return Padding("")
+        return Padding()
     if context.context_axes:
-        return Padding("Padding is computed: cp shards each sample's positions.")
-    if nested := next((op for op in graph.ops if op.guard or op.loops), None):
-        return Padding(f"Padding is computed: {_named(nested)} is in a branch or a loop.")
-    liveness, total = Liveness(tokens), total_flops(context)
-    flops, blamed = liveness.flops(), Counter[Op | str]()
+        return Padding("cp shards each sample's positions")
+    for op in graph.ops:
+        if op.guard or op.loops:
+            return Padding(f"{_named(op)} is in a branch or a loop")
+        if not context.state.statistics.isdisjoint(op.results):
+            return Padding(f"{_named(op)} takes an extra forward pass")
+    liveness, blamed = Liveness(tokens), Counter[Op | str]()
     for op, rule in zip(graph.ops, context.rules):
-        if (
-            rule
-            and rule.flops != 0
-            and not op.backward
-            and op not in liveness.packed
-            and op.results[0] in liveness.causes
-        ):
-            blamed[liveness.causes[op.results[0]]] += graph.hint(rule.flops)
-    share = graph.hint(sum(flops.values())) / max(graph.hint(total), 1)
-    causes = [_needs_all(cause) for cause, _ in blamed.most_common(1)]
+        if rule and rule.flops != 0 and not op.backward and op.results[0] in liveness.causes:
+            blamed[liveness.causes[op.results[0]]] += 0 if op in liveness.packed else graph.hint(rule.flops)
+    obstacle = "".join(_needs_all(cause) for cause, _ in (+blamed).most_common(1))
+    share = graph.hint(sum((flops := liveness.flops()).values())) / max(graph.hint(total_flops(context)), 1)
     if share < _LEAST_SHARE:
-        return Padding(f"Padding is computed: {''.join(causes) or 'few matmuls treat the tokens alike'}.")
-    text = f"Padding is skipped in {share:.0%} of the matmul FLOPs{''.join(f'; {each}' for each in causes)}."
-    return Padding(text, liveness, flops, total)
+        obstacle = obstacle or "few matmuls treat all tokens alike"
+    return Padding(obstacle, liveness if share else None, flops, share)
+
+
+def explain_padding(context: DistributedContext, wanted: bool | None) -> str:
+    """A line for the plan, given `Strategy.skip_padding`. Empty for a model that has no sequence of tokens."""
+    found = Padding() if wanted is False else analyse(context)
+    if not found.applies(bool(wanted)):
+        return found.obstacle and f"Padding is computed, because {found.obstacle}."
+    where = f"{found.share:.0%} of the matmul FLOPs{f'; {found.obstacle}' * bool(found.obstacle)}"
+    if wanted or is_large(context, context.graph.hint(total_flops(context))):
+        return f"Padding is skipped in {where}."
+    return f"Padding is computed, because the step is small. A larger one skips it in {where}."
 
 
 def _named(op: Op) -> str:

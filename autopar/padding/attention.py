@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from autopar.ir.graph import Op, Value
-from autopar.ops.masks import described_mask
+from autopar.ops.masks import untiled_mask
 from autopar.padding.known import Known
 from autopar.padding.patterns import Evaluation, Node, Where
 from autopar.padding.tokens import ATTENTION, TokenMap, Tokens
@@ -74,8 +74,7 @@ def _sight(call: Evaluation, values: tuple[Value, ...], axes: Any, relations: An
     fill, queries, keys = rest[0], call.size(rest[1]), call.size(rest[2])
     vectors, band = list(map(call.read, values)), tuple(None if n is None else call.size(n) for n in band)
     shown = torch.ones(1, keys, dtype=torch.bool, device="cpu")
-    # With no heads it has no tiles, which are not needed here.
-    mask = described_mask(shown, vectors, axes, relations, band, fill, torch.float32, (1, 0, queries, 1), keys)
+    mask = untiled_mask(shown, vectors, axes, relations, band, fill, torch.float32, (1, 1, queries), keys, vectors)
     start, stop, exact = mask.ranges()
     by_key = [each for each in mask.conditions if each.relation == "eq" and each.query.shape[1] == 1]
     if by_key and fill == -math.inf and not exact.all():  # padding with holes

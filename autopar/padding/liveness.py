@@ -85,7 +85,9 @@ class Liveness:
         if op.results[0] in self.context.input_only:
             # Its dense form stays at hand. A packed one pays where a token has many elements, as in a dropout mask.
             found = self._tokenwise(op) if len(self.tokens.factoring.factors(op.results[0])) > 2 else None
-            if found and all(map(self.tokens.tokens, op.results)):
+            # Ranks with lengths of their own draw apart by a flat index, which `VariableLength` finds by its size.
+            flat = op.target in DRAWS and self.context.local_inputs and any(map(self.tokens.tokens, op.operands))
+            if found and not flat and all(map(self.tokens.tokens, op.results)):
                 self.packed[op] = found
             return
         attention = attention_of(self.tokens, self.known, op)

@@ -19,6 +19,7 @@ from autopar.ir.context import DistributedContext, dims_mapping
 from autopar.ir.graph import Source, Value
 from autopar.ir.layout import spec_of
 from autopar.ir.mesh import Mesh
+from autopar.padding import explain_padding
 from autopar.passes.collectives import CollectiveKind, transfers
 from autopar.passes.lowered import Lowered
 from autopar.planner.cost.cluster import Cluster
@@ -88,6 +89,7 @@ class Plan(Frozen):
     fallbacks: list[str]
     repeated: tuple[RepeatedWork, ...] = ()
     statistics: tuple[str, ...] = ()  # where the batch is reduced to what an extra forward pass must make first
+    padding: str = ""  # whether dead tokens are skipped, or what prevents it
     stages: dict[str, int]  # by module, the stage on which it begins
     tensors: dict[str, TensorPlan]
     collectives: list[CollectiveCall]
@@ -189,6 +191,7 @@ def make_plan(
         fallbacks=sorted({op.name for op, rule in zip(graph.ops, context.rules) if rule is None}),
         repeated=tuple(repeated_work(context)),
         statistics=tuple(sorted({value.producer.where for value in context.state.statistics if value.producer})),
+        padding=explain_padding(context, getattr(strategy, "skip_padding", False)),
         stages=_stages(context, problem.pins.aliases),
         tensors=tensors | {alias: tensors[name] for alias, name in problem.pins.aliases.items()},
         collectives=collectives,

@@ -134,6 +134,8 @@ def explain_plan(plan: "Plan") -> str:
     ]
     if plan.statistics:
         lines.append(f"An extra forward pass makes the whole batch's sums for {'; '.join(plan.statistics[:3])}")
+    if plan.padding:
+        lines.append(plan.padding)
     lines.append("Runners-up:" if plan.runners_up else "Runners-up: none")
     lines += [
         f"  {each.description}: {format_seconds(each.step_seconds)}, {format_bytes(each.peak_bytes)}"
