@@ -27,6 +27,7 @@ from autopar.ir.program import Local, Place, Section
 from autopar.ops import head, host
 from autopar.ops.masks import described_mask
 from autopar.ops.sharded_masks import sharded_mask
+from autopar.ops.tokens import clear_fillers, dealt, pack, token_slots
 from autopar.passes.lowered import Lowered
 from autopar.passes.partition.partitioner import raise_if
 from autopar.rules.indexing import count_up
@@ -137,7 +138,7 @@ def _is_exact(instruction: Instruction) -> bool:
         return instruction.source in _SOURCES
     if not isinstance(instruction, Compute) or instruction.aliasing is Aliasing.OPERAND:
         return isinstance(instruction, Compute | Slice)
-    if instruction.target is count_up:
+    if instruction.target in (count_up, token_slots, pack, clear_fillers, dealt):
         return True
     kernel = instruction.kernel
     if getattr(kernel, "namespace", None) != "aten" or not all(map(_is_integer, instruction.results)):

@@ -65,6 +65,9 @@ class Options:
     memory_limit: Annotated[Text, _strategy("SIZE", "Of one device: 80GiB. Default: the cluster's.")] = None
     backend: Annotated[Text, _strategy("NAME", "auto (default: inductor on a GPU), eager or inductor.")] = None
     cuda_graphs: Annotated[Text, _strategy("BOOL", "true replays each step as a CUDA graph.")] = None
+    skip_padding: Annotated[Text, _strategy("BOOL", "false computes padding; true skips it even in small steps.")] = (
+        None
+    )
     inputs: Annotated[Text, _strategy("NAME", "global (default), or local: each data rank has its own samples.")] = None
 
     def __post_init__(self) -> None:

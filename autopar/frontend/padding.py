@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from torch import Tensor
+from torch import Tensor, fx
 
 from autopar.capture import without_collection
 from autopar.capture.request import Key
@@ -23,7 +23,7 @@ from autopar.frontend.dispatch import BoundCall
 from autopar.frontend.shape_variants import Bound
 from autopar.ir.geometry import Coordinates, Grid
 from autopar.ir.layout import placed
-from autopar.ir.program import LOOP
+from autopar.ir.program import Place
 from autopar.ir.storage import locate
 from autopar.ops.host import download, upload
 from autopar.padding import analyse, is_large, total_flops
@@ -38,7 +38,6 @@ from autopar.runtime.executable import Executable, RankProgram, SizedPrograms
 Sources = dict[Key, Tensor]
 _LEAST_SAVING = 1 / 16  # of a step; packing and its tables take a few hundredths
 _REMEMBERED = 4096
-WANTED: bool | None = False
 _SKIPPERS: "WeakKeyDictionary[Executable, _Skipper]" = WeakKeyDictionary()
 
 
@@ -47,6 +46,9 @@ class CellGrid(Grid):
     """With further symbols for each rank and micro-batch."""
 
     cells: Mapping[Coordinates, Mapping[Any, int]] = field(default_factory=dict)
+
+    def of(self, at: Coordinates) -> "CellGrid":
+        return replace(self, symbols={**self.symbols, **self.cells[at]}, cells={at: {}})
 
 
 class _PackedExecutable(Executable):
@@ -57,34 +59,34 @@ class _PackedExecutable(Executable):
 class _PackedProgram(RankProgram):
     """Its sizes are remembered by micro-batch, since few batches have the same lengths in all."""
 
-    def __init__(self, executable: Executable, rank: int) -> None:
-        super().__init__(executable, rank)
-        self._parts: dict[Any, SizedPrograms] = {}
+    def modules(self, grid: Grid) -> dict[Place, list[tuple[fx.GraphModule, list[Any]]]]:
+        """For one micro-batch: that of the grid's only cell, or else the first."""
+        assert isinstance(grid, CellGrid)
+        at = next(iter(grid.cells)) if len(grid.cells) == 1 else self.at
+        programs = {place: program for place in self.places if (program := self.executable.program(place))}
+        with without_collection():
+            return {place: program.specialise(grid.of(at), at, 1) for place, program in programs.items()}
 
     def sized(self, grid: Grid) -> SizedPrograms:
         assert isinstance(grid, CellGrid)
         points = [placed(self.at, len(self.at) - 1, index) for index in range(grid.axes[-1].size)]
-        keys = [(at, *grid.symbols.values(), *grid.cells[at].values(), grid.batch_sizes) for at in points]
-        if len(self._parts) > _REMEMBERED:
-            self._parts.clear()
-        if (key := tuple(keys)) not in self._parts:
-            for at, each in zip(points, keys):
-                if each not in self._parts:
-                    own = Grid(grid.axes, grid.batch_axes, {**grid.symbols, **grid.cells[at]}, grid.batch_sizes)
-                    self._parts[each] = SizedPrograms(self, own)
-            parts = [self._parts[each] for each in keys]
-            joined = self._parts[key] = copy(parts[0])
-            joined.calls = {
-                p: [x.calls[p][i] for i, x in enumerate(parts if p.section in LOOP else parts[:1])]
-                for p in joined.calls
-            }
+        keys = tuple([(at, *grid.symbols.values(), *grid.cells[at].values(), grid.batch_sizes) for at in points])
+        if len(self._sized) > _REMEMBERED:
+            self._sized.clear()
+        if keys not in self._sized:
+            for at, key in zip(points, keys):
+                if key not in self._sized:
+                    self._sized[key] = SizedPrograms(self, grid.of(at))
+            parts = [self._sized[key] for key in keys]
+            joined = self._sized[keys] = copy(parts[0])
+            joined.calls = {place: [part.calls[place][0] for part in parts] for place in joined.calls}
             joined.arrivals = {place: [x.arrivals[place][i] for i, x in enumerate(parts)] for place in joined.arrivals}
-        return self._parts[key]
+        return self._sized[keys]
 
 
 def skip_padding(call: BoundCall, sources: Sources, strategy: Strategy, deals: bool) -> tuple[BoundCall, Sources]:
     """The call and its sources for the packed form, or as they are. With `deals`, samples may change places."""
-    executable, wanted = call.bound.executable, getattr(strategy, "skip_padding", WANTED)
+    executable, wanted = call.bound.executable, strategy.skip_padding
     if wanted is False or strategy.inputs not in ("global", "local"):
         return call, sources
     if executable not in _SKIPPERS:

@@ -2,8 +2,8 @@
 
 A CPU takes a rank's tokens as one long sample, with a kernel call for each range that queries share. A GPU needs calls
 whose shapes no batch changes. There each sample's tokens are spread over a row of their own again, from its start, so
-that a causal mask needs no bias whichever side was padded. Flash attention with cumulative lengths, where that is turned
-on, takes them as they lie.
+that a causal mask needs no bias whichever side was padded. Flash attention with cumulative lengths, where that is
+turned on, takes them as they lie.
 """
 
 import enum

@@ -53,8 +53,8 @@ class Program:
         self.passed: dict[fx.GraphModule, list[Query]] = {}  # what each module's `sizes` answer
 
     def specialise(self, grid: Grid, at: Coordinates, microbatches: int) -> list[tuple[fx.GraphModule, list[Any]]]:
-        """Per micro-batch, the module that the rank at `at` runs and its `sizes`."""
-        points = [placed(at, len(at) - 1, index) for index in range(microbatches)]
+        """Per micro-batch, the module that the rank at `at` runs and its `sizes`. They count from that of `at`."""
+        points = [placed(at, len(at) - 1, at[-1] + index) for index in range(microbatches)]
         open_sizes = bool(grid.symbols) or grid.batch_sizes is not None
         written: dict[Query, Any] = {}
         passed: dict[Query, list[Any]] = {}
