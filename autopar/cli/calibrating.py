@@ -17,9 +17,10 @@ def measure(output: str, timeout: float) -> Iterator[Event]:
     cluster = calibrate()
     if dist.get_rank() == 0:
         cluster.save(output)
-    figures = {f"{dtype} matmuls": f"{rate / 1e9:,.1f} GFLOP/s" for dtype, rate in cluster.flops.items()}
+    rates = {dtype: rate * cluster.matmul_efficiency for dtype, rate in cluster.flops.items()}
+    figures = {f"{dtype} matmuls": f"{rate / 1e9:,.1f} GFLOP/s" for dtype, rate in rates.items()}
     figures["memory"] = f"{format_bytes(cluster.memory_bytes)} at {format_bytes(cluster.memory_bandwidth)}/s"
-    figures["time an op"] = format_seconds(cluster.op_overhead_seconds)
+    figures["time an op"] = format_seconds(cluster.launch_seconds or cluster.op_overhead_seconds)
     links = {"within a host": cluster.within_host}
     links |= {"between hosts": cluster.between_hosts} if mesh.size() > cluster.devices_per_host else {}
     for name, link in links.items():

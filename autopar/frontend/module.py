@@ -76,7 +76,8 @@ class CompiledModel(nn.Module):
         call = self._open("step", args, kwargs, target, Mode(True, return_output, (LOSS,), True), factors)
         loss, device = call.bound.executable.graph.outputs[LOSS], self.compiler.weights.device
         one = torch.ones(loss.shape, dtype=loss.dtype, device=device)
-        return self._run(call, {LOSS: one.copy_(factors[0]) if factors else one}, losses, return_output)
+        scale = one.fill_(factors[0].reshape(()).to(loss.dtype)) if factors else one  # a copy would wait for a GPU
+        return self._run(call, {LOSS: scale}, losses, return_output)
 
     def _scale(self, scale: Any) -> Tensor:
         if hasattr(scale, "scale"):

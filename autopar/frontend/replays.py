@@ -43,7 +43,8 @@ class Replays:
         return partial(self.graphs.step, everyones=partial(_everyones, call))
 
     def _is_worth_it(self) -> bool:
-        return untried("graphs")
+        plan = self.compiler.plan
+        return untried("graphs") and plan is not None and plan.cost.host_ratio > 1
 
     def _obstacle(self, call: BoundCall) -> str | None:
         device, executable = self.compiler.weights.device, call.bound.executable

@@ -75,6 +75,8 @@ RECORDERS: dict[str, Callable[[], Any]] = {"cuda": CudaRecorder}
 
 def obstacle(lowered: Lowered) -> str | None:
     """Why these programs cannot be captured, as far as their instructions show. It is the same on all ranks."""
+    if lowered.preview:
+        return "with micro-batches, the loss needs statistics from a forward pass of its own"
     for each in lowered.instructions:
         target = each.target if isinstance(each, Compute) else None
         sized_by_data = target is not None and any(lowered.context.graph.data_sized(x.value) for x in each.results)

@@ -70,6 +70,11 @@ def fusable(instruction: Instruction | None) -> bool:
     return plain and (pointwise or name in _FUSABLE or target is hashed_bits)
 
 
+def only_views(instruction: Any) -> bool:
+    """Of a fusable instruction."""
+    return getattr(instruction.target, "overloadpacket", instruction.target).__name__ in _VIEWS
+
+
 def _undoes_rounding(node: fx.Node) -> bool:
     """As in `x.bfloat16().float()`. Within a kernel Inductor would leave out both casts, and so the rounding."""
     source: Any = node.args[0] if op_name(node) == "_to_copy" else None

@@ -63,10 +63,10 @@ def test_mixed_precision_keeps_a_master_copy():
 
 def test_a_group_pays_for_the_links_that_it_uses():
     prices, size = OpCostModel(Cluster.resolve("h100"), FakeMesh(across=8, within=8)), 2**33
-    assert prices.collective("all_gather", size, "within") == pytest.approx(size * 7 / 8 / 450e9, rel=0.01)
-    assert prices.collective("all_gather", size, "across") == pytest.approx(size * 7 / 8 / 50e9, rel=0.01)
+    assert prices.collective("all_gather", size, "within") == pytest.approx(size * 7 / 8 / 360e9, rel=0.01)
+    assert prices.collective("all_gather", size, "across") == pytest.approx(size * 7 / 8 / 45e9, rel=0.01)
     flat = OpCostModel(Cluster.resolve("h100"), FakeMesh(dp=64))
-    assert flat.collective("all_gather", size, "dp") == pytest.approx(size * 63 / 64 / (8 * 50e9), rel=0.02)
+    assert flat.collective("all_gather", size, "dp") == pytest.approx(size * 63 / 64 / (8 * 45e9), rel=0.02)
 
 
 def predicted_and_measured():

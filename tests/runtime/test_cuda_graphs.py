@@ -186,11 +186,18 @@ def test_it_needs_a_gpu_and_real_ranks(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("switch", "kind", "captures"), [("", nn.Linear, 0), ("graphs", nn.Linear, 1), ("all", Selects, 0)]
+    ("switch", "kind", "launch", "captures"),
+    [
+        ("", nn.Linear, 1e-4, 0),
+        ("graphs", nn.Linear, 1e-4, 1),
+        ("graphs", nn.Linear, 1e-8, 0),
+        ("all", Selects, 1e-4, 0),
+    ],
 )
-def test_the_default(switch, kind, captures, gpu, monkeypatch):
+def test_the_default(switch, kind, launch, captures, gpu, monkeypatch):
     monkeypatch.setenv("AUTOPAR_UNTRIED", switch)
-    model = autopar.compile(kind(4, 4), ONE, loss_fn=lambda y, _: y.sum())
+    cluster = autopar.Cluster.resolve("h100").model_copy(update={"launch_seconds": launch})
+    model = autopar.compile(kind(4, 4), ONE, loss_fn=lambda y, _: y.sum(), cluster=cluster)
     for _ in range(3):
         model.zero_grad()
         model.step(torch.ones(2, 4))

@@ -1,7 +1,7 @@
 """Measures the ranks at hand, for the planner's cost model.
 
 All ranks run each measurement at once, since in training they also compete for caches, memory and links. Each figure
-is the slowest rank's mean, so that all return the same `Cluster`. No part of this has been run on a GPU.
+is the slowest rank's mean, so that all return the same `Cluster`. The measurements of a GPU have run only on a CPU.
 """
 
 import itertools
@@ -24,7 +24,7 @@ from autopar.errors import ExecutionError
 from autopar.ir.mesh import PIPELINE, Mesh
 from autopar.ops.attention import attend, attend_backward
 from autopar.ops.matmul import matmul, matmul_into
-from autopar.planner.cost.cluster import Cluster, CollectiveName, Link, collective_traffic
+from autopar.planner.cost.cluster import UNKNOWN, Cluster, CollectiveName, Link, collective_traffic
 
 _SECONDS = 0.12  # of each measurement
 _LEAST_SHARE = 1e-3
@@ -42,7 +42,8 @@ def calibrate() -> Cluster:
             "calibrate() measures real ranks. Start a process group first, or run `autopar calibrate`."
         )
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        return _Bench(local_device()).cluster()
+        device = local_device()
+        return (_Bench if device.type == "cpu" else _GpuBench)(device).cluster()
 
 
 def fit(amounts: Sequence[Sequence[float]], seconds: Sequence[float]) -> list[float]:
@@ -58,9 +59,11 @@ def fit(amounts: Sequence[Sequence[float]], seconds: Sequence[float]) -> list[fl
 
 
 class _Bench:
+    scale = 1  # of each side of a matrix
+    dtype = torch.float32  # of attention
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.scale = 1 if device.type == "cpu" else 8  # of each side of a matrix, to keep an accelerator busy
 
     def cluster(self) -> Cluster:
         hosts: list[Any] = [None] * dist.get_world_size()
@@ -69,20 +72,12 @@ class _Bench:
         local = counts[hosts[0][0]]
         if [name for name, _ in hosts] != [name for name in counts for _ in range(local)]:
             raise ExecutionError(f"Each host must have as many ranks as the others, numbered in a row, not {counts}.")
-        overhead = self.overhead()
-        matmul_overhead, rate, matmul_bandwidth = self.matmuls()
         figures: dict[str, Any] = {
-            "name": f"{len(hosts)} x {nominal.name}",
+            "name": f"{len(hosts)} x {nominal.name.removesuffix(UNKNOWN)}",
             "devices_per_host": local,
-            "flops": {name: self.rate(getattr(torch, name)) for name in nominal.flops} | {"float32": rate},
-            "matmul_bandwidth": matmul_bandwidth,
-            "matmul_overhead_seconds": max(matmul_overhead - overhead, 0.0),
-            "attention_efficiency": self.attention() / rate,
-            "transcendental_rate": self.transcendental(),
             "update_rate": self.update(),
-            "op_overhead_seconds": overhead,
             "measured": True,
-            **self.bandwidths(),
+            **self.one_device(nominal),
         }
         if self.device.type == "cpu":
             shared = nominal.devices_per_host if nominal.devices_per_host <= len(hosts) else 1
@@ -93,8 +88,24 @@ class _Bench:
                 figures[name], figures["overlap"] = self.link(mesh)
         return Cluster(**dict(nominal) | figures)
 
+    def one_device(self, nominal: Cluster) -> dict[str, Any]:
+        overhead = self.overhead()
+        matmul_overhead, rate, matmul_bandwidth = self.matmuls()
+        return {
+            "flops": {name: self.rate(getattr(torch, name)) for name in nominal.flops} | {"float32": rate},
+            "matmul_bandwidth": matmul_bandwidth,
+            "matmul_overhead_seconds": max(matmul_overhead - overhead, 0.0),
+            "attention_efficiency": self.attention(96, 32) / rate,
+            "transcendental_rate": self.transcendental(),
+            "op_overhead_seconds": overhead,
+            **self.bandwidths(),
+        }
+
     def tensor(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.full(shape, 0.5, dtype=dtype, device=self.device)
+
+    def operand(self, *shape: int) -> Tensor:
+        return self.tensor(*shape, dtype=self.dtype)
 
     def cold(self, *shape: int) -> Callable[[], Tensor]:
         count = max(2, _POOL * self.scale // (4 * int(np.prod(shape))))
@@ -158,13 +169,12 @@ class _Bench:
         return overhead, 1 / per_operation, 1 / per_byte
 
     def rate(self, dtype: torch.dtype) -> float:
-        side = 256 * self.scale**2 // (1 if self.scale == 1 else 4)
+        side = 256 * self.scale
         x = self.tensor(side, side, dtype=dtype)
         return 2 * side**3 / self.seconds(lambda: matmul(x, x.t()))
 
-    def attention(self) -> float:
-        batch, heads, length, width = 4, 8, 96 * self.scale, 32 * min(self.scale, 4)
-        x = self.tensor(batch, length, heads, width).transpose(1, 2)
+    def attention(self, length: int, width: int) -> float:
+        x = self.operand(4, length, 8, width).transpose(1, 2)
 
         def work() -> None:
             attend_backward(x, x, x, x, *attend(x, x, x, None, False, None), None, False, None)
@@ -247,3 +257,45 @@ class _Bench:
 
         hidden = (alone + self.seconds(lambda: compute(times)) - self.seconds(both)) / alone
         return links["send"].model_copy(update={"collectives": links}), min(max(hidden, 0.0), 1.0)
+
+
+class _GpuBench(_Bench):
+    """Measures in half precision, on sizes that keep the device busy, and apart from the host's time."""
+
+    scale, repeats = 8, 8
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        old = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+        self.dtype = torch.float16 if old else torch.bfloat16
+
+    def one_device(self, nominal: Cluster) -> dict[str, Any]:
+        """A known card keeps its peak rates, against which MFU counts. An unknown one gets those that it reaches."""
+        side = 1024 * self.scale
+        square = self.operand(side, side)
+        rate = 2 * side**3 / self.seconds(lambda: matmul(square, square.t()))
+        flops, x = nominal.flops, self.operand(64 * _MIB * self.scale // 4)
+        if nominal.name.endswith(UNKNOWN):
+            flops = {name: self.rate(getattr(torch, name)) for name in flops} | {str(self.dtype)[6:]: rate}
+        peak = flops[str(self.dtype)[6:]]
+        return {
+            "flops": flops,
+            "matmul_efficiency": rate / peak,
+            "attention_efficiency": self.attention(8 * self.scale**3, 128) / peak,
+            "memory_bandwidth": 2 * x.nbytes / self.seconds(lambda: x * 2),
+            "launch_seconds": self.overhead(),  # its ops are so small that the host is the limit
+        }
+
+    def operand(self, *shape: int) -> Tensor:
+        """Random, since equal numbers draw less power, and a GPU then runs faster than in training."""
+        generator = torch.Generator(self.device).manual_seed(0)
+        return torch.randn(shape, generator=generator, dtype=self.dtype, device=self.device)
+
+    def seconds(self, work: Callable[[], object], before: Callable[[], object] | None = None) -> float:
+        """Calls follow each other with no wait, as in a step. Nothing need push them out of the host's cache."""
+
+        def several() -> None:
+            for _ in range(self.repeats):
+                work()
+
+        return super().seconds(several) / self.repeats

@@ -72,9 +72,11 @@ class Cluster(BaseModel):
     device_type: Annotated[Literal["cuda", "cpu"], BeforeValidator(_device_type)] = "cuda"
     devices_per_host: int = Field(gt=0)
     memory_bytes: Annotated[int, BeforeValidator(_bytes_field), Field(gt=0)]
-    # Floating-point operations in a dense matmul, by the dtype's name, such as "bfloat16".
+    # Floating-point operations in a dense matmul, by the dtype's name, such as "bfloat16". MFU is a share of these.
     flops: dict[str, Rate] = Field(min_length=1)
     memory_bandwidth: Rate
+    # The share of `flops` that a large matmul reaches.
+    matmul_efficiency: float = Field(default=1.0, gt=0, allow_inf_nan=False)
     # An op whose tensors fit `cache_bytes` moves them at `cache_bandwidth`.
     cache_bytes: int = Field(default=0, ge=0)
     cache_bandwidth: Rate | None = None
@@ -88,6 +90,8 @@ class Cluster(BaseModel):
     # Float32 elements a second through a fused AdamW update. Default: as the memory allows.
     update_rate: Rate | None = None
     op_overhead_seconds: Seconds
+    # What a GPU's host takes to launch one op. The device works meanwhile, so the slower of the two counts.
+    launch_seconds: Seconds = 0.0
     within_host: Link
     between_hosts: Link
     # The share of communication time that can hide behind independent compute.
@@ -172,46 +176,78 @@ def collective_traffic(kind: str, bytes: float, group_size: int) -> tuple[int, f
     return rounds, rounds * bytes / group_size
 
 
-def _dgx(name: str, memory: str, teraflops: tuple[float, float, float], hbm: float, nvlink: float, nic: int) -> Cluster:
-    """Eight SXM devices with one InfiniBand port each. Latencies, overhead and overlap are typical, not published."""
+# What one H200 reached in training steps. The other cards are taken to reach the same shares of their peaks.
+_MATMUL_SHARE, _MEMORY_SHARE, _KERNEL_SECONDS, _LAUNCH_SECONDS = 0.78, 0.72, 3e-6, 30e-6
+_NVLINK_SHARE, _NETWORK_SHARE = 0.8, 0.9  # assumed, as are the latencies and the overlap
+_PCIE = Link(latency=5e-6, bandwidth=20e9)  # 16 lanes of PCIe 4.0, through the host
+
+
+def _card(
+    name: str,
+    memory: str,
+    teraflops: tuple[float, ...],
+    gigabytes: float,
+    attention: float,
+    nvlink: int = 0,
+    nic: int = 25,
+) -> Cluster:
+    """Eight to a host. `nvlink` is in GB/s, both directions together, and a card's share of the network in Gb/s."""
     half, single, double = (rate * 1e12 for rate in teraflops)
     return Cluster(
         name=name,
         devices_per_host=8,
         memory_bytes=parse_bytes(memory),
         flops={"bfloat16": half, "float16": half, "float32": single, "float64": double},
-        memory_bandwidth=hbm * 1e9,
-        op_overhead_seconds=5e-6,
-        within_host=Link(latency=2e-6, bandwidth=nvlink * 1e9 / 2),  # NVIDIA quotes both directions together.
-        between_hosts=Link(latency=5e-6, bandwidth=nic * 1e9 / 8),  # Quoted in gigabits.
+        matmul_efficiency=_MATMUL_SHARE,
+        attention_efficiency=attention,
+        memory_bandwidth=_MEMORY_SHARE * gigabytes * 1e9,
+        op_overhead_seconds=_KERNEL_SECONDS,
+        launch_seconds=_LAUNCH_SECONDS,
+        within_host=Link(latency=2e-6, bandwidth=_NVLINK_SHARE * nvlink * 1e9 / 2) if nvlink else _PCIE,
+        between_hosts=Link(latency=5e-6, bandwidth=_NETWORK_SHARE * nic * 1e9 / 8),
         overlap=0.8,
     )
 
 
-# NVIDIA's peak figures, without sparsity; float32 is without TF32, as in PyTorch by default.
+# NVIDIA's peak figures: without sparsity, summing in float32, and float32 without TF32, as in PyTorch by default.
+# torch's flash attention uses Ampere's instructions, so it reaches less of a newer card's peak. The H200's is measured.
 PRESETS = {
-    "a100": _dgx("a100", "80GiB", (312, 19.5, 19.5), hbm=2039, nvlink=600, nic=200),
-    "h100": _dgx("h100", "80GiB", (989.5, 67, 67), hbm=3350, nvlink=900, nic=400),
-    "h200": _dgx("h200", "141GiB", (989.5, 67, 67), hbm=4800, nvlink=900, nic=400),
+    card.name: card
+    for card in (
+        _card("a100", "80GiB", (312, 19.5, 19.5), 2039, 0.6, nvlink=600, nic=200),
+        _card("h100", "80GiB", (989.5, 67, 67), 3350, 0.31, nvlink=900, nic=400),
+        _card("h200", "141GiB", (989.5, 67, 67), 4800, 0.31, nvlink=900, nic=400),
+        _card("b200", "179GiB", (2250, 75, 37), 7700, 0.17, nvlink=1800, nic=400),
+        _card("a100-40gb", "40GiB", (312, 19.5, 19.5), 1555, 0.6, nvlink=600, nic=200),
+        _card("h100-pcie", "80GiB", (756, 51, 51), 2000, 0.31),
+        _card("l40s", "45GiB", (362, 91.6, 1.4), 864, 0.5),
+        _card("l4", "22.5GiB", (121, 30.3, 0.5), 300, 0.5),
+        _card("a10", "22.5GiB", (125, 31.2, 0.5), 600, 0.5),
+        _card("rtx-a6000", "48GiB", (155, 38.7, 0.6), 768, 0.6),
+        _card("rtx-3090", "24GiB", (71, 35.6, 0.6), 936, 0.8),
+        _card("rtx-4090", "24GiB", (165, 82.6, 1.3), 1008, 0.8),
+        _card("rtx-5090", "32GiB", (209.5, 104.8, 1.6), 1792, 0.8),
+    )
 }
+UNKNOWN = " (unknown: rates are an A100's)"
 
 
 def _local_gpus(device: torch.device) -> Cluster:
-    """The preset that the device's name mentions, with this host's own count and memory.
+    """The preset that the device's name mentions most fully, with this host's own count and memory.
 
-    Any other card gets the oldest preset's rates, and PCIe between devices, since most have no NVLink.
+    Any other card gets the A100's rates, and PCIe between devices, since most have no NVLink.
     """
     card = torch.cuda.get_device_properties(device)
     words = re.findall(r"[a-z0-9]+", card.name.lower())
-    known = next((preset for name, preset in PRESETS.items() if name in words), None)
+    known = max((name for name in PRESETS if {*name.split("-")} <= {*words}), key=len, default=None)
     own: dict[str, object] = {
-        "name": card.name if known else f"{card.name} (unknown: rates are an A100's)",
+        "name": card.name if known else card.name + UNKNOWN,
         "devices_per_host": ranks_on_this_host() or torch.cuda.device_count(),
         "memory_bytes": card.total_memory,
     }
     if known is None or "pcie" in words or "nvl" in words:
-        own["within_host"] = Link(latency=5e-6, bandwidth=25e9)  # what 16 lanes of PCIe 4.0 reach
-    return (known or PRESETS["a100"]).model_copy(update=own)
+        own["within_host"] = _PCIE
+    return PRESETS[known or "a100"].model_copy(update=own)
 
 
 def _local_cpus() -> Cluster:

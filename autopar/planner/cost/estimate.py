@@ -1,11 +1,13 @@
 """The cost of a step, from its real programs: each instruction's price, and each tensor's lifetime."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 
 import numpy as np
+import torch
 
-from autopar.ir.graph import Source
+from autopar.ir.graph import Graph, Source, ancestors
 from autopar.ir.instructions import Accumulate, AccumulateMatmul, Instruction, Keep, Reshard, Unshard
 from autopar.ir.mesh import PIPELINE
 from autopar.ir.program import EVERYWHERE, LOOP, Place, Section
@@ -71,6 +73,7 @@ def estimate(problem: Problem, strategy: Strategy, lowered: Lowered, transfers: 
     blocking = [count * work.communication for work in own]
     matmuls = ((n, op.operands[0].dtype) for op, n in zip(context.graph.ops, meter.costs.flops) if n)
     ideal = sum(n / problem.cluster.compute_rate(dtype) for n, dtype in matmuls)
+    device_seconds = seconds * context.mesh.size() or math.inf
     return Cost(
         step_seconds=seconds,
         bubble=timeline.bubble,
@@ -81,19 +84,38 @@ def estimate(problem: Problem, strategy: Strategy, lowered: Lowered, transfers: 
         communication_seconds=max(b + h.gather_seconds + h.reduce_seconds for b, h in zip(blocking, held)),
         exposed_seconds=max(map(sum, zip(blocking, exposed))),
         update_seconds=max(updates),
-        utilisation=ideal / (seconds * context.mesh.size()) if seconds else 0.0,
+        utilisation=ideal / device_seconds,
         memory_limit=limit,
         memory=memory,
         microbatches=count,
         stages=costs,
+        host_ratio=meter.host_ratio,
+        samples_per_second=context.batch_size / device_seconds,
+        tokens_per_second=_tokens(context.graph) / device_seconds,
     )
+
+
+def _tokens(graph: Graph) -> int:
+    """The size of the largest input from which an embedding's indices follow."""
+    indices = [op.operands[1] for op in graph.ops if op.target is torch.ops.aten.embedding.default]
+    read = {*indices, *(value for op in ancestors(indices) for value in op.operands)}
+    inputs = (value for value in graph.inputs.values() if value in read and not value.dtype.is_floating_point)
+    return max((graph.hint(value.numel) for value in inputs if value.ndim <= 2), default=0)
 
 
 class _Meter:
     def __init__(self, problem: Problem, lowered: Lowered) -> None:
         self.problem, self.lowered, self.context, self.graph = problem, lowered, lowered.context, lowered.context.graph
-        self.costs, self._known = instruction_costs(self.context, problem.cluster), dict[Hashable, object]()
+        self.costs, self._known = (
+            instruction_costs(self.context, problem.cluster, problem.strategy),
+            dict[Hashable, object](),
+        )
         self.op_costs, self.elements, self.nbytes = self.costs.op_costs, self.costs.elements, self.costs.nbytes
+        self._busiest = 0.0, 0.0  # of the stages so far: the device's seconds and the host's
+
+    @property
+    def host_ratio(self) -> float:
+        return self._busiest[1] / (self._busiest[0] or math.inf)
 
     def sent(self, transfer: Transfer) -> float:
         ranks = self.context.mesh.size(transfer.mesh_dim)
@@ -104,7 +126,9 @@ class _Meter:
 
     def work(self, programs: list[list[Instruction]]) -> Work:
         """A stage's forward, backward and weight programs."""
-        work = self.costs.work(Programs(programs[0], programs[1], programs[2], self._known))
+        analysed = Programs(programs[0], programs[1], programs[2], self._known)
+        work, (computing, waiting, launching) = self.costs.work(analysed), map(np.sum, self.costs.times(analysed))
+        self._busiest = max(self._busiest, (float(computing + waiting), float(launching)), key=max)
         calling = _CALLING_OPS * self.problem.cluster.op_overhead_seconds
         return Work._make([*(seconds + calling * bool(each) for seconds, each in zip(work, programs)), *work[3:]])
 

@@ -6,7 +6,8 @@ costs.work(Programs(forward, backward, weight, {})).activations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,33 @@ import torch
 
 from autopar.ir.context import DistributedContext
 from autopar.ir.graph import Graph
-from autopar.ir.instructions import Accumulate, AccumulateRows, Aliasing, Instruction, Nested, Restore, Send, Stash
+from autopar.ir.instructions import (
+    Accumulate,
+    AccumulateMatmul,
+    AccumulateRows,
+    Aliasing,
+    Compute,
+    Instruction,
+    Nested,
+    Restore,
+    Send,
+    Stash,
+)
 from autopar.ir.layout import Dims, Layout, factors_of
 from autopar.ir.program import Local
+from autopar.passes.codegen.inductor import fusable
 from autopar.planner.cost.cluster import Cluster
+from autopar.planner.cost.fusion import fusion
 from autopar.planner.cost.ops import OpCostModel, accumulated, flops
 from autopar.planner.cost.step import Work
+from autopar.planner.strategy import Strategy
 
 aten = torch.ops.aten
 _LOOK_UPS = frozenset({aten.embedding.default, aten.gather.default, aten.index.Tensor, aten.index_select.default})
+_MATMULS = frozenset({aten.mm.default, aten.addmm.default})
+_FUSED = 0.3  # the usual share of its bytes that a fusable op moves, for one that is priced without its neighbours
+# The host's time, in launches of one op: for a view or a handover; a compiled kernel; and a call that makes many.
+_FREE_CALL, _KERNEL_CALL, _LONG_CALL = 0.15, 2.0, 3.0
 
 
 class Programs:
@@ -61,6 +80,15 @@ class Programs:
         self.lifetimes = np.array(lifetimes, int).reshape(-1, 3).T
         self.bounds = len(forward), len(forward) + len(backward)
         self.sent = [local for each in forward if isinstance(each, Send) for local in each.tensors]
+        self._instructions, self._known = [*forward, *backward, *weight], known
+
+    @cached_property
+    def kernels(self) -> tuple[list[int], list[int], np.ndarray, list[Local], np.ndarray]:
+        """The fields of a `Fusion`. What is moved is split into positions, distinct tensors, and which of those."""
+        (members, calls, moved), tensors = fusion(self._instructions), dict[Local, int]()
+        alike = (self._known.setdefault((x.dims, x.layout, x.dtype), x) for _, x in moved)
+        which = np.array([tensors.setdefault(local, len(tensors)) for local in alike], int)
+        return members, calls, np.array([index for index, _ in moved], int), list(tensors), which
 
 
 class InstructionCosts:
@@ -116,13 +144,26 @@ class InstructionCosts:
 
     def work(self, programs: Programs) -> Work:
         """One micro-batch through these programs."""
-        computing, waiting, _ = np.array([*map(self._price, programs.distinct), (0.0, 0.0, 0)]).T
-        levels, (first, second) = self.levels(programs), programs.bounds
-        seconds = (computing + waiting)[programs.order]
+        (computing, waiting, launching), (first, second) = self.times(programs), programs.bounds
+        seconds, levels = computing + waiting, self.levels(programs)
+        if not self.op_costs.replays and launching.sum() > seconds.sum():
+            seconds = launching
         phases = seconds[:first].sum(), seconds[first:second].sum(), seconds[second:].sum()
         memory = levels[2 * first], levels[2 * second], levels.max() - levels[2 * first]
         message = sum(map(self.nbytes, programs.sent))
-        return Work._make(map(float, (*phases, waiting[programs.order].sum(), *memory, message)))
+        return Work._make(map(float, (*phases, waiting.sum(), *memory, message)))
+
+    def times(self, programs: Programs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """By instruction: the device's seconds in computing and in collectives, and a GPU's host's in launching."""
+        computing, waiting, _ = np.array([*map(self._price, programs.distinct), (0.0, 0.0, 0)])[programs.order].T
+        cluster, calls = self.op_costs.cluster, np.array([*map(_calls, programs.distinct), _FREE_CALL])[programs.order]
+        if self.op_costs.fuses and len(calls):
+            members, kernels, positions, tensors, which = programs.kernels
+            computing[members], calls[members] = 0.0, 0.0
+            computing[kernels], calls[kernels] = cluster.op_overhead_seconds, _KERNEL_CALL
+            seconds = np.array([self.op_costs.traffic(self.nbytes(x)) for x in tensors], float)
+            computing = computing + np.bincount(positions, seconds[which], len(calls))
+        return computing, waiting, calls * cluster.launch_seconds
 
     def _price(self, instruction: Instruction) -> tuple[float, float, int]:
         """The seconds in computing and in collectives, and the bytes of staging."""
@@ -141,17 +182,33 @@ class InstructionCosts:
             seconds = self.op_costs.collective(kind, size, mesh_dim) * (self.op_costs.mesh.size(mesh_dim) > 1)
             return 0.0, seconds, usage.staging
         (read, written, _, _), kernel, op = usage, getattr(instruction, "kernel", None), instruction.op
+        widening = 0.0
         if kernel in _LOOK_UPS:
             read = written
         elif isinstance(instruction, AccumulateRows):
             written /= self.microbatches
         elif isinstance(instruction, Accumulate):
             written = accumulated(written, read, self.microbatches)
+            if usage.staging:  # the matmul's result is widened by an op of its own
+                widening, written = self.op_costs.kernel(None, None, 0.0, usage.staging + written, 0.0), usage.staging
+        elif self.op_costs.fuses and fusable(instruction):
+            read, written = _FUSED * read, _FUSED * written
         tensors = [*instruction.operands, *instruction.results]
         if operations := instruction.arithmetic * self.flops[op.index] if op else 0.0:
             operations *= self._share(tensors) * self.op_costs.redundancy(self.graph, op)
+            if kernel in _MATMULS or isinstance(instruction, AccumulateMatmul):
+                operations *= self.op_costs.misalignment(tensors[0].dtype, self._widths(instruction.operands))
         dtype = tensors[0 if operations else -1].dtype if tensors else None
-        return self.op_costs.kernel(kernel, dtype, operations, read + written, written), 0.0, usage.staging
+        return self.op_costs.kernel(kernel, dtype, operations, read + written, written) + widening, 0.0, usage.staging
+
+    def _widths(self, matrices: Sequence[Local]) -> Iterator[int]:
+        """A rank's sizes of the dimensions that hold no samples."""
+        for local in matrices:
+            first = 0
+            for factors in local.dims:
+                if factors and not any(factor.batch for factor in factors):
+                    yield self.elements((factors,), tuple(max(each - first, -1) for each in local.layout))
+                first += len(factors)
 
     def _share(self, tensors: Sequence[Local]) -> float:
         """The part of an op's arithmetic that falls to a rank."""
@@ -164,8 +221,18 @@ class InstructionCosts:
         return math.prod(-(-total // count) / max(total, 1) for total, count in units)
 
 
-def instruction_costs(context: DistributedContext, cluster: Cluster) -> InstructionCosts:
+def _calls(instruction: Instruction) -> float:
+    """The host's time for it, in launches of one op."""
+    if isinstance(instruction, Nested):
+        return sum(map(_calls, instruction.body))
+    plain = isinstance(instruction, Compute) and getattr(instruction.kernel, "namespace", "") == "aten"
+    return 1.0 if plain else _LONG_CALL
+
+
+def instruction_costs(
+    context: DistributedContext, cluster: Cluster, strategy: Strategy | None = None
+) -> InstructionCosts:
     """The cost model for the programs of a completed context."""
     operations = [flops(context.graph, op, rule) for op, rule in zip(context.graph.ops, context.rules)]
-    op_costs, sizes = OpCostModel(cluster, context.mesh), [axis.size for axis in context.axes]
+    op_costs, sizes = OpCostModel(cluster, context.mesh, strategy), [axis.size for axis in context.axes]
     return InstructionCosts(context.graph, operations, op_costs, sizes, context.state.microbatches)

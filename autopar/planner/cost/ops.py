@@ -2,9 +2,12 @@
 
 op          overhead + operations / rate + bytes touched / bandwidth
 collective  latencies + bytes sent / link bandwidth + the ops that launch it
+
+A GPU's host launches the ops while the device runs earlier ones, so its time is counted apart.
 """
 
 import math
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -16,9 +19,10 @@ from autopar.ir.mesh import Mesh
 from autopar.ops.attention import attention, attention_backward
 from autopar.ops.dropout_attention import dropout_attention, dropout_attention_backward
 from autopar.ops.masked_attention import masked_attention, masked_attention_backward
-from autopar.ops.masks import LARGEST_BIAS
+from autopar.ops.masks import LARGEST_BIAS, UNARY
 from autopar.passes.lowered import HELD_SHARE, THIN_SHARE
 from autopar.planner.cost.cluster import Cluster
+from autopar.planner.strategy import Strategy
 from autopar.rules.rule import Rule
 
 aten = torch.ops.aten
@@ -31,6 +35,9 @@ _TRANSCENDENTAL = frozenset(
 )
 _CAUSAL_BLOCK = 256  # a causal kernel skips whole blocks of keys only
 _UNFUSED = 1.5  # how many times as long attention takes with dropout, whose scores pass through memory
+# Measured on an H200: how many times as long a score takes with a bias, and with heads of 64 or less; and a
+# half-precision matmul with a size that is no multiple of 8.
+_BIASED, _NARROW, _UNALIGNED = 2.6, 1.27, 4.0
 _LAUNCHING_OPS = 8  # to allocate, split into blocks, launch and wait
 
 
@@ -75,8 +82,9 @@ def accumulated(size: float, operands: float, microbatches: int) -> float:
 
 
 class OpCostModel:
-    def __init__(self, cluster: Cluster, mesh: Mesh) -> None:
-        self.cluster, self.mesh = cluster, mesh
+    def __init__(self, cluster: Cluster, mesh: Mesh, strategy: Strategy | None = None) -> None:
+        self.cluster, self.mesh, self.fuses = cluster, mesh, bool(strategy and strategy.fuses)
+        self.replays = bool(strategy and strategy.cuda_graphs)  # so that the host's launches take no time
         hosts = np.reshape(mesh.process_ids, mesh.shape) // cluster.devices_per_host
         # Along each dimension, over how many hosts the most scattered group lies.
         self._hosts = {
@@ -85,14 +93,28 @@ class OpCostModel:
         }
 
     def redundancy(self, graph: Graph, op: Op | None) -> float:
-        """How many times its `flops` an op costs here. A GPU computes hidden scores too, unless the bias is huge."""
-        if op is None or op.target not in _MASKED:
+        """How many times its `flops` an op costs here."""
+        if op is None or op.target not in _ATTENTION:
             return 1.0
         if op.target in _DROPOUT:
             dtype, rate = op.operands[0].dtype, self.cluster.compute_rate
             return _UNFUSED * rate(dtype) / rate(torch.promote_types(dtype, torch.float32))
-        skips = self.cluster.device_type == "cpu" or math.prod(_lengths(graph, op)) > LARGEST_BIAS
-        return 1.0 if skips else 1 / _unmasked_share(graph, op)
+        if self.cluster.device_type == "cpu":
+            return 1.0
+        arguments = op.arguments
+        narrow = _NARROW if graph.hint(arguments["query"].shape[3]) <= 64 else 1.0
+        if op.target not in _MASKED:
+            return narrow * (1.0 if arguments["mask"] is None else _BIASED)
+        # Documents get a flash call each. Padding and windows get a bias, over all scores unless that would be huge.
+        window, padding = arguments["lowest"] is not None, not {*arguments["relations"]}.isdisjoint(UNARY)
+        if math.prod(_lengths(graph, op)) > LARGEST_BIAS:
+            return narrow * (_BIASED if window else 1.0)
+        return narrow * (_BIASED / _unmasked_share(graph, op) if window or padding else 1.0)
+
+    def misalignment(self, dtype: Any, sizes: Iterable[int]) -> float:
+        """How many times as long a matmul takes, given a rank's sizes of its dimensions but for the samples'."""
+        slow = self.cluster.device_type == "cuda" and dtype.itemsize == 2 and any(size % 8 for size in sizes)
+        return _UNALIGNED if slow else 1.0
 
     def traffic(self, size: float) -> float:
         """The seconds in which one op reads and writes `size` bytes."""
@@ -104,9 +126,12 @@ class OpCostModel:
         """A kernel that does `operations` in matmuls, touches `size` bytes, and of those writes `written`."""
         cluster = self.cluster
         if operations:
-            efficiency = cluster.attention_efficiency if kernel in _ATTENTION else 1.0
+            efficiency = cluster.attention_efficiency if kernel in _ATTENTION else cluster.matmul_efficiency
             seconds = operations / (cluster.compute_rate(dtype) * efficiency)
-            seconds += size / (cluster.matmul_bandwidth or cluster.memory_bandwidth)
+            moving = size / (cluster.matmul_bandwidth or cluster.memory_bandwidth)
+            # A GPU loads tiles while it multiplies others, so the longer of the two times all but hides the shorter.
+            overlaps = cluster.device_type == "cuda" and cluster.matmul_bandwidth is None
+            seconds = math.hypot(seconds, moving) if overlaps else seconds + moving
             return cluster.op_overhead_seconds + cluster.matmul_overhead_seconds + seconds
         seconds = self.traffic(size)
         if cluster.transcendental_rate and kernel in _TRANSCENDENTAL:

@@ -20,6 +20,7 @@ from autopar.schedules.zero_bubble import memory_limits
 _SGD_PASSES, _ADAMW_PASSES = 3, 7
 _UPDATE_OPS = 12  # a tensor: to hand it its gradient, to count its steps, and to take the gradient away
 _PACKING_OPS = 4
+_WEIGHT_LAUNCHES = 2  # a GPU's host casts each tensor, and hands it its gradient
 _USUAL_RECEIVES = 2  # posted ahead, until the lowered table says
 
 
@@ -59,6 +60,10 @@ class Cost(Frozen):
     memory: tuple[PeakMemory, ...]  # by pipeline rank
     microbatches: int = Field(ge=1, le=MAX_MICROBATCHES)
     stages: Costs
+    # On a GPU, for the busiest stage's programs: the host's time to launch them over the device's to run them.
+    host_ratio: float = 0.0
+    samples_per_second: float = 0.0  # for each device
+    tokens_per_second: float = 0.0  # likewise, padding included; 0 for a model that embeds no tokens
 
 
 class Work(NamedTuple):
@@ -99,6 +104,7 @@ class StepCostModel:
 
     def __init__(self, op_costs: OpCostModel, strategy: Strategy, zero: int, microbatches: int, stages: int) -> None:
         self.op_costs, self.optimizer, self.zero, self.microbatches = op_costs, strategy.optimizer, zero, microbatches
+        self.cast_size = strategy.param_dtype.itemsize if strategy.param_dtype else 0
         self.rounds = microbatches if zero and strategy.reduce_every == "microbatch" else 1  # of reduce-scatters
         self.layerwise, self.regathers = zero == 3 and stages == 1, zero == 3
         # Whether gradients take the place of freed activations. A second micro-batch would find them all there.
@@ -120,6 +126,8 @@ class StepCostModel:
         # On a GPU the stock optimizers work on all tensors at once, with one temporary each.
         scratch = 2 * held.largest if self.op_costs.cluster.device_type == "cpu" else held.trained
         update = (stored, held.trained, state, 0.0, 0.0, scratch if state else 0.0)
+        if self.op_costs.replays:  # a CUDA graph keeps its memory through the update
+            return stored, gradients + to_come, state, copies, activations, max(working - to_come, 0.0) + update[-1]
         return max((stored, gradients, state, copies, activations, working), update, key=sum)
 
     def resident(self, held: ParameterFootprint) -> tuple[float, float, float, float]:
@@ -147,11 +155,13 @@ class StepCostModel:
         return held.gather_seconds + held.reduce_seconds - hidden + packing * cluster.op_overhead_seconds
 
     def update(self, held: ParameterFootprint) -> float:
-        """A fused optimizer's step."""
+        """A fused optimizer's step, and the cast of the new weights."""
         cluster, passes = self.op_costs.cluster, _SGD_PASSES if self.optimizer in ("sgd", 0) else _ADAMW_PASSES
         bandwidth = cluster.update_rate * 4 * _ADAMW_PASSES if cluster.update_rate else cluster.memory_bandwidth
         launches = _UPDATE_OPS * (held.tensors if cluster.device_type == "cpu" else bool(held.tensors))
-        return launches * cluster.op_overhead_seconds + passes * held.trained / bandwidth
+        casting = held.stored * (1 + self.cast_size / 4) / cluster.memory_bandwidth if self.cast_size else 0.0
+        seconds = launches * cluster.op_overhead_seconds + passes * held.trained / bandwidth + casting
+        return max(seconds, _WEIGHT_LAUNCHES * held.tensors * cluster.launch_seconds)
 
     def costs(self, works: Sequence[Work], stage_ranks: Sequence[int], room: Sequence[float]) -> Costs:
         """The simulator's input, given each rank's `room` for activations. A sender pays what does not overlap."""

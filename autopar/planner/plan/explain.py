@@ -8,7 +8,7 @@ from autopar.ir.context import DistributedContext
 from autopar.ir.graph import Op, Source, Value
 from autopar.ir.layout import EXPERTS, REDUCTIONS, REPLICATED, Role
 from autopar.passes.lowered import CHEAP_OPS
-from autopar.planner.cost.step import PeakMemory
+from autopar.planner.cost.step import Cost, PeakMemory
 from autopar.planner.strategy import Strategy
 from autopar.schedules import Schedule
 
@@ -31,6 +31,19 @@ def format_seconds(seconds: float) -> str:
 
 def describe_memory(memory: PeakMemory) -> str:
     return ", ".join(f"{kind} {format_bytes(size)}" for kind, size in memory)
+
+
+def describe_rate(cost: Cost) -> str:
+    """What a device gets through in a second, such as "3,140 tokens"; nothing for a plan that does not say."""
+    rate, unit = (cost.tokens_per_second, "tokens") if cost.tokens_per_second else (cost.samples_per_second, "samples")
+    return f"{rate:,.{0 if rate >= 100 else 2}f} {unit}" if rate else ""
+
+
+def describe_host(cost: Cost) -> str:
+    return (
+        f"The host is the limit: it takes {cost.host_ratio:.1f} times as long to launch the kernels as the device to "
+        "run them. Larger micro-batches or Strategy(cuda_graphs=True) would help."
+    )
 
 
 def describe_strategy(strategy: Strategy, pipelined: bool) -> str:
@@ -114,6 +127,7 @@ def explain_plan(plan: "Plan") -> str:
     lines = [
         f"{plan.model.name} on the mesh ({plan.mesh}): {describe_strategy(plan.strategy, pipelined)}",
         f"Step: {format_seconds(cost.step_seconds)}, bubble {cost.bubble:.1%}, MFU {cost.utilisation:.1%} ({_MFU})",
+        *([f"  {rate} a second for each device"] if (rate := describe_rate(cost)) else []),
         f"  compute {format_seconds(cost.compute_seconds)}, optimizer update {format_seconds(cost.update_seconds)}",
         f"  exposed communication {format_seconds(cost.exposed_seconds)} of "
         f"{format_seconds(cost.communication_seconds)}; {format_bytes(cost.comm_bytes)} sent by a rank",
@@ -123,6 +137,8 @@ def explain_plan(plan: "Plan") -> str:
             for rank, memory in enumerate(cost.memory)
         ),
     ]
+    if cost.host_ratio > 1 and not plan.strategy.cuda_graphs:
+        lines.append(describe_host(cost))
     if plan.fallbacks:
         lines.append(f"Replicated for want of a rule: {', '.join(plan.fallbacks)}")
     if plan.repeated:

@@ -30,7 +30,7 @@ class Layouts:
     def __init__(self, search_space: SearchSpace, mesh_candidate: MeshCandidate, searcher: Searcher) -> None:
         self.search_space, self.mesh_candidate, self.searcher = search_space, mesh_candidate, searcher
         context, axes = mesh_candidate.context, mesh_candidate.model_axes
-        self.op_costs = OpCostModel(search_space.problem.cluster, context.mesh)
+        self.op_costs = OpCostModel(search_space.problem.cluster, context.mesh, search_space.problem.strategy)
         # Blocks that are pinned differently are of different classes.
         repinned = context is not search_space.base and any(context.pins)
         self.folded = FoldedGraph(context, search_space.problem.trainable) if repinned else search_space.folded
