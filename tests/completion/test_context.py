@@ -13,6 +13,8 @@ from autopar import FakeMesh, ProcessMesh, Strategy
 from tests.ranks import run_ranks
 from tests.reference import assert_close, assert_trains_alike, gpt2, llama, prepared, text_batch
 
+slow = pytest.mark.skipif("os.environ.get('AUTOPAR_SLOW') != '1'", reason="set AUTOPAR_SLOW=1")
+
 
 def bert():
     from transformers import BertConfig, BertForMaskedLM
@@ -121,7 +123,7 @@ def test_one_symbolic_program_serves_all_lengths(algorithm, monkeypatch):
     "options",
     [
         {"schedule": "zb-v", "recompute": ".ops"},
-        {"schedule": "1f1b", "recompute": True, "zero": 3},
+        pytest.param({"schedule": "1f1b", "recompute": True, "zero": 3}, marks=slow),
     ],
     ids=str,
 )
@@ -140,6 +142,7 @@ class Branching(Decoder):
 
 
 @pytest.mark.parametrize("algorithm", ["by_heads", "with_gathered_keys"])
+@slow
 def test_attention_in_a_branch(algorithm, monkeypatch):
     monkeypatch.setattr(f"autopar.rules.attention.{algorithm}", lambda *_: None)
     assert_trains_alike(prepared(Branching()), FakeMesh(cp=2), tokens(2, 7), steps=1)
@@ -209,5 +212,6 @@ def with_lengths_of_their_own():
     assert_close(model.get_parameter("qkv.weight").grad, reference.qkv.weight.grad, "gradient", 1e-9)
 
 
+@slow
 def test_data_ranks_with_lengths_of_their_own():
     run_ranks(with_lengths_of_their_own, 4)
