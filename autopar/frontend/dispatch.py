@@ -195,11 +195,12 @@ class Dispatcher:
         if not (varied := self._varied.setdefault(_types(arguments.tensors), [])):
             varied.append(BatchSplit((shapes,), {}))
 
-    def confirm_repeat(self, call: BoundCall, tensors: dict[str, Tensor]) -> None:
-        """Before a call's program runs again on these new tensors: all ranks must have come with the same."""
-        arguments, mode = call.arguments._replace(tensors=tensors, strides={}), Mode(False, True, (), False)
-        if exchange := self._announce("generate", arguments, mode, (), call.bound.executable.digest, 0):
-            exchange.check()
+    def confirm_repeat(self, call: BoundCall, mode: Mode) -> BoundCall:
+        """For a call of `generate` that has found its program without `open`: all ranks must make the same."""
+        if not self.real or peers().size == 1:
+            return call
+        exchange = self._announce("generate", call.arguments, mode, (), call.bound.executable.digest, 0)
+        return call._replace(exchange=exchange)
 
     def _announce(
         self, what: str, arguments: CallArguments, mode: Mode, factors: Sequence[Tensor], programs: int, seed: int

@@ -118,15 +118,18 @@ class Launcher:
     def start(self, call: BoundCall, sources: Sources) -> dict[int, StepExecutor]:
         (executable, grid), runs = call.bound, {}
         for rank, communicator in self.world(call).communicators.items():
-            own: Any = sources
             if call.exchange:
                 communicator = CheckedCommunicator(communicator, call.exchange)  # type: ignore[assignment]
-            elif executable.sharded_inputs:  # this process holds the samples of all fake ranks
-                parts = {n: self._own_part(call, n, sources["input", n], rank) for n in executable.sharded_inputs}
-                own = sources | {("input", name): part for name, part in parts.items()}
+            own = self.own_sources(call, sources, rank)
             shards = self.weights.shards(rank)
             runs[rank] = self.executor(executable.for_rank(rank), grid, communicator, shards, own, self._buckets[rank])
         return runs
+
+    def own_sources(self, call: BoundCall, sources: Sources, rank: int) -> Sources:
+        """On a fake mesh this process holds the samples of all ranks, even with local inputs."""
+        if call.exchange or not (sharded := call.bound.executable.sharded_inputs):
+            return sources
+        return sources | {("input", name): self._own_part(call, name, sources["input", name], rank) for name in sharded}
 
     def run(self, call: BoundCall, work: Callable[[int], T]) -> list[T]:
         return self.run_checked(call.exchange, work)

@@ -6,7 +6,7 @@ the one call that this process makes.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -51,6 +51,7 @@ class PerRankDispatcher(Dispatcher):
         self._agendas: dict[int, Agenda] = {}  # by checksum. Ranks learn them together, so all have the same.
         self._joints: dict[tuple[frozenset[int], int], dict[int, Joint]] = {}
         self._failures = 0
+        self.held: set[tuple[int, str, Any]] = set()  # during a `generate`, the weights that it has gathered for good
 
     def open(
         self, what: str, arguments: CallArguments, mode: Mode, factors: Sequence[Tensor] = (), **kwargs: Any
@@ -71,6 +72,9 @@ class PerRankDispatcher(Dispatcher):
     def confirm(self, call: BoundCall, mode: Mode, cotangents: Sequence[Tensor]) -> BoundCall:
         return self._meet("backward", call, mode, cotangents, forward=False, backward=True)
 
+    def confirm_repeat(self, call: BoundCall, mode: Mode) -> BoundCall:
+        return self._meet("generate", call, mode, (), forward=True, backward=False)
+
     def _announce(self, *args: Any) -> None:
         """Says nothing yet: what this rank needs of the others depends on its program."""
 
@@ -83,6 +87,8 @@ class PerRankDispatcher(Dispatcher):
             agenda = agenda_of(executable, forward, backward)
             stated[forward, backward] = _Stated(agenda, digest(agenda))
         own = stated[forward, backward]
+        if what == "generate" and executable.lowered.settings.zero < 3:
+            own = self._unless_held(own)
         if not self.real:
             self._agendas[own.checksum] = own.agenda
             return call._replace(joints=self._joined(frozenset([own.checksum]), own.checksum))
@@ -99,6 +105,18 @@ class PerRankDispatcher(Dispatcher):
         if self.replicas and what not in ("prepare", "backward"):
             self.replicas.before_forward(mode.grad_enabled)
         return call._replace(exchange=exchange, joints=joints)
+
+    def _unless_held(self, own: _Stated) -> _Stated:
+        """The agenda without its gathers, if an earlier call of this `generate` has made them all."""
+        groups = own.agenda.groups
+        needed = {
+            (rank, name, group.dtype) for rank, each in enumerate(groups) for group in each for name in group.names
+        }
+        if needed <= self.held:
+            agenda = Agenda.idle(len(groups))._replace(pairs=own.agenda.pairs)
+            return _Stated(agenda, digest(agenda))
+        self.held |= needed
+        return own
 
     def idle(self) -> tuple[Exchange, Joint] | None:
         """Meets the ranks that still make calls without gradients. None if no rank does."""
@@ -235,10 +253,8 @@ class PerRankLauncher(Launcher):
     def _gradient_names(self, call: BoundCall) -> list[str]:
         return call.joints[self.dispatcher.rank].gradients
 
-    @contextmanager
-    def uneven_calls(self) -> Iterator[None]:
+    def serve_others(self) -> None:
         """A rank that has made its last call goes on gathering parameters for the others, until they have too."""
-        yield
         while self.dispatcher.real and (met := self.dispatcher.idle()):
             exchange, joint = met
             self._connect_joint(joint)

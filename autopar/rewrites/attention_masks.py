@@ -139,7 +139,9 @@ class _Reader(Positions):
             op = value.producer
             followed = op and plain(op) and value.dtype == torch.bool and depth < DEEPEST
             found = self._of_op(op, index, wanted, depth + 1) if op and followed else None
-            if found != [] and (vector := _vector(value, index, QUERY) or _vector(value, index, KEY)):
+            # With one query every mask is a vector, but its terms save building it.
+            takes_vector = found is None if self.lengths[QUERY] == 1 else found != []
+            if takes_vector and (vector := _vector(value, index, QUERY) or _vector(value, index, KEY)):
                 found = [_Relation("true" if wanted else "false", (vector,))]
             self._terms[key] = found
         return self._terms[key]

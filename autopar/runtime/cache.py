@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -21,11 +22,12 @@ from autopar.ir.layout import Dims, Layout, factors_of
 from autopar.ir.mesh import PIPELINE, Mesh
 from autopar.ir.storage import locate
 from autopar.ops.cache import POSITIONS
-from autopar.passes.lowered import Lowered
+from autopar.runtime.executable import Executable
 
 # Calls a function of a rank and its communicator on each of this process's ranks.
 OnRanks = Callable[[Callable[[int, Communicator], Any]], list[Any]]
 _LEAST_ROOM = 64  # positions that a new buffer has to spare; or half its length, if that is more
+_SLOTS: WeakKeyDictionary[Executable, dict[Any, list[str]]] = WeakKeyDictionary()  # by holders, dims and layout
 
 
 class Buffer:
@@ -132,17 +134,21 @@ class Placement:
         return {axis for axis, split, _ in self.sharding if split.dim == 0}
 
 
-def placements(lowered: Lowered, grid: Grid) -> dict[str, Placement]:
+def placements(executable: Executable, grid: Grid) -> dict[str, Placement]:
     """Where a program reads and writes each slot."""
-    found: dict[str, tuple[frozenset[int], Dims, Layout]] = {}
-    state = lowered.context.state
-    for each in lowered.instructions:
-        if isinstance(each, (ReadCache, WriteCache)):
-            (local,) = each.results
-            holders = {state.stage_ranks[each.place.stage], *found.get(each.slot, [()])[0]}
-            found[each.slot] = frozenset(holders), local.dims, local.layout
-    distinct = {key: Placement(key[0], grid, *key[1:]) for key in set(found.values())}
-    return {slot: distinct[key] for slot, key in found.items()}
+    if executable not in _SLOTS:
+        found: dict[str, tuple[frozenset[int], Dims, Layout]] = {}
+        for each in executable.lowered.instructions:
+            if isinstance(each, (ReadCache, WriteCache)):
+                holders = {executable.context.state.stage_ranks[each.place.stage], *found.get(each.slot, [()])[0]}
+                found[each.slot] = frozenset(holders), each.results[0].dims, each.results[0].layout
+        _SLOTS[executable] = {
+            key: [slot for slot in found if found[slot] == key] for key in dict.fromkeys(found.values())
+        }
+    placed = (
+        (Placement(holders, grid, dims, layout), slots) for (holders, dims, layout), slots in _SLOTS[executable].items()
+    )
+    return {slot: placement for placement, slots in placed for slot in slots}
 
 
 class ShardedCache:

@@ -12,7 +12,10 @@ from autopar.ir.program import Section
 from autopar.runtime.cache import RankCache
 from autopar.runtime.executable import RankProgram
 from autopar.runtime.executor import StepExecutor
-from autopar.runtime.growing import sized
+from autopar.runtime.gradients import Kept
+from autopar.runtime.growing import growing
+from autopar.runtime.joint_order import Gather
+from autopar.runtime.per_rank import Follower, Joint, PerRankExecutor
 from autopar.torch_private import below_autograd
 
 
@@ -27,7 +30,8 @@ class Decoder(StepExecutor):
         stored: dict[str, Tensor],
         held: dict[str, Tensor],
     ) -> None:
-        super().__init__(program, grid, communicator, stored, {}, {})
+        self._growing = growing(program, grid)
+        super().__init__(program, self._growing.first, communicator, stored, {}, {})
         self._holds, self._started = self.executable.lowered.settings.zero < 3, False
         self._on = self.device.type
         if self._holds:
@@ -39,8 +43,9 @@ class Decoder(StepExecutor):
     def run(self, grid: Grid, sources: dict[Key, Tensor], cache: RankCache | None) -> dict[Key, Any]:
         rank = self.rank
         rank.sources, rank.outputs = sources, {}
-        if self._started and grid.symbols:
-            self.sized = sized(self.program, grid)
+        if not self._growing.holds(grid):
+            self._growing = growing(self.program, grid)
+        self.sized = self._growing.sized(grid)
         if cache is not None:
             rank.write_cache, rank.read_cache = cache.write, cache.read
         # Entering the modes would take a tenth of a small model's time, and `generate` has mostly set them already.
@@ -67,3 +72,18 @@ class Decoder(StepExecutor):
             self._once(Section.COLLECT)
             if not self._holds:
                 self.parameters.release()
+
+
+class PerRankDecoder(Decoder, PerRankExecutor):
+    """Under `inputs="per_rank"`, where `follow` comes before each run: all gathers keep to the joint order."""
+
+    def follow(self, joint: Joint, kept: Kept) -> None:
+        if not self._holds:
+            super().follow(joint, kept)
+        elif joint.steps:
+            follower = Follower(joint, self.stored, self.communicator, kept)
+            wanted = (name for step in joint.steps if isinstance(step, Gather) for name in step.wanted[joint.own])
+            with self._running():
+                follower.start()
+                self.parameters.ready.update({name: follower.get(name) for name in wanted})
+                follower.release()

@@ -19,21 +19,23 @@ from autopar.ir.program import Query, scalar
 from autopar.runtime.executable import RankProgram, SizedPrograms
 
 _POLYNOMIAL = (sympy.Add, sympy.Mul, sympy.Symbol, sympy.Integer, sympy.Tuple)
-_LATEST: "WeakKeyDictionary[RankProgram, _Growing]" = WeakKeyDictionary()
+_REMEMBERED = 16
+_KNOWN: "WeakKeyDictionary[RankProgram, list[Growing]]" = WeakKeyDictionary()
 
 
-def sized(program: RankProgram, grid: Grid) -> SizedPrograms:
-    """As `program.sized`, for a table with one micro-batch."""
-    growing = _LATEST.get(program)
-    if growing is None or not growing.holds(grid):
-        growing = _LATEST[program] = _Growing(program, grid)
-    return growing.sized(grid)
+def growing(program: RankProgram, grid: Grid) -> "Growing":
+    """One that holds for `grid`."""
+    known = _KNOWN.setdefault(program, [])
+    if not (found := next((each for each in known if each.holds(grid)), None)):
+        known[:] = (found := Growing(program, grid)), *known[:_REMEMBERED]
+    return found
 
 
-class _Growing:
-    """It holds while the symbols in `fixed` keep their values, which decide who holds what."""
+class Growing:
+    """For a table with one micro-batch. It holds while the `fixed` symbols, which decide who has what, stay."""
 
     def __init__(self, program: RankProgram, grid: Grid) -> None:
+        self.first = grid
         executable, self._base = program.executable, program.sized(grid)
         modules = {place: variants[0][0] for place, variants in program.modules(grid).items()}
         programs: dict[Any, Any] = {place: executable.program(place) for place in modules}

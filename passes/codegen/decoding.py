@@ -66,7 +66,7 @@ def _is_kept(node: fx.Node) -> bool:
 
 
 def fewer_calls(graph: fx.Graph) -> fx.Graph:
-    """Joins views, and does once what torch would do on every call. The arithmetic stays as it is."""
+    """Joins views, does once what torch would do on every call, and spells common patterns with fewer ops."""
     shared: dict[Any, fx.Node] = {}
     for node in list(graph.nodes):
         if node.target in (attend, attend_masked):

@@ -14,6 +14,7 @@ import torch
 from transformers import Cache
 
 from autopar.errors import ExecutionError
+from autopar.frontend.generation.repeat import Repeat
 from autopar.frontend.generation.session import CacheNotKept, Session
 from autopar.frontend.launcher import Launcher
 
@@ -23,10 +24,11 @@ _EXACT_CACHES = (None, "dynamic", "static", "offloaded", "offloaded_static", "sl
 
 
 class Generation:
-    """Remembers, for one compiled model, the ways of calling `generate` that cannot have a cache."""
+    """Remembers, for one compiled model, its calls and the ways of calling `generate` that cannot have a cache."""
 
     def __init__(self, launcher: Launcher) -> None:
         self._launcher, self._uncached = launcher, set[frozenset[str]]()
+        self._repeats: list[Repeat] = []
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module, device = self._launcher.compiler.module, self._launcher.weights.device
@@ -54,7 +56,7 @@ class Generation:
         return result
 
     def _attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with Session(self._launcher, args, kwargs) as session:
+        with Session(self._launcher, self._repeats, args, kwargs) as session:
             result = self._launcher.compiler.module.generate(*args, **kwargs)  # type: ignore[operator]
             session.finish([*kwargs.values(), *(result.values() if isinstance(result, Mapping) else ())])
             return result

@@ -1,87 +1,72 @@
-"""The quick path from one token to the next: the same program, on new tensors and at a new length."""
+"""The quick way to a program that has run before: compare the arguments with that call's, and bind the new sizes.
 
-from collections.abc import Hashable
-from dataclasses import dataclass
-from typing import Any, Self
+The dispatcher takes about a millisecond, as much as two tokens of a small model.
+"""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
 from autopar.capture.entry import ENTRY
-from autopar.capture.request import Key
-from autopar.capture.trees import Template, flatten
+from autopar.capture.trees import flatten
 from autopar.frontend.dispatch import BoundCall
-from autopar.frontend.generation.kept import KeptCache, Lent, Shell
-from autopar.frontend.generation.layers import ShardedLayer
-from autopar.ir.geometry import Grid
-from autopar.ops.cache import CACHED, POSITIONS
+from autopar.frontend.generation.kept import Lent
+from autopar.frontend.shape_variants import Bound
+from autopar.ops.cache import CACHED
 
-_PLAIN = (bool, int, float, str)
+_PLAIN = (type(None), bool, int, float, str)
 
 
-@dataclass
 class Repeat:
-    """A call that has run, with what another must share with it to need the same program."""
+    """A call with a cache that holds keys and values alone. `state` is the model's, as the dispatcher numbers it."""
 
-    call: BoundCall
-    kwargs: dict[str, Any]
-    sources: dict[Key, Tensor]
-    kept: KeptCache
-    added: list[tuple[ShardedLayer, int]]  # to each layer, by a call
-    state: Hashable  # of the model, if the user's code may change it between tokens
-    template: Template  # of the model's output
-    shapes: dict[str, Any]
-    changes: int
+    def __init__(self, call: BoundCall, kwargs: Mapping[str, Any], lent: Lent, state: Hashable) -> None:
+        self.lent, self.state = replace(lent, carriers={}), state
+        self._types = {name: _type(x) for name, x in kwargs.items() if isinstance(x, Tensor)}
+        self._others = {name: x for name, x in kwargs.items() if name not in self._types}
+        # Anything else, such as an encoder's output, must be the very same object, and so serves one `generate`.
+        self.lasting = all(type(x) in _PLAIN for x in self._others.values())
+        tensors = call.arguments.tensors
+        self._shapes: dict[str, Any] = {name: x.shape for name, x in tensors.items()}
+        kept = {name: x for name, x in tensors.items() if name not in self._types and not name.startswith(ENTRY)}
+        self._call = call._replace(arguments=call.arguments._replace(tensors=kept, named=self._others))
 
-    @classmethod
-    def of(
-        cls,
-        call: BoundCall,
-        kwargs: dict[str, Any],
-        sources: dict[Key, Tensor],
-        kept: KeptCache,
-        lent: Lent,
-        shell: Shell,
-        added: list[tuple[ShardedLayer, int]],
-        state: Hashable,
-    ) -> Self | None:
-        """None unless the call changed nothing but lengths, and layers that share a length still do."""
-        executable, tensors, counts = call.bound.executable, call.arguments.tensors, dict(added)
-        steps = {(each.seen, counts.get(kept.layers[name])) for name, each in lent.layers.items()}
-        written: list[Any] = [x for (kind, _), x in executable.graph.outputs.items() if kind == CACHED]
-        if (
+    @staticmethod
+    def suits(call: BoundCall, kwargs: Mapping[str, Any], lent: Lent) -> bool:
+        executable, tensors = call.bound.executable, call.arguments.tensors
+        return not (
             executable.random
-            or call.arguments.strides.keys() & kwargs.keys()
-            or call.batch_split.counts is not None
             or any(kind not in ("output", "check", CACHED) for kind, _ in executable.graph.outputs)
-            or any(x.producer.operands[0].shape[POSITIONS] != 1 for x in written)
-            or len(steps) != len({extent for extent, _ in steps})
-            or any(each.seen is None and kept.layers[name].forms for name, each in lent.layers.items())
+            or any(isinstance(x, Tensor) and _type(x) is None for x in kwargs.values())
             or len(set(map(id, tensors.values()))) < len(tensors)
-            or flatten({"": shell})[0]
             or flatten({"": lent.shell})[0]
-            or shell != lent.shell
-        ):
-            return None
-        template: Any = executable.captured.template
-        shapes = {name: x.shape for name, x in tensors.items()}
-        return cls(call, kwargs, sources, kept, added, state, template.children[1], shapes, kept.changes)
+        )
 
-    def bind(self, kwargs: dict[str, Any]) -> tuple[Grid, dict[str, Tensor]] | None:
-        """The sizes of a call with these arguments, and its new tensors. None if the program does not hold for it."""
-        if kwargs.keys() != self.kwargs.keys() or self.kept.changes != self.changes:
+    def bind(self, kwargs: Mapping[str, Any], carriers: Mapping[str, tuple[int, ...]]) -> BoundCall | None:
+        """The call with these arguments, if its program holds for them. `carriers` has the cache's lengths."""
+        types, others, shapes, tensors = self._types, self._others, self._shapes, {}
+        if len(kwargs) != len(types) + len(others):
             return None
-        tensors, shapes = {}, self.shapes
         for name, value in kwargs.items():
-            old = self.kwargs[name]
-            if type(value) is type(old) is Tensor:
-                alike = (value.dtype, value.ndim, value.requires_grad) == (old.dtype, old.ndim, old.requires_grad)
-                if not (alike and value.is_contiguous()):
+            if name in types:
+                if _type(value) != types[name]:
                     return None
                 tensors[name], shapes[name] = value, value.shape
-            elif value is not old and not (type(value) is type(old) and type(old) in _PLAIN and value == old):
+            elif (old := others.get(name, self)) is not value and not (
+                type(old) is type(value) and type(old) in _PLAIN and repr(old) == repr(value)
+            ):
                 return None
-        for name, shape in self.kept.carrier_shapes().items():
+        for name, shape in carriers.items():
             shapes[f"{ENTRY}.carriers.{name}"] = shape
-        executable = self.call.bound.executable
-        symbols = executable.captured.shapes.bind(shapes)
-        return None if symbols is None else (executable.bound(symbols), tensors)
+        arguments, (executable, _), *rest = self._call
+        if (symbols := executable.captured.shapes.bind(shapes)) is None:
+            return None
+        arguments = type(arguments)(arguments.tensors | tensors, *arguments[1:])
+        return BoundCall(arguments, Bound(executable, executable.bound(symbols)), *rest)
+
+
+def _type(x: Any) -> Hashable:
+    """None for what the dispatcher must look at."""
+    return (x.dtype, x.ndim) if type(x) is Tensor and x.is_contiguous() and not (x.requires_grad or vars(x)) else None

@@ -1,14 +1,14 @@
 """One `generate`: runs a program for each call that transformers makes of the model.
 
-A call goes through the dispatcher, as any other does. If it leaves all but the cache's lengths as they were, the next
-token's call is its `Repeat`: it runs the same program on new tensors, with no guards and no flattening.
+A new kind of call goes through the dispatcher, as any other does, and is remembered as a `Repeat`. Once a call changes
+nothing but the cache's lengths, the next token's call skips the rest too: it checks no guards and moves no shards.
 """
 
 import inspect
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
 import torch
@@ -19,20 +19,21 @@ from autopar.capture.entry import ENTRY
 from autopar.capture.request import Key
 from autopar.capture.trees import flatten, unflatten
 from autopar.errors import CaptureError, ExecutionError
-from autopar.frontend.dispatch import BoundCall, Mode
-from autopar.frontend.generation.kept import KeptCache
+from autopar.frontend.dispatch import BoundCall
+from autopar.frontend.generation.kept import KeptCache, Lent
 from autopar.frontend.generation.layers import Form, ShardedLayer
 from autopar.frontend.generation.lengths import other_shapes, tokens_of
-from autopar.frontend.generation.ranks import Ranks
+from autopar.frontend.generation.ranks import GENERATING, ranks_of
 from autopar.frontend.generation.redirects import Part, Redirects, encoders
 from autopar.frontend.generation.repeat import Repeat
 from autopar.frontend.launcher import Launcher
 from autopar.ops.cache import CACHED, POSITIONS
 from autopar.runtime.cache import ShardedCache, placements
+from autopar.torch_private import version_of
 
-GENERATING = Mode(loss=False, output=True, differentiate=(), grad_enabled=False, generates=True)
 # The arguments by which the user's code runs between two tokens, where it may change the model.
 _USERS_CODE = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer", "custom_generate")
+_REMEMBERED = 16
 _PLANNED_TOKENS = 16  # of the decoder, in the plan for a model whose first call is its encoder's
 
 
@@ -40,18 +41,30 @@ class CacheNotKept(CaptureError):
     """The model cannot be traced with its cache."""
 
 
+class _Steady(NamedTuple):
+    """A call that left the cache ready for the same call again."""
+
+    repeat: Repeat
+    added: list[tuple[ShardedLayer, int]]  # to each layer
+    changes: int  # the cache's count
+
+
 @dataclass
 class _Sequence:
     """What the session knows of one cache."""
 
     kept: KeptCache
-    repeat: Repeat | None = None
+    steady: _Steady | None = None
     counts_tokens: bool = True  # whether it has grown by just the tokens of each call
 
 
 class Session:
-    def __init__(self, launcher: Launcher, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._launcher, self._dispatcher, self._ranks = launcher, launcher.dispatcher, Ranks(launcher)
+    """`repeats` are the model's, the latest first. The arguments are those of `generate`."""
+
+    def __init__(self, launcher: Launcher, repeats: list[Repeat], args: Any, kwargs: dict[str, Any]) -> None:
+        self._repeats, self._versions = repeats, list[int]()
+        self._state: Hashable = None
+        self._launcher, self._dispatcher, self._ranks = launcher, launcher.dispatcher, ranks_of(launcher)
         model: Any = launcher.compiler.module
         # A wrapper such as PEFT's leaves generating to the model within it, whose forward is then the wrapper's too.
         self._inner = inner = model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -73,7 +86,7 @@ class Session:
 
     def finish(self, visible: Iterable[Any]) -> None:
         """The caches among the `visible` objects, which the user has or gets, are given their full content."""
-        self._ranks.meet()
+        self._ranks.finish()
         for cache in visible:
             if isinstance(cache, Cache) and (sequence := self._sequences.pop(cache, None)):
                 sequence.kept.release(with_content=True)
@@ -83,9 +96,12 @@ class Session:
         for sequence in list(self._sequences.values()):
             sequence.kept.release(with_content=False)
         self._sequences.clear()
+        self._repeats[:] = [each for each in self._repeats if each.lasting][:_REMEMBERED]
         self._ranks.release()
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._watched:
+            self._look_at_model()
         keyword = next((name for name, value in kwargs.items() if isinstance(value, Cache)), None)
         if keyword is None:
             if kwargs.get("use_cache"):
@@ -98,9 +114,9 @@ class Session:
         tokens = tokens_of(kwargs, "decoder_" * self._encoder_decoder)
         if tokens is not None and kwargs.get("attention_mask") is None:
             self._restore_mask(sequence, cache, tokens, kwargs)
-        output = self._repeated(sequence, kwargs) if sequence.repeat and not args else None
+        output = self._next_token(sequence, kwargs) if sequence.steady and not args else None
         if output is None:
-            output = self._dispatched(sequence, keyword, tokens, args, kwargs)
+            output = self._with_cache(sequence, keyword, tokens, args, kwargs)
         if isinstance(output, dict):
             output[keyword] = cache
         return output
@@ -112,43 +128,64 @@ class Session:
             length = cache.get_seq_length() + tokens.shape[1]
             kwargs["attention_mask"] = torch.ones((len(tokens), length), dtype=torch.int64, device=tokens.device)
 
-    def _repeated(self, sequence: _Sequence, kwargs: dict[str, Any]) -> Any:
-        repeat = sequence.repeat
-        assert repeat is not None
+    def _look_at_model(self) -> None:
+        weights = self._launcher.weights
+        with self._redirects.lifted():
+            self._state = self._dispatcher.state()
         if self._watched:
-            with self._redirects.lifted():
-                if self._dispatcher.state() != repeat.state:
-                    return None
-        if (found := repeat.bind(kwargs)) is None:
-            return None
-        outputs = self._ranks.repeat(repeat.call, *found, repeat.sources, sequence.kept.shards)
-        for layer, count in repeat.added:
-            layer.grow(count)
-        return unflatten(repeat.template, _copied(outputs))
+            before, self._versions = self._versions, [version_of(weights.get(name)) for name in weights.own_dtypes]
+            if before != self._versions:
+                self._ranks.release()
 
-    def _dispatched(
+    def _next_token(self, sequence: _Sequence, kwargs: dict[str, Any]) -> Any:
+        assert sequence.steady is not None
+        (repeat, added, changes), kept = sequence.steady, sequence.kept
+        unchanged = changes == kept.changes and (not self._watched or repeat.state == self._state)
+        if not (call := unchanged and repeat.bind(kwargs, kept.carrier_shapes())):
+            return None
+        outputs = self._ranks.forward(self._ranks.confirmed(call), kept.shards, again=True)
+        for layer, count in added:
+            layer.grow(count)
+        template: Any = call.bound.executable.captured.template
+        return unflatten(template.children[-2], _copied(outputs))  # without the cache's shell
+
+    def _with_cache(
         self, sequence: _Sequence, keyword: str, tokens: Tensor | None, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         kept, count = sequence.kept, None if tokens is None else tokens.shape[1]
         lent = kept.lend(keyword, one_token=count == 1)
-        try:
-            call = self._open(args, dict(sorted(kwargs.items())) | {ENTRY: lent})
-        except CaptureError as error:
-            raise CacheNotKept(str(error)) from error
-        executable, grid = call.bound
+        repeat, call = (not args and self._known(kwargs, lent, kept)) or self._dispatched(args, kwargs, lent)
         self._ranks.connect(call)
-        kept.shards.arrange(placements(executable.lowered, grid), self._ranks.own, kept.full)
-        sources = self._launcher.sources(call)
-        output, shell = self._run(call, sources, kept.shards)
+        kept.shards.arrange(placements(*call.bound), self._ranks.own, kept.full)
+        output, shell = self._run(call, kept.shards)
         kept.take_back(shell)
         added = _grow(kept, call)
         if not added and not flatten({"": shell})[0]:
             raise CacheNotKept("The model adds nothing to its cache, as under gradient checkpointing in train mode.")
         sequence.counts_tokens &= all(each == count for _, each in added)
-        with self._redirects.lifted():
-            state = self._dispatcher.state() if self._watched else None
-        sequence.repeat = Repeat.of(call, kwargs, sources, kept, lent, shell, added, state)
+        steady = repeat and _is_steady(kept, lent, call, dict(added)) and shell == lent.shell
+        sequence.steady = _Steady(repeat, added, kept.changes) if repeat and steady else None
         return output
+
+    def _known(self, kwargs: dict[str, Any], lent: Lent, kept: KeptCache) -> tuple[Repeat, BoundCall] | None:
+        if self._state is None:
+            self._look_at_model()
+        bare, carriers = replace(lent, carriers={}), kept.carrier_shapes()
+        for repeat in self._repeats if kept.only_attention else ():
+            if repeat.lent == bare and repeat.state == self._state and (call := repeat.bind(kwargs, carriers)):
+                return repeat, self._ranks.confirmed(call)
+        return None
+
+    def _dispatched(self, args: tuple[Any, ...], kwargs: dict[str, Any], lent: Lent) -> tuple[Repeat | None, BoundCall]:
+        try:
+            call = self._open(args, kwargs | {ENTRY: lent})
+        except CaptureError as error:
+            raise CacheNotKept(str(error)) from error
+        if args or not Repeat.suits(call, kwargs, lent):
+            return None, call
+        self._look_at_model()
+        self._repeats.insert(0, Repeat(call, kwargs, lent, self._state))
+        return self._repeats[0], call
 
     def _encode(self, owner: Any, part: Part, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -185,9 +222,9 @@ class Session:
             self._dispatcher.expect(arguments, other_shapes(arguments.tensors, self._encoder_decoder))
             return self._dispatcher.open("generate", arguments, GENERATING)
 
-    def _run(self, call: BoundCall, sources: dict[Key, Tensor] | None = None, cache: ShardedCache | None = None) -> Any:
+    def _run(self, call: BoundCall, cache: ShardedCache | None = None) -> Any:
         self._ranks.connect(call)
-        outputs = self._ranks.forward(call, call.bound.grid, sources or self._launcher.sources(call), cache)
+        outputs = self._ranks.forward(call, cache)
         tensors = _copied(outputs)
         self._launcher.write_back(call, outputs)
         assert call.bound.executable.captured.template is not None
@@ -197,6 +234,19 @@ class Session:
 def _copied(outputs: dict[Key, Tensor]) -> dict[str, Tensor]:
     """An output may be a view of an argument, a parameter or the cache."""
     return {n: x.clone(memory_format=torch.contiguous_format) for (kind, n), x in outputs.items() if kind == "output"}
+
+
+def _is_steady(kept: KeptCache, lent: Lent, call: BoundCall, added: dict[ShardedLayer, int]) -> bool:
+    """Whether no layer was filled for the first time, each grows by a fixed count, and equal lengths stay equal."""
+    if any(
+        lent.layers.get(name) is None or (layer.forms and not lent.layers[name].forms)
+        for name, layer in kept.layers.items()
+    ):
+        return False
+    written: list[Any] = [x for (kind, _), x in call.bound.executable.graph.outputs.items() if kind == CACHED]
+    steps = {(each.seen, added.get(kept.layers[name])) for name, each in lent.layers.items()}
+    fixed = all(isinstance(x.producer.operands[0].shape[POSITIONS], int) for x in written)
+    return fixed and len(steps) == len({extent for extent, _ in steps})
 
 
 def _grow(kept: KeptCache, call: BoundCall) -> list[tuple[ShardedLayer, int]]:

@@ -92,3 +92,9 @@ def content(cache):
         return [content(cache.self_attention_cache), content(cache.cross_attention_cache)]
     parts = ("keys", "values", "conv_states", "recurrent_states", "cumulative_length")
     return [{f"{type(x).__name__}.{name}": getattr(x, name, None) for name in parts} for x in cache.layers]
+
+
+def too_small(model):
+    """Leaves a planned model no room for all its weights at once. No limit does that for one as small as these."""
+    plan = model.plan
+    model.compiler.plan = plan.model_copy(update={"cost": plan.cost.model_copy(update={"memory_limit": 1})})
