@@ -118,7 +118,7 @@ def _sweep(context: DistributedContext) -> dict[Op, Op]:
     if looping := {op: cause for op, cause in causes.items() if op.loops}:
         return looping
     # A metric or a check may see all samples after the loop; that costs memory only for what it reads.
-    essential = [value for (kind, _), value in graph.outputs.items() if kind not in ("metric", "check")]
+    essential = [value for (kind, _), value in graph.outputs.items() if kind not in ("metric", "check", "watched")]
     needed = ancestors([*essential, *graph.gradient_terms])
     late = (op for op in causes if op in needed and any(map(context.factoring.has_batch, (*op.operands, *op.results))))
     return {op: causes[op] for op in late}

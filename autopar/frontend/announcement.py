@@ -11,6 +11,7 @@ from autopar.distributed.checksums import checksum
 from autopar.distributed.peers import peers
 from autopar.errors import ExecutionError
 from autopar.frontend.batch_split import BatchSplit
+from autopar.runtime.anomalies import detecting_anomalies
 
 if TYPE_CHECKING:
     from autopar.frontend.dispatch import CallArguments, Mode
@@ -61,13 +62,14 @@ def describe_call(
     shapes = [tuple(tensor.shape) for tensor in tensors.values()]
     flags = {name: value for name, value in arguments.named.items() if isinstance(value, (int, float))}
     kinds = [(name, tensor.dtype, tensor.ndim, name in late) for name, tensor in tensors.items()]
-    call = digest(what, mode, training, flags, kinds)
+    call = digest(what, mode, training, flags, kinds, detects := detecting_anomalies())
     scale = checksum(x for x in factors if x.is_cpu)  # GPUs add in no fixed order, so their bits may differ
 
     def details() -> Iterator[CallDetail]:
         yield CallDetail("the call", f"{what}{' with its output' * (mode.loss and mode.output)}")
         yield CallDetail("model.training", str(training))
         yield CallDetail("whether gradients are enabled", str(mode.grad_enabled))
+        yield CallDetail("whether detect_anomaly is on", str(detects))
         yield from (CallDetail(f"the argument {name!r}", repr(value)) for name, value in flags.items())
         for (name, dtype, ndim, on_gpu), shape, total in zip(kinds, shapes, sums):
             yield CallDetail(f"the argument {name!r}", f"a {ndim}-dimensional tensor of {dtype}{' on a GPU' * on_gpu}")

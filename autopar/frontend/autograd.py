@@ -35,6 +35,7 @@ class Invocation:
         self.inputs = [name for name, tensor in call.arguments.tensors.items() if tensor.requires_grad]
         self.leaves = [*map(weights.get, self.parameters), *(call.arguments.tensors[name] for name in self.inputs)]
         self.runs: dict[int, StepExecutor] | None = None
+        self.storage = weights.storage
 
     def outputs(self) -> dict[str, Tensor]:
         results = _Node.apply(self, *self.leaves) if self.captured.differentiated else self.forward()
@@ -78,7 +79,8 @@ class Invocation:
         launcher, call, runs, plan = self.launcher, self.call, self.runs, self.launcher.compiler.plan
         given = {key: cotangent for key, cotangent in zip(self.keys, cotangents) if cotangent is not None}
         mode = Mode(False, True, tuple(given), True)
-        guessed = tuple(given) == self.captured.differentiated
+        # After a new plan, what the forward saved is of no use either.
+        guessed = tuple(given) == self.captured.differentiated and self.storage is launcher.weights.storage
         # Cheap ops are never recomputed from a frozen parameter that the backward pass would not read anyway.
         modules = plan is not None and plan.strategy.recompute not in (False, (CHEAP_OPS,))
         self._check_parameters(runs is None or not guessed or modules)

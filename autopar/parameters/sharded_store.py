@@ -5,7 +5,7 @@ where the model is in memory already, one that came with values stays replicated
 """
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -21,7 +21,7 @@ from autopar.ir.mesh import PIPELINE, Mesh
 from autopar.ir.storage import Storage
 from autopar.parameters.replacement import GuardedForward, supersede
 from autopar.parameters.sharded import as_parameter, local_part, relayout
-from autopar.parameters.sharded.layout import ShardMemory
+from autopar.parameters.sharded.layout import ShardMemory, make_provisional
 from autopar.parameters.sharded.tensor import full_tensor_of, over
 from autopar.parameters.store import Weights, lasting
 
@@ -31,7 +31,8 @@ class ShardedWeights(Weights):
         self, module: nn.Module, mesh: Mesh, device: torch.device, dtype: torch.dtype | None, spread: bool
     ) -> None:
         super().__init__(module, device, dtype)
-        self.rank, self._arranged = dist.get_rank(), False
+        self.rank = dist.get_rank()
+        self._arranged: Mapping[str, Storage] | None = None  # the layouts that the parameters have, from a plan
         meet(peers(), "compile")
         self._check_same_model(mesh)
         self.device_mesh = device_mesh_of(mesh, device.type, dist.group.WORLD)
@@ -95,8 +96,10 @@ class ShardedWeights(Weights):
         return moved.copy_(shared) if all(moved.stride()) else shared
 
     def arrange(self) -> None:
-        if self._arranged or not self.storage:
+        if self._arranged is self.storage or not self.storage:
             return
+        for parameter in self._parameters:
+            make_provisional(parameter.memory.distribution)
         self.device_mesh = device_mesh_of(next(iter(self.storage.values())).mesh, self.device.type, dist.group.WORLD)
         with lasting():
             # A rank may get all of its new shards before it gives up most of its old ones, so those wait on the host.
@@ -110,7 +113,7 @@ class ShardedWeights(Weights):
                     parameter.memory.local = parameter.memory.local.to(self.device)
                     local = local_part(full_tensor_of(parameter.memory), stored, self.rank)
                 relayout(parameter, local, stored, self.device_mesh)
-        self._arranged = True
+        self._arranged = self.storage
 
     def _install_parameter(self, name: str, value: Tensor | None) -> None:
         parameter = self.get(name)

@@ -351,6 +351,9 @@ class FullWeights(Weights):
         for table in HOOKS:
             setattr(parameter, table, getattr(parameter, table))  # ties them to the new tensor
 
+    def arrange(self) -> None:
+        self._splits = {}
+
     def _splits_of(self, name: str, rank: int) -> Splits | None:
         if (name, rank) not in self._splits:
             storage = self.storage[name]

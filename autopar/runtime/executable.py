@@ -31,6 +31,7 @@ from autopar.schedules import Costs, Schedule
 from autopar.schedules.lowering import RESIDENT_STAGES
 
 _REMEMBERED_SHAPES = 256
+EMITTED = "emitted"  # in the `meta` of a module that runs: the one that it was made from
 
 Loans = list[tuple[str, int, int]]
 SharedGradients = dict[str, tuple[Any, list[int], tuple[int, ...]]]
@@ -121,7 +122,8 @@ class Executable:
         if module not in self._runners:
             with without_collection():
                 *_, (_, graph) = generate(module, self.backend, self.lowered.settings)
-                self._runners[module] = fx.GraphModule({}, graph, type(module).__name__).forward
+                final = fx.GraphModule({}, graph, type(module).__name__)
+                self._runners[module], final.meta[EMITTED] = final.forward, module
         return self._runners[module]
 
     def for_rank(self, rank: int) -> "RankProgram":

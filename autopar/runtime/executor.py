@@ -19,9 +19,10 @@ from autopar.ir.program import Place, Section
 from autopar.ir.storage import Storage, locate
 from autopar.ops.host import download
 from autopar.passes.lowered import SENDS_IN_FLIGHT
-from autopar.runtime.executable import Loans, RankProgram
+from autopar.runtime.executable import EMITTED, Loans, RankProgram
 from autopar.runtime.gathering import Parameters
 from autopar.runtime.gradients import GradientAccumulator, Kept
+from autopar.runtime.profiles import with_ranges
 from autopar.runtime.rank_context import RankContext
 from autopar.schedules import Action, Kind
 from autopar.torch_private import profiling
@@ -137,6 +138,10 @@ class StepExecutor:
     def _call(self, place: Place, microbatch: int) -> None:
         if calls := self.sized.calls.get(place):
             run, sizes = calls[microbatch]
+            if self.rank.inspector:
+                run = functools.partial(self.rank.inspector.run, run.__self__.meta[EMITTED])  # type: ignore[attr-defined]
+            elif profiling():
+                run = with_ranges(run.__self__)  # type: ignore[attr-defined]
             run(self.rank, sizes)
 
     def _play(self, actions: Iterable[Action]) -> None:

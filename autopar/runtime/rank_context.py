@@ -36,6 +36,7 @@ class RankContext:
         self.read_cache: Any = None
         self.write_cache: Any = None
         self.invariants: dict[Any, Any] = {}
+        self.inspector: Any = None  # runs the programs under `detect_anomaly`
         self._kept: dict[str, Any] = {}
         # The executor sets these for each action.
         self.microbatch = 0

@@ -59,7 +59,10 @@ class Body:
 
         def run(rank: Any, *arguments: Any) -> list[Any]:
             frame = _Frame(rank, arguments)
-            module.forward(frame, sizes)
+            if rank.inspector:
+                rank.inspector.run(module, frame, sizes)
+            else:
+                module.forward(frame, sizes)
             return frame.results
 
         return run

@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -159,11 +159,19 @@ class Distribution:
         return stacked.view(-1, *values.shape).to(values.device)
 
 
-_shared = cache(Distribution)
+_shared: dict[tuple[Storage, DeviceMesh, int, bool], Distribution] = {}
 
 
 def distribution_of(storage: Storage, device_mesh: DeviceMesh, provisional: bool = False) -> Distribution:
-    return _shared(storage, device_mesh, dist.get_rank(), provisional)
+    key = storage, device_mesh, dist.get_rank(), provisional
+    return _shared.get(key) or _shared.setdefault(key, Distribution(*key))
+
+
+def make_provisional(distribution: Distribution) -> None:
+    """Before a new plan: the tensors that have this layout will follow their parameters to the next one."""
+    if not distribution.provisional:
+        _shared.pop((distribution.storage, distribution.device_mesh, distribution.rank, False), None)
+        distribution.provisional = True
 
 
 @dataclass(eq=False, slots=True)
