@@ -6,7 +6,7 @@ a parameter, floats: each stage that needs it computes it.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import pairwise
 
 import numpy as np
@@ -20,6 +20,7 @@ from autopar.ops.head import linear_log_prob
 Limits = Sequence[tuple[int, int]]  # each segment's earliest and latest stage
 Cut = tuple[int, ...]  # each stage's first segment, and then the number of segments
 
+_UNEVEN = 2  # times its share of the work that a stage may get, where memory calls for that
 _FLOPS_A_BYTE = 20  # how much arithmetic takes as long as moving a byte, roughly
 
 
@@ -127,31 +128,47 @@ def stage_limits(context: DistributedContext, runs: list[list[Op]], stages: int)
     return [(max(map(earliest.__getitem__, run)), min(map(latest.__getitem__, run))) for run in runs]
 
 
-def spans(values: np.ndarray, unit: float = 1) -> np.ndarray:
-    """At [i, j], the sum of the values from i up to j, as a multiple of `unit`."""
-    totals = np.concatenate([[0.0], np.cumsum(values)]) / unit
-    return totals[None, :] - totals[:, None]
+def spans(values: np.ndarray, longest: int | None = None) -> np.ndarray:
+    """At [j, n], the sum of the n values before j, for n up to `longest`."""
+    totals = np.concatenate([[0.0], np.cumsum(values)])
+    return totals[:, None] - totals[_starts(len(totals), len(totals) if longest is None else longest + 1).clip(0)]
+
+
+@lru_cache(maxsize=16)
+def _starts(ends: int, lengths: int) -> np.ndarray:
+    return np.arange(ends)[:, None] - np.arange(lengths)
+
+
+def longest_stage(work: np.ndarray, limits: Limits, stages: int) -> int:
+    """The most segments that a stage of a good cut can have. It keeps a cut's cost linear in their number."""
+    if any(first > 0 or last < stages - 1 for first, last in limits):
+        return len(work)
+    totals = np.concatenate([[0.0], np.cumsum(work)])
+    starts = np.searchsorted(totals, totals - _UNEVEN * totals[-1] / stages - work.max())
+    return int((np.arange(len(totals)) - starts).max())
 
 
 def cheapest_cut(loads: Callable[[int], np.ndarray], limits: Limits, stages: int, empty: float = 1e30) -> Cut | None:
-    """The cut with the least sum of fourth powers, given each stage's load for every span. None if the limits clash.
+    """The cut with the least sum of fourth powers, given each stage's loads as `spans`. None if the limits clash.
 
     The slowest stage sets the pace, but the others count too: they fill and drain the pipeline, and share its ranks.
     `empty` is the cost of an empty stage, which must exceed that of any imbalance.
     """
     count, (earliest, latest) = len(limits) + 1, np.array(limits).T
-    barrier = np.tril(np.full((count, count), np.inf), -1) + np.diag(np.full(count, empty))
-    best, starts = np.where(np.arange(count) == 0, 0.0, np.inf), []
+    ends, starts = np.arange(count), _starts(*loads(0).shape)
+    barrier = np.where(starts < 0, np.inf, np.where(starts == ends[:, None], empty, 0.0))
+    best, chosen, starts = np.where(ends == 0, 0.0, np.inf), [], starts.clip(0)
     for stage in range(stages):
-        options = best[:, None] + np.square(np.square(loads(stage))) + barrier
+        options = best[starts] + np.square(np.square(loads(stage))) + barrier
         if (barred := (stage < earliest) | (stage > latest)).any():
-            options[spans(barred) > 0] = np.inf
-        starts.append(options.argmin(0))
-        best = options.min(0)
+            options[spans(barred, starts.shape[1] - 1) > 0] = np.inf
+        lengths = -1 - options[:, ::-1].argmin(1)  # a tie goes to the earlier start
+        chosen.append(starts[ends, lengths])
+        best = options[ends, lengths]
     if not np.isfinite(best[-1]):
         return None
     cut = [count - 1]
-    for start in reversed(starts):
+    for start in reversed(chosen):
         cut.append(int(start[cut[-1]]))
     return tuple(cut[::-1])
 
@@ -161,7 +178,7 @@ def balanced(context: DistributedContext, stages: int, split_points: Sequence[st
     work = partial(rough_work, context)
     runs = segments(context, stages, work, split_points)
     totals = [sum(map(work, run)) for run in runs]
-    loads = spans(np.array(totals or [0]), sum(totals) or 1)
+    loads = spans(np.array(totals or [0]) / (sum(totals) or 1))
     # As the loads add up to 1, an empty stage can cost little enough that the others still balance beside it.
     solve = partial(cheapest_cut, lambda stage: loads, stages=stages, empty=1.0)
     cut = solve(stage_limits(context, runs, stages)) or solve([(0, stages)] * len(runs)) or ()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from autopar import Strategy
-from autopar.completion.stages import cheapest_cut, spans
+from autopar.completion.stages import cheapest_cut, longest_stage, spans
 from autopar.planner.search import elimination
 from autopar.planner.search.searchers import Metropolis
 from autopar.planner.search.tables import Pairwise
@@ -49,13 +49,22 @@ def test_the_chain_follows_its_own_seed_and_budget():
 @pytest.mark.parametrize("seed", range(8))
 def test_the_stage_cut_against_brute_force(seed):
     random, count, stages = np.random.default_rng(seed), 9, 4
-    loads, slowness = spans(random.random(count)), 1 + random.random(stages)
+    work, slowness = random.random(count), 1 + random.random(stages)
+    loads = spans(work)
     limits = [(0, stages)] * count
     limits[4] = (1 + seed % 2,) * 2
 
     def cost(cut):
-        return sum((slowness[stage] * loads[cut[stage], cut[stage + 1]]) ** 4 for stage in range(stages))
+        return sum((slowness[stage] * work[cut[stage] : cut[stage + 1]].sum()) ** 4 for stage in range(stages))
 
     cuts = [(0, *inner, count) for inner in itertools.combinations(range(1, count), stages - 1)]
     legal = [cut for cut in cuts if cut[limits[4][0]] <= 4 < cut[limits[4][0] + 1]]
     assert cheapest_cut(lambda stage: slowness[stage] * loads, limits, stages) == min(legal, key=cost)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_looking_at_short_stages_alone_finds_the_same_cut(seed):
+    work, limits = np.random.default_rng(seed).random(80) ** 4, [(0, 16)] * 80
+    longest = longest_stage(work, limits, 16)
+    found, expected = (cheapest_cut(lambda _, n=n: spans(work, n), limits, 16) for n in (longest, None))
+    assert longest < 50 and found == expected

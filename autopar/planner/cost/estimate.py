@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -51,7 +51,10 @@ def estimate(problem: Problem, strategy: Strategy, lowered: Lowered, transfers: 
     timeline = simulate(schedule, costs)
     if len(ranks) > 1:
         own = by_rank(works, state.stage_ranks, count, receive_buffers(lower(schedule, costs=costs)))
-    standing = [meter.standing(rank) for rank in ranks]
+    standing = [
+        meter.standing(x for stage, owner in zip(stages, state.stage_ranks) if owner == rank for x in stage)
+        for rank in ranks
+    ]
     peaks = [(peak, work.working, 0.0) for peak, work in zip(timeline.peak_bytes, own)]
     if step_costs.late_gradients:
         peaks = [meter.single_peak(stages[0], works[0])]
@@ -148,15 +151,13 @@ class _Meter:
         activations = min(levels[peak], work.activations)
         return activations, levels[peak] - activations, to_come[peak]
 
-    def standing(self, rank: int) -> float:
+    def standing(self, programs: Iterable[list[Instruction]]) -> float:
         """What a rank holds through the step beside its weights: the call's tensors, results, and waiting operands."""
         state = self.context.state
         sources = (named for kind, named in self.graph.sources.items() if kind is not Source.PARAMETER)
         total = sum(self.graph.nbytes(value) for named in sources for value in named.values())
-        for each in self.lowered.instructions:
-            if not isinstance(each, Keep | AccumulateMatmul) or each.place.section not in LOOP:
-                continue
-            size = sum(map(self.nbytes, each.operands)) * (state.stage_ranks[each.place.stage] == rank)
+        for each in (each for program in programs for each in program if isinstance(each, Keep | AccumulateMatmul)):
+            size = sum(map(self.nbytes, each.operands))
             if isinstance(each, Keep):
                 total += size * (state.microbatches if each.how == "list" else 1)
             else:

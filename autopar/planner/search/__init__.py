@@ -36,12 +36,13 @@ from autopar.planner.search.space import SearchSpace
 from autopar.planner.search.unsearched import without_search
 from autopar.planner.strategy import Strategy
 
-_SLACK = 1.25  # a candidate whose bound is this far above the best is not looked at
+_SLACK = 1.25, 1.1  # a candidate whose bound is this far above the best is not looked at; for a small and a large graph
 _CLOSE = 1.3  # nor is one lowered whose estimate is
-_TOO_CLOSE, _TIED = 1.03, 4  # so many that are this close are lowered, whatever that costs
+_TOO_CLOSE, _TIED, _TIED_OPS = 1.03, 4, 30_000  # of a large graph, so many that are this close, with about so many ops
 _PLAYED, _PLAYED_ACTIONS = 24, 60_000  # at most so many tables are simulated, with about so many actions in all
 _POLISHED = 3
 _LOWERED, _LOWERED_OPS = 12, 2500  # likewise for lowering
+_USUAL_ERROR = 1.15  # a lowered plan's time over its estimate, at most
 _ATTEMPTS = 4
 _RUNNERS_UP = 5
 _TIE = 1 - 1e-9
@@ -74,32 +75,53 @@ class _Search:
         self.problem, self.show, self.lower, self.search_space = problem, show, lower, SearchSpace(problem)
         self.searcher = SEARCHERS[problem.strategy.search](problem.strategy)
         self.mesh_candidates, self.layouts = self.search_space.mesh_candidates(), dict[object, Layouts]()
-        self.best = math.inf
+        self.best, self.priced = math.inf, dict[object, tuple[Candidate, Priced]]()
+        self._nearest: dict[object, tuple[Candidate, Priced]] = {}  # by layout, the latest to be lowered
+        ops = len(problem.graph.ops) + 1
+        self.large = _TIED * ops > _LOWERED_OPS
+        self.lowerings = min(_TIED, _TIED_OPS // ops + 1) if self.large else min(_LOWERED, _LOWERED_OPS // ops)
 
     def run(self) -> tuple[Candidate, Priced, list[Candidate]]:
         """The summaries can be off. If no finalist's real programs fit, the search runs again with less room."""
         limit = room = float(self.problem.memory_limit)
-        tried: dict[object, tuple[Candidate, Priced]] = {}
         for attempt in range(_ATTEMPTS):
             ranked = self.finalists(list(self.candidates(room)), room)
             for candidate in self.worth_lowering(ranked):
-                key = (candidate.pipelines, candidate.config, candidate.cut, candidate.recomputed)
-                if key not in tried:
-                    self.show(f"lowering ({candidate.pipelines.mesh_candidate})")
-                    context = self.complete(candidate)
-                    tried[key] = candidate, _price(self.problem, context, candidate.strategy, self.lower)
-            winner, priced = _first_best(list(tried.values()), limit)
+                self.price(candidate)
+            winner, priced = _first_best(list(self.priced.values()), limit)
             if priced.cost.peak_bytes <= limit or not ranked[0].fits:
                 break
-            first = ranked[0]
-            needed = tried[first.pipelines, first.config, first.cut, first.recomputed][1].cost.peak_bytes
-            room = 0.0 if attempt == _ATTEMPTS - 2 else first.peak * min(limit / needed, 0.99)
-        # The others' figures, for comparison: real where they were lowered, or else corrected as the winner's were.
-        time, space = priced.cost.step_seconds / (winner.seconds or 1), priced.cost.peak_bytes / (winner.peak or 1)
-        figures = [(each, real.cost.step_seconds, float(real.cost.peak_bytes)) for each, real in tried.values()]
-        figures += [(each, each.seconds * time, each.peak * space) for each in ranked[: 100 * _RUNNERS_UP]]
-        others = (replace(each, seconds=seconds, peak=peak, fits=peak <= limit) for each, seconds, peak in figures)
-        return winner, priced, [winner, *others]
+            needed = self.price(ranked[0]).cost.peak_bytes
+            room = 0.0 if attempt == _ATTEMPTS - 2 else ranked[0].peak * min(limit / needed, 0.99)
+        ranked = ranked[: 100 * _RUNNERS_UP]
+        for _ in range(self.lowerings):
+            best = self.corrected(winner, winner).rank
+            rival = min(ranked, key=lambda each: self.corrected(each, winner).rank)
+            if self.corrected(rival, winner).rank >= best:
+                break
+            self.price(rival)
+            winner, priced = _first_best(list(self.priced.values()), limit)
+        # One that still seems better was not priced as the winner was, so the two figures cannot be compared.
+        others = [self.corrected(each, winner) for each in (winner, *(x for x, _ in self.priced.values()), *ranked)]
+        return winner, priced, [each for each in others if each.rank >= others[0].rank]
+
+    def price(self, candidate: Candidate) -> Priced:
+        if candidate.key not in self.priced:
+            self.show(f"lowering ({candidate.pipelines.mesh_candidate})")
+            found = _price(self.problem, self.complete(candidate), candidate.strategy, self.lower)
+            self.priced[candidate.key] = self._nearest[candidate.pipelines] = candidate, found
+        return self.priced[candidate.key][1]
+
+    def corrected(self, candidate: Candidate, winner: Candidate) -> Candidate:
+        """With its programs' figures if it was lowered. Else they are off as were its layout's, or the winner's."""
+        like = self.priced.get(candidate.key) or self._nearest.get(candidate.pipelines)
+        estimate, (*_, cost) = like or self.priced[winner.key]
+        ratio = cost.step_seconds / (estimate.seconds or 1)
+        seconds = cost.step_seconds if estimate.key == candidate.key else candidate.seconds * ratio
+        # A large error is the winner's own, and must not hide another mesh.
+        seconds = seconds if like else min(seconds, candidate.seconds * _USUAL_ERROR)
+        peak = candidate.peak / estimate.peak * cost.peak_bytes if estimate.peak else cost.peak_bytes
+        return replace(candidate, seconds=seconds, peak=peak, fits=peak <= self.problem.memory_limit)
 
     def worth_lowering(self, ranked: list[Candidate]) -> list[Candidate]:
         """As many as a small graph allows; for a large one, those that the summaries cannot tell from the first."""
@@ -108,10 +130,9 @@ class _Search:
             misfit, measure = ranked[0].rank
             return [each for each in ranked[:_PLAYED] if each.rank <= (misfit, ratio * measure)]
 
-        count = min(_LOWERED, _LOWERED_OPS // (len(self.problem.graph.ops) + 1))
-        if count >= _TIED:
-            return _varied(within(_CLOSE), count)
-        return _varied(within(_TOO_CLOSE), _TIED if ranked[0].fits else 1)
+        if not self.large:
+            return _varied(within(_CLOSE), self.lowerings)
+        return _varied(within(_TOO_CLOSE), self.lowerings if ranked[0].fits else 1)
 
     def candidates(self, room: float) -> Iterator[Candidate]:
         self.best = math.inf
@@ -133,7 +154,7 @@ class _Search:
             yield from found
 
     def cutoff(self) -> float:
-        return _SLACK * self.best
+        return _SLACK[self.large] * self.best
 
     def finalists(self, candidates: list[Candidate], room: float) -> list[Candidate]:
         """All candidates in order, with the first simulated, and the very first with their boundaries tuned."""
@@ -143,6 +164,12 @@ class _Search:
         ranked, played, actions = sorted(candidates, key=lambda each: each.rank), list[Candidate](), 0
         for candidate in ranked[:_PLAYED]:
             if actions > _PLAYED_ACTIONS and len(played) >= _POLISHED and any(each.fits for each in played):
+                break
+            played.append(candidate.pipelines.evaluate(candidate.config, candidate.cut, room, play=True))
+            actions += _actions(candidate)
+        # Those that were not simulated may now seem the best.
+        while len(played) < len(ranked) and actions < 2 * _PLAYED_ACTIONS:
+            if (candidate := ranked[len(played)]).rank >= min(each.rank for each in played):
                 break
             played.append(candidate.pipelines.evaluate(candidate.config, candidate.cut, room, play=True))
             actions += _actions(candidate)

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from autopar.completion.stages import Cut, Limits, cheapest_cut, spans
+from autopar.completion.stages import Cut, Limits, cheapest_cut, longest_stage, spans
 
-__all__ = ["Cut", "cheapest_cut", "neighbours", "spans"]
+__all__ = ["Cut", "cheapest_cut", "longest_stage", "neighbours", "spans"]
 
 
 def neighbours(cut: Cut, limits: Limits) -> Iterator[Cut]:

@@ -5,9 +5,10 @@ All of it is sums over segments' summaries, so a candidate costs far less than l
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import chain, pairwise
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ from autopar.passes.lowered import CHEAP_OPS, GATHERS_IN_FLIGHT, batched
 from autopar.planner.cost.ops import OpCostModel
 from autopar.planner.cost.step import ParameterFootprint, StepCostModel, Work, by_rank, combined, forward_seconds
 from autopar.planner.problem import stage_ranks, table
-from autopar.planner.search.cuts import Cut, cheapest_cut, spans
+from autopar.planner.search.cuts import Cut, cheapest_cut, longest_stage, spans
 from autopar.planner.search.folding import Decision
 from autopar.planner.search.segments import SegmentWeights, Summary
 from autopar.planner.search.sizes import Sizes
@@ -67,6 +68,10 @@ class Candidate:
     seconds: float
     peak: float
     fits: bool
+
+    @property
+    def key(self) -> object:
+        return self.pipelines, self.config, self.cut, self.recomputed
 
     @property
     def rank(self) -> tuple[bool, float]:
@@ -165,9 +170,12 @@ class PipelineSearch:
     def even_cut(self, config: PipelineConfig) -> Cut:
         if (key := (config.microbatches, self.stage_ranks(config))) not in self._even:
             seconds = self.summary(config).plain[:, :3].sum(1)
-            loads = spans(seconds / (seconds.sum() or 1))
+            loads = spans(seconds / (seconds.sum() or 1), self._longest(config, seconds))
             self._even[key] = self._cut(config, lambda stage: loads)
         return self._even[key]
+
+    def _longest(self, config: PipelineConfig, seconds: np.ndarray) -> int:
+        return longest_stage(seconds, self.staging(config).limits, len(self.stage_ranks(config)))
 
     def _cut(self, config: PipelineConfig, loads: Callable[[int], np.ndarray]) -> Cut:
         stages, limits = len(self.stage_ranks(config)), self.staging(config).limits
@@ -187,19 +195,19 @@ class PipelineSearch:
         seconds = rows[:, :3].sum(1)
         saving = np.maximum(rows[:, _ACTIVATIONS] - summary.recomputed[:, _ACTIVATIONS], 0) * is_open
         extra = (summary.recomputed[:, :3].sum(1) - seconds)[saving > 0].sum() / (saving.sum() or 1)
-        time, fixed, saved = spans(seconds), spans(summary.weights[:, 0]) * resident, spans(saving)
-        held, flights = spans(rows[:, _ACTIVATIONS]), self._profile(config)[1]
+        sums, flights = partial(spans, longest=self._longest(config, seconds)), self._profile(config)[1]
+        time, fixed, saved, held = map(sums, (seconds, summary.weights[:, 0] * resident, saving, rows[:, _ACTIVATIONS]))
         room, total = limit - summary.recomputed[:, _WORKING].max(), seconds.sum() or 1
+        scale = max(limit, summary.weights[:, 0].sum() * resident / self.ranks, 1)
 
-        def loads(stage: int) -> np.ndarray:
-            chunks = ranks.count(ranks[stage])
-            flight = flights[ranks[stage]] / chunks
+        @cache
+        def loads(chunks: int, flight: float) -> np.ndarray:
             excess = np.maximum(fixed + held * flight - max(room, 0) / chunks, 0)
             freed = np.minimum(excess / flight, saved)
-            beyond = (excess - freed * flight) * chunks / max(limit, fixed.max() / self.ranks, 1)
-            return (time + freed * extra) / total + _OVERFLOW * beyond / len(ranks)
+            return (time + freed * extra) / total + _OVERFLOW * (excess - freed * flight) * chunks / scale / len(ranks)
 
-        return self._cut(config, loads)
+        counts = Counter(ranks)
+        return self._cut(config, lambda stage: loads(count := counts[ranks[stage]], flights[ranks[stage]] / count))
 
     def arrange(self, config: PipelineConfig, limit: float) -> Candidate:
         """Reducing for each micro-batch sends more, so it is tried only where memory is short."""
