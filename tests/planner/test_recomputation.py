@@ -29,8 +29,9 @@ def test_it_is_the_default_only_with_inductor_on_a_gpu(search):
 def test_it_lies_between_none_and_whole_blocks():
     none, ops, blocks = (planned(recompute=level).cost for level in (False, OPS, True))
     assert none.peak_bytes > ops.peak_bytes > blocks.peak_bytes
-    assert none.step_seconds < planned(recompute=OPS, backend="inductor").cost.step_seconds <= ops.step_seconds
-    assert ops.step_seconds < blocks.step_seconds
+    fused = [planned(recompute=level, backend="inductor").cost.step_seconds for level in (False, OPS)]
+    assert max(fused) < none.step_seconds and abs(fused[1] - fused[0]) < ops.step_seconds - none.step_seconds
+    assert none.step_seconds < ops.step_seconds < blocks.step_seconds
     assert planned(memory_limit=int(1.03 * ops.peak_bytes)).strategy.recompute == OPS
     tight = planned(memory_limit=int(0.8 * ops.peak_bytes))
     assert tight.strategy.recompute[0] == ".ops" and 0 < len(tight.strategy.recompute[1:]) < 8

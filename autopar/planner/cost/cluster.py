@@ -177,7 +177,7 @@ def collective_traffic(kind: str, bytes: float, group_size: int) -> tuple[int, f
 
 
 # What one H200 reached in training steps. The other cards are taken to reach the same shares of their peaks.
-_MATMUL_SHARE, _MEMORY_SHARE, _KERNEL_SECONDS, _LAUNCH_SECONDS = 0.78, 0.72, 3e-6, 30e-6
+_MATMUL_SHARE, _MEMORY_SHARE, _KERNEL_SECONDS, _LAUNCH_SECONDS = 0.78, 0.72, 3e-6, 40e-6
 _NVLINK_SHARE, _NETWORK_SHARE = 0.8, 0.9  # assumed, as are the latencies and the overlap
 _PCIE = Link(latency=5e-6, bandwidth=20e9)  # 16 lanes of PCIe 4.0, through the host
 

@@ -19,8 +19,10 @@ from autopar.ir.instructions import (
     Accumulate,
     AccumulateMatmul,
     AccumulateRows,
+    AccumulateTensor,
     Aliasing,
     Compute,
+    Handover,
     Instruction,
     Nested,
     Restore,
@@ -29,7 +31,6 @@ from autopar.ir.instructions import (
 )
 from autopar.ir.layout import Dims, Layout, factors_of
 from autopar.ir.program import Local
-from autopar.passes.codegen.inductor import fusable
 from autopar.planner.cost.cluster import Cluster
 from autopar.planner.cost.fusion import fusion
 from autopar.planner.cost.ops import OpCostModel, accumulated, flops
@@ -39,9 +40,8 @@ from autopar.planner.strategy import Strategy
 aten = torch.ops.aten
 _LOOK_UPS = frozenset({aten.embedding.default, aten.gather.default, aten.index.Tensor, aten.index_select.default})
 _MATMULS = frozenset({aten.mm.default, aten.addmm.default})
-_FUSED = 0.3  # the usual share of its bytes that a fusable op moves, for one that is priced without its neighbours
-# The host's time, in launches of one op: for a view or a handover; a compiled kernel; and a call that makes many.
-_FREE_CALL, _KERNEL_CALL, _LONG_CALL = 0.15, 2.0, 3.0
+# The host's time, in launches of one op: for a view; a compiled kernel; and a call that makes many.
+_VIEW_CALL, _KERNEL_CALL, _LONG_CALL = 0.15, 2.0, 3.0
 
 
 class Programs:
@@ -58,7 +58,7 @@ class Programs:
 
         distinct, tensors, order = dict[Instruction, int](), dict[Local, int](), []
         owners: dict[Local | str, list[int]] = {}  # of each tensor or stash, the lifetime of the memory that it uses
-        lifetimes: list[list[int]] = []
+        lifetimes, views = list[list[int]](), list[int]()
         for index, each in enumerate([*forward, *backward, *weight]):
             for operand in each.operands:
                 if operand in owners:
@@ -74,13 +74,14 @@ class Programs:
                 order.append(distinct.setdefault(first, len(distinct)))
                 continue
             order.append(-1)  # it is free
+            views += [index] * isinstance(each, Compute)
             if (source := each.key if isinstance(each, Restore) else next(iter(each.operands), "")) in owners:
                 owners.update(dict.fromkeys([each.key] if isinstance(each, Stash) else each.results, owners[source]))
         self.distinct, self.tensors, self.order = list(distinct), list(tensors), np.array(order, int)
         self.lifetimes = np.array(lifetimes, int).reshape(-1, 3).T
         self.bounds = len(forward), len(forward) + len(backward)
         self.sent = [local for each in forward if isinstance(each, Send) for local in each.tensors]
-        self._instructions, self._known = [*forward, *backward, *weight], known
+        self._instructions, self._known, self.views = [*forward, *backward, *weight], known, views
 
     @cached_property
     def kernels(self) -> tuple[list[int], list[int], np.ndarray, list[Local], np.ndarray]:
@@ -156,7 +157,8 @@ class InstructionCosts:
     def times(self, programs: Programs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """By instruction: the device's seconds in computing and in collectives, and a GPU's host's in launching."""
         computing, waiting, _ = np.array([*map(self._price, programs.distinct), (0.0, 0.0, 0)])[programs.order].T
-        cluster, calls = self.op_costs.cluster, np.array([*map(_calls, programs.distinct), _FREE_CALL])[programs.order]
+        cluster, calls = self.op_costs.cluster, np.array([*map(_calls, programs.distinct), 0.0])[programs.order]
+        calls[programs.views] = _VIEW_CALL
         if self.op_costs.fuses and len(calls):
             members, kernels, positions, tensors, which = programs.kernels
             computing[members], calls[members] = 0.0, 0.0
@@ -191,8 +193,6 @@ class InstructionCosts:
             written = accumulated(written, read, self.microbatches)
             if usage.staging:  # the matmul's result is widened by an op of its own
                 widening, written = self.op_costs.kernel(None, None, 0.0, usage.staging + written, 0.0), usage.staging
-        elif self.op_costs.fuses and fusable(instruction):
-            read, written = _FUSED * read, _FUSED * written
         tensors = [*instruction.operands, *instruction.results]
         if operations := instruction.arithmetic * self.flops[op.index] if op else 0.0:
             operations *= self._share(tensors) * self.op_costs.redundancy(self.graph, op)
@@ -225,8 +225,10 @@ def _calls(instruction: Instruction) -> float:
     """The host's time for it, in launches of one op."""
     if isinstance(instruction, Nested):
         return sum(map(_calls, instruction.body))
+    if isinstance(instruction, Handover):
+        return 0.0
     plain = isinstance(instruction, Compute) and getattr(instruction.kernel, "namespace", "") == "aten"
-    return 1.0 if plain else _LONG_CALL
+    return 1.0 if plain or isinstance(instruction, AccumulateTensor) else _LONG_CALL
 
 
 def instruction_costs(
