@@ -1,6 +1,6 @@
 """The inputs' sizes, some of them symbolic, and whether a later call's sizes are ones that the trace holds for."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,11 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic
 from autopar.capture.request import Request
 from autopar.capture.symbols import Symbols
 from autopar.torch_private import ConstantSource
+
+
+def innermost_first(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """The dimensions in the order of memory. Equal strides go as in pointwise ops: by size, then from the end."""
+    return sorted(range(len(shape)), key=lambda dim: (strides[dim], shape[dim], -dim * (shape[dim] != 1)))
 
 
 class Shapes:
@@ -42,10 +47,12 @@ class Shapes:
         if all(type(size) is int for size in sizes):
             return strides
         dense, dense_in_example = 1, 1  # the stride that the next dimension has if it leaves no gap
-        for dim in sorted(range(len(shape)), key=lambda dim: (example[dim], shape[dim] != 1)):
+        known: dict[int, Any] = {}  # strides that are equal in the example stay so
+        for dim in innermost_first(shape, example):
             if example[dim]:
-                strides[dim] = dense + abs(example[dim] - dense_in_example)
+                strides[dim] = known.get(example[dim], dense + abs(example[dim] - dense_in_example))
                 if shape[dim] != 1:
+                    known[example[dim]] = strides[dim]
                     dense, dense_in_example = strides[dim] * sizes[dim], example[dim] * shape[dim]
         return strides
 

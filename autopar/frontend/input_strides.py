@@ -11,7 +11,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-StridePattern = tuple[tuple[int, str], ...]  # empty for a contiguous tensor
+from autopar.capture.shapes import innermost_first
+
+# Empty for a contiguous tensor. A "tied" dimension has the stride of the one before it, as after `unfold`.
+StridePattern = tuple[tuple[int, str], ...]
 
 
 def stride_pattern(x: Tensor) -> StridePattern:
@@ -19,23 +22,23 @@ def stride_pattern(x: Tensor) -> StridePattern:
     channels_last = x.ndim in (4, 5) and x.stride(1) == 1 and x.shape[2:].numel() > 1
     if not x.numel() or (x.is_contiguous() and not channels_last):
         return ()
-    pattern, dense, shape, strides = [], 1, x.shape, x.stride()
-    for dim in sorted(range(x.ndim), key=lambda dim: (strides[dim], shape[dim] != 1)):
+    pattern, dense, last, shape, strides = [], 1, 0, x.shape, x.stride()
+    for dim in innermost_first(shape, strides):
         if shape[dim] == 1:
             pattern += [(dim, "dense")] * channels_last
         elif strides[dim] == 0:
             pattern.append((dim, "broadcast"))
         else:
-            pattern.append((dim, "dense" if strides[dim] == dense else "gap"))
-            dense = strides[dim] * shape[dim]
+            pattern.append((dim, {dense: "dense", last: "tied"}.get(strides[dim], "gap")))
+            dense, last = strides[dim] * shape[dim], strides[dim]
     return tuple(pattern)
 
 
 def example_input(like: Tensor, shape: Sequence[int], pattern: StridePattern) -> Tensor:
     """A meta tensor with that shape and pattern, and otherwise like `like`."""
-    kinds, strides, dense = dict(pattern), [0] * len(shape), 1
+    kinds, strides, dense, last = dict(pattern), [0] * len(shape), 1, 0
     for dim in [*kinds, *(dim for dim in reversed(range(len(shape))) if dim not in kinds)]:
         if kinds.get(dim) != "broadcast":
-            strides[dim] = dense + (kinds.get(dim) == "gap")
+            last = strides[dim] = last if kinds.get(dim) == "tied" else dense + (kinds.get(dim) == "gap")
             dense = strides[dim] * max(shape[dim], 1)
     return torch.empty_strided(shape, strides, dtype=like.dtype, device="meta", requires_grad=like.requires_grad)

@@ -233,6 +233,18 @@ def test_the_callers_batch_is_written_exactly_when_eager_mode_writes_it(copy):
         assert model.compiles <= 2
 
 
+def test_a_result_is_laid_out_as_in_eager_mode_when_its_operands_strides_tie():
+    def function(f, x):
+        h = x.sin()
+        h.mT.contiguous().div_(4)
+        return f(h[..., :3]).square().sum()
+
+    model, reference = both(function)
+    for length in (7, 9, 6, 10):
+        x = floats(4, length).unfold(1, 4, 1)
+        assert_close(model.step(x), reference(x).detach(), f"loss at length {length}", 1e-9)
+
+
 def test_one_model_serves_inputs_with_different_strides_that_overlap():
     def function(f, x, y):
         h = x.contiguous()

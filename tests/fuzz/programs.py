@@ -19,6 +19,7 @@ MESHES = [
     {"pp": 2, "tp": 2},
     {"dp_replicate": 2, "dp_shard": 2},
     {"pp": 2, "dp": 2, "tp": 2},
+    *[{"ep": 2}, {"ep": 3}, {"dp": 2, "ep": 2}, {"ep": 2, "tp": 2}, {"cp": 2}, {"cp": 3}, {"ep": 2, "cp": 2}],
 ]
 RESULTS = ["dict(loss=loss, **outputs)", "(loss, *outputs.values())", "Pair(loss, [outputs, None, 3])"]
 
