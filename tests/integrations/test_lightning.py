@@ -1,0 +1,68 @@
+"""`AutoparStrategy` against the same script under Lightning's DDP."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader
+
+from tests.integrations.scripts import MESHES, assert_same, on_two_ranks, per_device, weights
+from tests.integrations.test_accelerate import classifier, data
+
+
+def module(norm=False):
+    import lightning
+
+    class Classifier(lightning.LightningModule):
+        """Its step calls two children, uses a parameter by itself, and keeps numbers."""
+
+        def __init__(self):
+            super().__init__()
+            self.body, self.head = classifier(), nn.BatchNorm1d(3) if norm else nn.Linear(3, 3)
+            self.temperature, self.losses = nn.Parameter(torch.ones(3)), []
+
+        def loss(self, x, y):
+            return F.cross_entropy(self.head(self.body(x)) * self.temperature, y)
+
+        def training_step(self, batch, index):
+            self.losses.append(self.all_gather((loss := self.loss(*batch)).detach()).mean().item())
+            return loss
+
+        def validation_step(self, batch, index):
+            self.log("loss", self.loss(*batch), sync_dist=True)
+            self.log("count", float(len(batch[0])), sync_dist=True, reduce_fx="sum")
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), 1e-2, eps=1e-3)
+
+    return Classifier()
+
+
+def script(folder, mesh, resume=None, norm=False):
+    import lightning
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    from autopar.integrations.lightning import AutoparStrategy
+
+    trainer = lightning.Trainer(
+        strategy=AutoparStrategy(mesh[0], **mesh[1]) if mesh else "ddp",
+        devices=2,
+        accelerator="cpu",
+        max_epochs=2,
+        accumulate_grad_batches=2,
+        gradient_clip_val=0.1,
+        callbacks=ModelCheckpoint(folder, "{epoch}", save_top_k=-1),
+        **dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False),
+    )
+    model, (train, test) = module(norm), (DataLoader(data(count), per_device(mesh)) for count in (16, 8))
+    trainer.fit(model, train, test, ckpt_path=resume)
+    return model.losses, trainer.validate(model, test, verbose=False), weights(model), dict(model.named_buffers())
+
+
+@on_two_ranks
+def test_fit_validate_and_checkpoints_match_ddp(folder):
+    expected = script(f"{folder}/ddp", None)
+    for name, mesh in MESHES.items():
+        assert_same(script(f"{folder}/{name}", mesh), expected)
+    assert_same(script(f"{folder}/resumed", MESHES["tp"], f"{folder}/dp/epoch=0.ckpt")[1:], expected[1:])
+    assert_same(weights(type(module()).load_from_checkpoint(f"{folder}/pp/epoch=1.ckpt")), expected[2])
+    assert_same(*(script(f"{folder}/norm{bool(mesh)}", mesh, norm=True) for mesh in (MESHES["dp"], None)))
