@@ -54,6 +54,7 @@ class Compiler:
         self.module, self.weights, self.mesh, self.pins = module, weights, mesh, pins
         self.strategy, self.cluster, self.plan = strategy, _agreed(cluster, mesh), plan
         self.compiles = 0
+        self.provisional = False  # whether the plan was made for a batch of one sample
         self.seconds: dict[str, float] = {}  # of each phase of the latest compile
         self.after_pass: Callable[[str, Lowered], None] | None = None
         if plan is not None:

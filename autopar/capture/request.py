@@ -26,12 +26,12 @@ class Request:
     differentiate: tuple[Key, ...] | None = (LOSS,)  # None: the output's loss if it has one, else all of it
     grad_enabled: bool = True
     generates: bool = False  # whether `generate` makes the call
+    watched: tuple[str, ...] = ()  # the modules whose outputs are results too
     loss_fn: Callable[[Any, Any], torch.Tensor] | None = None
     metrics: Mapping[str, Callable[[Any, Any], torch.Tensor]] = field(default_factory=dict)
     param_dtype: torch.dtype | None = None
     symbolic: Mapping[tuple[str, int], int] = field(default_factory=dict)  # (input, dimension): its symbol's number
     guards: Guards | None = None  # is told what Python state the trace read
-    watched: tuple[str, ...] = ()  # the modules whose outputs are results too
 
     @property
     def held(self) -> list[Any]:

@@ -53,6 +53,11 @@ class BatchSplit:
     def longest(self) -> dict[str, Shape]:
         return {name: tuple(map(max, zip(*(each[name] for each in self.shapes)))) for name in self.shapes[0]}
 
+    @property
+    def samples(self) -> int:
+        """Of the global batch."""
+        return max((self.longest[name][dim] for name, dim in self.dims.items()), default=1)
+
     @cached_property
     def variable_length(self) -> list[tuple[str, int]]:
         """The dimensions whose lengths differ between data ranks."""

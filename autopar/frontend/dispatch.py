@@ -7,6 +7,7 @@ import inspect
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,15 +21,17 @@ from autopar.compiler import Compiler
 from autopar.completion import batch_dims
 from autopar.distributed.agreement import Exchange, digest
 from autopar.distributed.peers import peers
-from autopar.errors import Error, ExecutionError
+from autopar.errors import Error, ExecutionError, PlanError
 from autopar.frontend.announcement import announce, check_shared_inputs
 from autopar.frontend.batch_split import BatchSplit, data_ranks, split_batch
+from autopar.frontend.compile_log import LOG, Circumstances, CompileLog
 from autopar.frontend.input_strides import StridePattern, example_input, stride_pattern
 from autopar.frontend.interrupts import interruptible
 from autopar.frontend.numbers import as_tensors, may_be_tensor, numbers_in
 from autopar.frontend.sample_order import check_sample_order
 from autopar.frontend.shape_variants import Bound, ShapeVariants
 from autopar.ir.mesh import FakeMesh
+from autopar.runtime.anomalies import detecting_anomalies
 from autopar.runtime.executable import Executable
 from autopar.runtime.per_rank import Joint
 
@@ -56,6 +59,7 @@ class Mode(NamedTuple):
     differentiate: tuple[Key, ...] | None
     grad_enabled: bool
     generates: bool = False
+    watched: tuple[str, ...] = ()
 
 
 class BoundCall(NamedTuple):
@@ -67,6 +71,7 @@ class BoundCall(NamedTuple):
     seed: int  # this process's draw
     exchange: Exchange | None  # on real ranks; it may still be on its way
     joints: Mapping[int, Joint] = {}  # with inputs="per_rank", for each rank of this process
+    detects_anomalies: bool = False
 
 
 class Dispatcher:
@@ -82,6 +87,7 @@ class Dispatcher:
         self._names = [f"{name}_" if name == TARGET else name for name in self._defaults]
         self._modules = [*module.modules(), *(loss_fn.modules() if isinstance(loss_fn, torch.nn.Module) else ())]
         self._guards = Guards(module)
+        self._log = CompileLog(compiler, self._guards)
         self._variants: dict[Hashable, ShapeVariants] = {}
         self._varied: dict[Hashable, list[BatchSplit]] = {}
         self._numbers: dict[str, Any] = {}  # each numeric argument's value at the latest compile
@@ -147,7 +153,7 @@ class Dispatcher:
             arguments.template,
             arguments.positional,
             types := _types(tensors),
-            self.state(),
+            state := self.state(),
         )
         variants = self._variants.get(key)
         if variants and not variants.serves(self.compiler.module, arguments.order, _in_callers_order(arguments)):
@@ -162,6 +168,8 @@ class Dispatcher:
             bound, batch_split = found
         else:
             batch_split = replace(self._split_batch(tensors, sizes), strides=strides)
+            if self._outgrows_plan(what, batch_split):
+                return self._plan_again(exchange, partial(self.open, what, arguments, mode, factors))
             bound = variants.find(passed, batch_split)  # type: ignore[assignment]
         if self.local and exchange and len(batch_split.dims) < len(tensors):
             check_shared_inputs(tensors, batch_split, exchange)
@@ -173,7 +181,9 @@ class Dispatcher:
                 if set(lifted) != numbers_in(arguments.named).keys() & tensors.keys():
                     return self.open(what, self._with_lifted(arguments, lifted), mode, factors, checked=True)
             drawn = variants.random
-            self._compile(variants, self._request(arguments, mode, batch_split), batch_split, arguments.order)
+            now = Circumstances(mode, (arguments.template, arguments.positional), types, *state, arguments.named)
+            with self._log.compiling(what, now, variants, batch_split, self.rank):
+                self._compile(variants, self._request(arguments, mode, batch_split), batch_split, arguments.order)
             if key not in self._variants and len(self._variants) == _REMEMBERED:
                 del self._variants[next(iter(self._variants))]
             self._variants[key], bound = variants, variants.find(passed, batch_split)
@@ -182,9 +192,9 @@ class Dispatcher:
                 exchange = self._announce(what, arguments, mode, factors, variants.digest, seed)
         if bound.executable.written_inputs:
             arguments = _without_repeats(arguments)
-        return BoundCall(arguments, bound, batch_split, seed, exchange)
+        return BoundCall(arguments, bound, batch_split, seed, exchange, detects_anomalies=detecting_anomalies())
 
-    def state(self) -> Hashable:
+    def state(self) -> tuple[Hashable, Hashable, int]:
         """What a trace freezes besides the call's arguments."""
         weights = self.compiler.weights
         autocast = torch.is_autocast_enabled(weights.device.type) and torch.get_autocast_dtype(weights.device.type)
@@ -221,7 +231,7 @@ class Dispatcher:
         exchange = self._announce("backward", call.arguments, mode, cotangents, call.bound.executable.digest, 0)
         if exchange:
             exchange.sizes()
-        return call._replace(exchange=exchange)
+        return call._replace(exchange=exchange, detects_anomalies=detecting_anomalies())
 
     def _passed_sizes(
         self, arguments: CallArguments, exchange: Exchange | None
@@ -264,6 +274,31 @@ class Dispatcher:
                 del self._lifted[name]  # The next value is tried again.
         return [name for name in changing if self._lifted.get(name)]
 
+    def _outgrows_plan(self, what: str, batch_split: BatchSplit) -> bool:
+        """Not in a backward pass, nor in `generate`, whose cache lies as the plan has it."""
+        larger = batch_split.samples > (self.data_size if self.local else 1)
+        return self.compiler.provisional and larger and what not in ("backward", "generate")
+
+    def _plan_again(self, exchange: Exchange | None, open_again: Callable[[], BoundCall]) -> BoundCall:
+        """A plan for one sample has no batch to split, so the first larger batch gets a new one."""
+        if exchange:
+            exchange.check()
+        compiler, weights = self.compiler, self.compiler.weights
+        before = compiler.plan, weights.storage, self._variants
+        compiler.plan, weights.storage, self._variants, compiler.provisional = None, {}, {}, False
+        try:
+            with self._log.because("the plan was for a batch of one sample, and is made again"):
+                return open_again()
+        except BaseException as error:
+            if compiler.plan is not None:
+                raise
+            compiler.plan, weights.storage, self._variants = before
+            if not isinstance(error, PlanError):  # The batch was at fault, or the user has interrupted.
+                compiler.provisional = True
+                raise
+            LOG.warning("autopar keeps the plan that it made for a batch of one sample. %s", error)
+        return open_again()
+
     @interruptible
     def _compile(
         self, variants: ShapeVariants, request: Request, batch_split: BatchSplit, order: tuple[str, ...]
@@ -279,6 +314,8 @@ class Dispatcher:
             compiler.plan, weights.storage, compiler.compiles = before
             raise
         weights.arrange()
+        if before[0] is None:
+            compiler.provisional = batch_split.samples <= (self.data_size if self.local else 1)
         variants.add(executable, request, batch_split, order)
         variants.digest = digest(variants.digest, executable.digest) if self.real else 0
 
@@ -333,7 +370,7 @@ class Dispatcher:
         return Request(template, arguments.positional, inputs, compiler.weights.device, *mode, *options)
 
 
-def _types(tensors: Mapping[str, Tensor]) -> Hashable:
+def _types(tensors: Mapping[str, Tensor]) -> tuple[tuple[Any, ...], ...]:
     return tuple([(name, x.dtype, x.ndim, x.requires_grad) for name, x in tensors.items()])
 
 

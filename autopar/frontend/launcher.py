@@ -15,11 +15,13 @@ from autopar.distributed.fake_world import FakeWorld
 from autopar.distributed.peers import peers
 from autopar.distributed.process_world import ProcessWorld, process_world
 from autopar.frontend.dispatch import BoundCall, Dispatcher
+from autopar.frontend.module_outputs import ModuleOutputs
 from autopar.frontend.replays import Replays
 from autopar.ir.graph import Source
 from autopar.ir.storage import locate
 from autopar.ops.host import upload
 from autopar.parameters.store import check_agreement
+from autopar.runtime.anomalies import Inspector, raise_first_anomaly
 from autopar.runtime.checks import take_checks
 from autopar.runtime.executable import Executable
 from autopar.runtime.executor import StepExecutor
@@ -39,16 +41,16 @@ class Launcher:
         self._connected: WeakSet[Executable] = WeakSet()
         self._buckets: dict[int, Kept] = defaultdict(dict)  # by rank; all of the model's programs share them
         self._checked: WeakSet[Executable] = WeakSet()
-        self.replays = Replays(self.compiler)
+        self.replays, self.module_outputs = Replays(self.compiler), ModuleOutputs(self.compiler.module)
 
     def world(self, call: BoundCall) -> FakeWorld | ProcessWorld:
         """After a failure, real ranks get new process groups: the old ones may hold messages that nobody took."""
         assert self.compiler.plan is not None
         mesh = self.compiler.plan.mesh
         if call.exchange is None:
-            self._world = self._world or FakeWorld(mesh)
+            self._world = self._world if self._world and self._world.mesh == mesh else FakeWorld(mesh)
             return self._world
-        if self._made_for != (key := (ranks := call.exchange.peers, ranks.failures)):
+        if self._made_for != (key := (ranks := call.exchange.peers, ranks.failures)) or self._world.mesh != mesh:
             self._world, self._made_for = process_world(mesh, self.weights.device, ranks.timeout, key), key
             self._connected.clear()
         self._connect(call)
@@ -157,15 +159,28 @@ class Launcher:
         return call.bound.executable.graph.gradients
 
     def forward(self, call: BoundCall, runs: dict[int, StepExecutor]) -> dict[Key, Tensor]:
-        return self._checked_outputs(call, self._play(call, runs, StepExecutor.forward))
+        return self._checked_outputs(call, self._inspected(call, runs, StepExecutor.forward))
 
     def complete(
         self, call: BoundCall, runs: dict[int, StepExecutor], part: Callable[[StepExecutor], Any]
     ) -> tuple[dict[Key, Tensor], dict[str, Tensor]]:
         """The outputs and the parameters' gradients, from `StepExecutor.step` or `StepExecutor.backward`."""
-        part = self.replays.instead_of(part, call, self._world)
-        outputs, gradients = zip(*self._play(call, runs, part))
+        part = part if call.detects_anomalies else self.replays.instead_of(part, call, self._world)
+        outputs, gradients = zip(*self._inspected(call, runs, part))
         return self._checked_outputs(call, outputs), self.weights.gradients(self._gradient_names(call), gradients)
+
+    def _inspected(self, call: BoundCall, runs: dict[int, StepExecutor], part: Callable[[StepExecutor], T]) -> list[T]:
+        """Plays a part of the call. Under `detect_anomaly`, all ranks then raise if its results are not finite."""
+        for rank, run in runs.items():
+            run.rank.inspector = (
+                (run.rank.inspector or Inspector(run.executable, rank)) if call.detects_anomalies else None
+            )
+        results = self._play(call, runs, part)
+        if call.detects_anomalies:
+            pairs = (each if isinstance(each, tuple) else (each, {}) for each in results)
+            notes = [run.rank.inspector.finish(*pair) for run, pair in zip(runs.values(), pairs)]
+            raise_first_anomaly(peers().objects(notes[0]) if call.exchange else notes)
+        return results
 
     def _checked_outputs(self, call: BoundCall, by_rank: Sequence[dict[Key, Tensor]]) -> dict[Key, Tensor]:
         """A program's first call reads its checks at once, since beside compiling a wait costs nothing."""
@@ -183,7 +198,8 @@ class Launcher:
         return full.to(like.device, copy=True)
 
     def write_back(self, call: BoundCall, outputs: dict[Key, Tensor]) -> None:
-        """Updates the buffers and arguments that the forward changed."""
+        """Updates the buffers and arguments that the forward changed, and hands over the watched modules' outputs."""
+        self.module_outputs.deliver(call.bound.executable.captured, outputs)
         changed = [(self.weights.get(name), x.clone()) for (kind, name), x in outputs.items() if kind == "buffer"]
         changed += [
             (call.arguments.tensors[name], self.local_part(call, name, x))

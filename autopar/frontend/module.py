@@ -140,6 +140,10 @@ class CompiledModel(nn.Module):
         self._generation = self._generation or Generation(self._launcher)
         return self._generation.run(args, kwargs)
 
+    def module_outputs(self, *names: str) -> AbstractContextManager[dict[str, Any]]:
+        """Within this block, each call fills a dict with the outputs of these modules. A name may have `*` in it."""
+        return self._launcher.module_outputs.reading(names)
+
     def _open(
         self, what: str, args: Any, kwargs: Any, target: Any, mode: Mode, factors: Sequence[Tensor] = ()
     ) -> BoundCall:
@@ -157,6 +161,8 @@ class CompiledModel(nn.Module):
                     f"The argument {name!r} comes from forward-mode autograd or a torch.func transform, and a compiled "
                     "model has only a backward pass. Use torch.autograd.grad, or apply the transform inside forward."
                 )
+        if watched := self._launcher.module_outputs.names:
+            mode = mode._replace(watched=watched)
         call = self._dispatcher.open(what, arguments, mode, factors)
         vars(self)["_latest"] = call.bound
         self._check_written_buffers(call)

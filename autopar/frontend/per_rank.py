@@ -24,6 +24,7 @@ from autopar.frontend.replicas import Replicas
 from autopar.frontend.shape_variants import ShapeVariants
 from autopar.ir.mesh import PIPELINE
 from autopar.planner.plan import Plan
+from autopar.runtime.anomalies import detecting_anomalies
 from autopar.runtime.executable import Executable
 from autopar.runtime.joint_order import Agenda, agenda_of
 from autopar.runtime.per_rank import Follower, Joint, PerRankExecutor
@@ -75,6 +76,10 @@ class PerRankDispatcher(Dispatcher):
     def confirm_repeat(self, call: BoundCall, mode: Mode) -> BoundCall:
         return self._meet("generate", call, mode, (), forward=True, backward=False)
 
+    def _outgrows_plan(self, what: str, batch_split: BatchSplit) -> bool:
+        """All ranks would have to make a new plan together, and no rank knows the others' batches."""
+        return False
+
     def _announce(self, *args: Any) -> None:
         """Says nothing yet: what this rank needs of the others depends on its program."""
 
@@ -91,6 +96,7 @@ class PerRankDispatcher(Dispatcher):
             own = self._unless_held(own)
         if not self.real:
             self._agendas[own.checksum] = own.agenda
+            call = call._replace(detects_anomalies=detecting_anomalies())
             return call._replace(joints=self._joined(frozenset([own.checksum]), own.checksum))
         header, details = CallHeader(0), None
         if self.data_size < peers().size:  # The processes of one data rank must make the very same call.
@@ -104,7 +110,10 @@ class PerRankDispatcher(Dispatcher):
         joints = self._joined(self._learn(exchange, own), own.checksum)
         if self.replicas and what not in ("prepare", "backward"):
             self.replicas.before_forward(mode.grad_enabled)
-        return call._replace(exchange=exchange, joints=joints)
+        # Without gradients a rank may be idle, and could not pool its findings with the others.
+        return call._replace(
+            exchange=exchange, joints=joints, detects_anomalies=mode.grad_enabled and detecting_anomalies()
+        )
 
     def _unless_held(self, own: _Stated) -> _Stated:
         """The agenda without its gathers, if an earlier call of this `generate` has made them all."""
@@ -207,7 +216,7 @@ class PerRankDispatcher(Dispatcher):
 
 
 def _kind(what: str, mode: Mode) -> str:
-    return what if mode.grad_enabled else _WITHOUT_GRADIENTS
+    return what + " under detect_anomaly" * detecting_anomalies() if mode.grad_enabled else _WITHOUT_GRADIENTS
 
 
 def _text(error: Exception) -> str:

@@ -194,6 +194,7 @@ def _call_kernel(nodes: list[fx.Node], results: list[fx.Node], graph: fx.Graph, 
     if key not in _KERNELS:
         _KERNELS[key] = _Kernel(fx.GraphModule({}, body)).function(len(_KERNELS))
     call = graph.call_function(_KERNELS[key], tuple(copies[node] for node in inputs))
+    call.meta["op"] = getattr(results[0].meta.get("instruction"), "op", None) if results else None  # for a profile
     for index, node in enumerate(results):
         copies[node] = graph.create_node("call_function", operator.getitem, (call, index), name=node.name)
         copies[node].meta["local"] = node.meta.get("local")
