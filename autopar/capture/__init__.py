@@ -15,9 +15,11 @@ from autopar.capture.convert import convert
 from autopar.capture.guards.history import check_history
 from autopar.capture.patches import LOCK
 from autopar.capture.request import Key, Request
+from autopar.capture.rows import Lists, NeedsRealList
 from autopar.capture.shapes import Shapes
 from autopar.capture.trace import Trace
 from autopar.capture.trees import Template
+from autopar.errors import CaptureError
 from autopar.ir.graph import Graph
 
 
@@ -46,10 +48,21 @@ def without_collection() -> Iterator[None]:
             gc.enable()
 
 
+def _traced(model: nn.Module, request: Request) -> Trace:
+    if request.symbolic:
+        lists = Lists()
+        try:
+            return Trace(model, request, lists).run()
+        except (NeedsRealList, CaptureError):
+            if not lists.made:
+                raise
+    return Trace(model, request).run()
+
+
 @without_collection()
 def capture(model: nn.Module, request: Request) -> Captured:
     with LOCK:
-        traced = Trace(model, request).run()
+        traced = _traced(model, request)
     graph = convert(traced, request.device)
     check_history(model, request, traced)
     if request.guards:

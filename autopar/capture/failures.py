@@ -32,7 +32,7 @@ _DATA_DEPENDENT = (GuardOnDataDependentSymNode, DataDependentOutputException)
 _TORCH = os.path.dirname(torch.__file__)
 _TRACER = (os.path.dirname(__file__), os.path.join(_TORCH, "_subclasses"), os.path.join(_TORCH, "fx", "experimental"))
 _PASSING_ON = (patches.__file__, reads.__file__)
-_STAND_IN = re.compile(r"Sym(Int|Float|Bool)|F(unctional|ake)Tensor")
+_STAND_IN = re.compile(r"Sym(Int|Float|Bool)|F(unctional|ake)Tensor|SymbolicRows")
 _CALL = Guarded.__torch_function__.__code__
 
 

@@ -7,6 +7,7 @@ self.heads[str(task.item())]            # used
 import builtins
 import dis
 import inspect
+import itertools
 import logging
 import os
 import types
@@ -21,6 +22,7 @@ from autopar.capture.control_flow.assertions import raising_offsets
 from autopar.capture.guards.tables import is_standard, is_users
 
 _PASSING_ON = (patches.__file__, torch.__file__, os.path.join(os.path.dirname(__file__), "stand_ins.py"))
+_FORMATS = ("FORMAT_", "CONVERT_VALUE")
 _HANDS_BACK = ("RETURN", "YIELD", "LIST_APPEND", "SET_ADD", "MAP_ADD")
 
 
@@ -44,6 +46,22 @@ def is_used_by_model(frame: types.FrameType | None) -> bool:
             return reached
         frame = frame.f_back
     return False
+
+
+def goes_straight_to_message(frame: types.FrameType) -> bool:
+    """Whether `frame` is in an f-string that is itself an argument of a print, a logger's call or a check."""
+    instructions = list(dis.get_instructions(frame.f_code))
+    now = max(index for index, each in enumerate(instructions) if each.offset <= frame.f_lasti)
+    if not instructions[now].opname.startswith(_FORMATS):
+        return False
+    statement = list(itertools.takewhile(lambda each: each.opname != "POP_TOP", instructions[now:]))
+    built = next((index for index, each in enumerate(statement) if each.opname == "BUILD_STRING"), 0)
+    # Whatever else begins no later than the string, as `table[f"..."]` does, takes it as an operand.
+    around = [each for each in statement[built + 1 : -1] if _start(each) <= _start(statement[built])]
+    is_argument = all(
+        each.opname in ("PRECALL", "KW_NAMES") and _start(each) == _start(statement[-1]) for each in around
+    )
+    return is_argument and any(map(_takes_messages, _bare_call(frame, instructions, now)))
 
 
 def _bare_call(frame: types.FrameType, instructions: list[Any], now: int) -> Iterator[Any]:

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from autopar.capture import patches
 from autopar.capture.annotations import TRACING
 from autopar.capture.guards.tables import CACHED_FUNCTION, is_standard, is_users
-from autopar.capture.messages import is_used_by_model
+from autopar.capture.messages import goes_straight_to_message, is_used_by_model
 from autopar.errors import CaptureError
 from autopar.torch_private import CHECK_WITH, FunctionalTensor, is_parameter
 
@@ -51,7 +51,11 @@ def _class_of(number: Any) -> type:
 def _text(place: Callable[[], str], original: Callable[..., str], name: str, value: Any, *spec: str) -> str:
     """The `repr` or the `format` of a symbolic number or a traced tensor."""
     if type(value) in SYMBOLS and value.node.has_hint():
-        return getattr(SYMBOLS[type(value)](value), name)(*spec) if _users_caller() else original(value, *spec)
+        if not (caller := _users_caller()):
+            return original(value, *spec)
+        if goes_straight_to_message(caller):  # That is no reason to tie the program to this size.
+            return f"{getattr(value.node.hint, name)(*spec)} (when traced)"
+        return getattr(SYMBOLS[type(value)](value), name)(*spec)
     if is_used_by_model(sys._getframe(1)):
         raise CaptureError(
             f"{place()} makes text of a value that depends on data, which a trace does not have. Compute with the "

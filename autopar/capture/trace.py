@@ -30,6 +30,7 @@ from autopar.capture.provenance import Provenance, traced_call
 from autopar.capture.recorder import Recorder
 from autopar.capture.refusals import Guarded, check_no_views, check_traceable, check_unshared, guard_arguments
 from autopar.capture.request import LOSS, TARGET, Key, Request
+from autopar.capture.rows import Lists
 from autopar.capture.shapes import Shapes
 from autopar.capture.stand_ins import plain_numbers
 from autopar.capture.symbols import Symbols
@@ -77,7 +78,7 @@ def _tracing() -> Iterator[None]:
 class Trace:
     """One trace of a model. After `run`, it holds an fx graph and says what the graph's nodes stand for."""
 
-    def __init__(self, model: nn.Module, request: Request) -> None:
+    def __init__(self, model: nn.Module, request: Request, lists: Lists | None = None) -> None:
         if under_transform():
             raise CaptureError(
                 "The compiled model is called inside a torch.func transform (jvp, vmap, grad or the like), which "
@@ -99,6 +100,7 @@ class Trace:
         for key, tensor in self.real.items():
             check_traceable(*key, tensor)
         self.state = PythonState(model, request.held)
+        self.lists = self.state.reads.lists = lists
         self.failures, self.memory = Failures(self.provenance), RealMemory(self.provenance.place)
         self.tracer: Any = None  # make_fx's: it has the `graph`, and the constants on its `root`
         self.changes: list[Change] = []
@@ -175,6 +177,8 @@ class Trace:
             for sequence, gradients in self.provenance.gradients.items()
         }
         self.failures.check_none_caught()
+        if self.lists:
+            self.lists.check()
         draws = any(node.users for node, (source, _) in self.sources.items() if source is Source.SEED)
         with untraced():
             self.state.check_generator(draws)

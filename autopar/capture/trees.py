@@ -23,6 +23,7 @@ from torch import Tensor
 
 from autopar.capture.guards.tables import IMMUTABLE_TYPE, SYMBOLIC
 from autopar.capture.refusals import check_traceable
+from autopar.capture.rows import SymbolicRows, listed
 from autopar.errors import CaptureError
 from autopar.ir.graph import Source
 from autopar.torch_private import pytree_node
@@ -176,6 +177,8 @@ class _Flattener:
             return Template("leaf", kind, node)
         if issubclass(kind, SYMBOLIC):
             raise self._refusal(path, "is a number that differs from call to call")
+        if kind is SymbolicRows:
+            return Template("pytree", listed, None, self._children([("", node.kind), ("", node.rows)], path, depth))
         if is_cache(node):
             if self.output:
                 return Template("leaf", type(None), None)

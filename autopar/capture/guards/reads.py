@@ -23,6 +23,7 @@ from autopar.capture.annotations import TRACING
 from autopar.capture.guards.tables import MISSING, is_native, is_users, is_users_module
 from autopar.capture.patches import is_patch, patched, paused, swapped
 from autopar.capture.provenance import users_line
+from autopar.capture.rows import Lists
 from autopar.capture.stand_ins import EagerType
 from autopar.errors import CaptureError
 from autopar.ir.graph import where
@@ -105,6 +106,7 @@ class Reads:
         self.code: dict[types.CodeType, str] = {}  # with the module in which it first ran
         self.assignments: dict[tuple[int, str], tuple[str, int]] = {}  # where a module's attribute was last set
         self.calls: dict[str, str] = {}  # for each kind of recorded function that was called, the first place
+        self.lists: Lists | None = None  # in a trace that keeps the number of a tensor's rows symbolic
         self._classes: dict[type, Callable[[Any, str], Any]] = {nn.Module: object.__getattribute__}
         self._thread = threading.get_ident()
         self._patches: ExitStack | None = None  # while recording
@@ -308,6 +310,8 @@ class Reads:
             self._shadow(namespace, name)
             if name not in namespace and name in vars(builtins):
                 self.add_global(vars(builtins), name)
+        if self.lists and self._patches:
+            self.lists.shadow(code, namespace, self._patches)
         pending = [namespace.get(name) for name in names.variables] + [sys.modules.get(name) for name in names.imports]
         seen = set()
         while pending:
