@@ -25,8 +25,8 @@ _FUSABLE |= {"_softmax", "_safe_softmax", "_log_softmax", "_softmax_backward_dat
 
 
 class _Kernel:
-    def __init__(self, module: fx.GraphModule) -> None:
-        self.module, self.variants = module, dict[Any, Callable[..., Any]]()
+    def __init__(self, module: fx.GraphModule, static_shapes: int) -> None:
+        self.module, self.static_shapes, self.variants = module, static_shapes, dict[Any, Callable[..., Any]]()
         self.dynamic: Callable[..., Any] | None = None
 
     def function(self, number: int) -> Callable[..., Any]:
@@ -39,7 +39,7 @@ class _Kernel:
         return kernel
 
     def _compile(self, key: Any, args: tuple[Any, ...]) -> Callable[..., Any]:
-        if len(self.variants) >= _STATIC_SHAPES:
+        if len(self.variants) >= self.static_shapes:
             if self.dynamic is None:  # a compiled module has no truth value
                 self.dynamic = torch.compile(self.module, dynamic=True)
             return self.dynamic
@@ -190,9 +190,10 @@ def _call_kernel(nodes: list[fx.Node], results: list[fx.Node], graph: fx.Graph, 
         inner[node] = body.create_node("call_function", node.target, args, kwargs, f"x{len(inner)}")
     body.output([inner[node] for node in results])
     code = body.python_code("self").src
-    key = (code, tuple((x.dims, x.layout, x.dtype) for node in inputs if (x := node.meta.get("local"))))
+    varies = any(getattr(node.meta.get("instruction"), "sized_by_data", False) for node in nodes)
+    key = (code, varies, tuple((x.dims, x.layout, x.dtype) for node in inputs if (x := node.meta.get("local"))))
     if key not in _KERNELS:
-        _KERNELS[key] = _Kernel(fx.GraphModule({}, body)).function(len(_KERNELS))
+        _KERNELS[key] = _Kernel(fx.GraphModule({}, body), 0 if varies else _STATIC_SHAPES).function(len(_KERNELS))
     call = graph.call_function(_KERNELS[key], tuple(copies[node] for node in inputs))
     call.meta["op"] = getattr(results[0].meta.get("instruction"), "op", None) if results else None  # for a profile
     for index, node in enumerate(results):

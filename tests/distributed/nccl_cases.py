@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import autopar
 from autopar.schedules import NAMES
 from tests.reference import llama, text_batch, whole
+from tests.test_stock_experts import stock
 
 
 class Case(NamedTuple):
@@ -23,6 +24,7 @@ class Case(NamedTuple):
     start: str = "no group"
     tied: bool = False
     resumed_on: dict | None = None
+    experts: bool = False
 
 
 STARTS = "bare", "named", "device_id", "DeviceMesh", "SLURM"
@@ -32,6 +34,8 @@ CASES = {
     "tp": Case({"tp": 2}),
     "cp": Case({"cp": 2}, {"zero": 3}),
     "pp x cp": Case({"pp": 2, "cp": 2}, {"microbatches": 4}),
+    "ep": Case({"ep": 2}, {"zero": 3}, experts=True),
+    "pp x ep": Case({"pp": 2, "ep": 2}, {"microbatches": 4, "backend": "auto"}, experts=True),
     "dp x tp": Case({"dp": 2, "tp": 2}, {"zero": 2}),
     **{f"{name} on {pp}": Case({"pp": pp}, {"schedule": name, "microbatches": 5}) for name in NAMES for pp in (2, 4)},
     "pp x tp": Case({"pp": 2, "tp": 2}, {"microbatches": 4}),
@@ -71,7 +75,7 @@ def train(model, optimizer, step, seeds, device):
 
 def run(case, device, folder):
     def build(mesh=None, **strategy):
-        model = llama(layers=8, tie_word_embeddings=case.tied).float()
+        model = (stock("mixtral") if case.experts else llama(layers=8, tie_word_embeddings=case.tied)).float()
         strategy = autopar.Strategy(**{"backend": "eager"} | strategy)  # compiling every case would take minutes
         model = autopar.compile(model, mesh, strategy=strategy) if mesh else model.to(device)
         return model, torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.5)

@@ -1,6 +1,7 @@
 """Routed experts against a loop over the experts on one device."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -167,6 +168,11 @@ def test_a_shared_expert_runs_while_tokens_travel():
     compiled = check(mixture(shared=True), FakeMesh(ep=2))
     code = compiled.program(0)["forward_0"].code
     assert code.index("send_tokens") < code.index("shared.weight") < code.index("sorted_matmul")
+
+
+@pytest.mark.skipif(not os.environ.get("AUTOPAR_SLOW"), reason="compiles for a minute; set AUTOPAR_SLOW=1")
+def test_inductor_takes_any_number_of_rows():
+    check(mixture(favour=(0,)), FakeMesh(ep=3), samples(), -samples(), backend="inductor", recompute=".ops")
 
 
 def test_bad_arguments():

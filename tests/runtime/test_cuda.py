@@ -8,6 +8,7 @@ import torch
 
 import autopar
 from autopar.ops import attention, masked_attention, masks
+from tests.passes.test_experts import by_loop, mixture, samples
 from tests.reference import LLAMA_PINS, assert_trains_alike, gpt2, llama, text_batch
 from tests.runtime.test_cuda_graphs import graphed, train_alike
 
@@ -34,6 +35,20 @@ def test_half_precision(padded):
     model = autopar.compile(copy.deepcopy(reference), autopar.FakeMesh(tp=2), strategy=strategy)
     model.step(**batch)
     reference(**batch).loss.backward()
+    for found, expected in zip(model.parameters(), reference.parameters()):
+        assert (found.grad - expected.grad).norm() < 0.1 * expected.grad.norm()
+
+
+@pytest.mark.parametrize("sizes", [{"dp": 1}, {"ep": 2, "tp": 2}], ids=str)
+def test_the_grouped_matmul_with_idle_experts(sizes):
+    """Every token takes all four of the first experts, so no rounding changes its choice."""
+    reference, x = mixture(count=8, k=4, favour=(0, 1, 2, 3), biased=True).float().cuda(), samples().float().cuda()
+    strategy = autopar.Strategy(param_dtype=torch.bfloat16)
+    model = autopar.compile(copy.deepcopy(reference), autopar.FakeMesh(**sizes), strategy=strategy)
+    model.step(x)
+    reference.run = by_loop
+    reference(x).backward()
+    assert not model.up.grad[4:].any()
     for found, expected in zip(model.parameters(), reference.parameters()):
         assert (found.grad - expected.grad).norm() < 0.1 * expected.grad.norm()
 
