@@ -19,6 +19,7 @@ test: $(READY)
 
 fuzz: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.fuzz --programs 3000 --jobs 2 --seed $(SEED) --reach
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.fuzz --programs 1000 --jobs 2 --seed $(SEED) --padded
 
 # passes/ becomes autopar.passes only once installed, so types and imports are checked on an installed copy.
 lint: $(READY)

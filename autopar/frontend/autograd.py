@@ -16,6 +16,7 @@ from autopar.errors import ExecutionError
 from autopar.frontend.dispatch import BoundCall, Mode
 from autopar.frontend.interrupts import uninterrupted
 from autopar.frontend.launcher import Launcher, Sources
+from autopar.frontend.padding import skip_padding
 from autopar.ops.host import cloned
 from autopar.passes.lowered import CHEAP_OPS
 from autopar.passes.recompute_ops import read_in_backward
@@ -35,6 +36,7 @@ class Invocation:
         self.inputs = [name for name, tensor in call.arguments.tensors.items() if tensor.requires_grad]
         self.leaves = [*map(weights.get, self.parameters), *(call.arguments.tensors[name] for name in self.inputs)]
         self.runs: dict[int, StepExecutor] | None = None
+        self.bound = call.bound  # what the forward pass ran, which may be the packed form
         self.storage = weights.storage
 
     def outputs(self) -> dict[str, Tensor]:
@@ -44,8 +46,9 @@ class Invocation:
     def forward(self) -> tuple[Tensor, ...]:
         if self.captured.differentiated:  # The backward pass needs them as they are now.
             self.sources = {key: cloned(tensor) for key, tensor in self.sources.items()}
-        self.runs = self.launcher.start(self.call, self.sources)
-        outputs = self.launcher.forward(self.call, self.runs)
+        call, sources = skip_padding(self.call, self.sources, self.launcher.compiler.strategy)
+        self.bound, self.runs = call.bound, self.launcher.start(call, sources)
+        outputs = self.launcher.forward(call, self.runs)
         results = tuple(outputs[key].clone(memory_format=torch.contiguous_format) for key in self.keys)
         self.launcher.write_back(self.call, outputs)
         self.versions = self._versions()
@@ -87,13 +90,15 @@ class Invocation:
         self.runs = None
         if runs is None or not guessed:
             call, part = self.reopen(mode, list(given.values())), StepExecutor.step
-            runs = launcher.start(call, self.sources | self._constants(call) | launcher.cotangents(call, given))
+            sources = self.sources | self._constants(call) | launcher.cotangents(call, given)
+            ran, sources = skip_padding(call, sources, launcher.compiler.strategy)
+            runs = launcher.start(ran, sources)
         else:
-            call = launcher.dispatcher.confirm(call, mode, list(given.values()))
+            ran = call = launcher.dispatcher.confirm(call, mode, list(given.values()))
             part = StepExecutor.backward
             for run in runs.values():
                 run.rank.sources.update(launcher.cotangents(call, given))
-        outputs, gradients = launcher.complete(call, runs, part)
+        outputs, gradients = launcher.complete(ran, runs, part)
         found = {
             name: launcher.local_part(call, name, x) for (kind, name), x in outputs.items() if kind == "input_gradient"
         }

@@ -45,6 +45,7 @@ class CompiledModel(nn.Module):
     _dispatcher: Dispatcher
     _launcher: Launcher
     _latest: Bound | None
+    _ran: Bound | None  # that, or its form that skips padding
     _guess: tuple[Key, ...] | None
     _generation: Any
 
@@ -55,7 +56,7 @@ class CompiledModel(nn.Module):
         launcher = (PerRankLauncher if isinstance(dispatcher, PerRankDispatcher) else Launcher)(dispatcher)
         own.update({name: vars(compiler.module)[name] for name in _SHARED})
         own.update(module=compiler.module, compiler=compiler, metrics={}, _generation=None)
-        own.update(_dispatcher=dispatcher, _launcher=launcher, _latest=None, _guess=None)
+        own.update(_dispatcher=dispatcher, _launcher=launcher, _latest=None, _ran=None, _guess=None)
         group = data_group(compiler.mesh, peers()) if dispatcher.real else None
         own.update(data_rank=dispatcher.data_rank, data_size=dispatcher.data_size, data_group=group)
 
@@ -130,7 +131,9 @@ class CompiledModel(nn.Module):
             self._guess = mode.differentiate
             return as_now(mode, cotangents)
 
-        return self._output(call, Invocation(self._launcher, call, reopen).outputs())
+        outputs = (invocation := Invocation(self._launcher, call, reopen)).outputs()
+        self._ran = invocation.bound
+        return self._output(call, outputs)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """The original's `generate`, run by compiled programs, with a key-value cache that stays sharded."""
@@ -164,7 +167,7 @@ class CompiledModel(nn.Module):
         if watched := self._launcher.module_outputs.names:
             mode = mode._replace(watched=watched)
         call = self._dispatcher.open(what, arguments, mode, factors)
-        vars(self)["_latest"] = call.bound
+        vars(self).update(_latest=call.bound, _ran=None)
         self._check_written_buffers(call)
         return call
 
@@ -185,6 +188,7 @@ class CompiledModel(nn.Module):
         # The caller can tell from `losses` which samples each micro-batch had.
         sources = launcher.sources(call) | launcher.cotangents(call, cotangents)
         packed, sources = skip_padding(call, sources, self.compiler.strategy, deals=losses is None)
+        self._ran = packed.bound
         outputs, gradients = launcher.complete(packed, launcher.start(packed, sources), StepExecutor.step)
         # A result may be a view of an input, a buffer or a parameter, or lie in memory that the next call uses again.
         kept = {key: x.clone() for key, x in outputs.items() if key[0] in ("output", "metric", "loss", "losses")}
@@ -229,7 +233,7 @@ class CompiledModel(nn.Module):
 
     def program(self, rank: int) -> dict[str, fx.GraphModule]:
         """That rank's programs for the latest call, by name."""
-        executable, grid = self._bound()
+        executable, grid = self._ran or self._bound()
         modules = executable.for_rank(rank).modules(grid)
         return {program.name: modules[place][0][0] for place in modules if (program := executable.program(place))}
 

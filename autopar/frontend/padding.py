@@ -34,6 +34,7 @@ from autopar.padding.patterns import Evaluation, Unfit
 from autopar.passes.chain import lower
 from autopar.planner.strategy import Strategy
 from autopar.runtime.executable import Executable, RankProgram, SizedPrograms
+from autopar.runtime.joint_order import agenda_of
 
 Sources = dict[Key, Tensor]
 _LEAST_SAVING = 1 / 16  # of a step; packing and its tables take a few hundredths
@@ -64,8 +65,7 @@ class _PackedProgram(RankProgram):
         assert isinstance(grid, CellGrid)
         at = next(iter(grid.cells)) if len(grid.cells) == 1 else self.at
         programs = {place: program for place in self.places if (program := self.executable.program(place))}
-        with without_collection():
-            return {place: program.specialise(grid.of(at), at, 1) for place, program in programs.items()}
+        return {place: program.specialise(grid.of(at), at, 1) for place, program in programs.items()}
 
     def sized(self, grid: Grid) -> SizedPrograms:
         assert isinstance(grid, CellGrid)
@@ -84,10 +84,12 @@ class _PackedProgram(RankProgram):
         return self._sized[keys]
 
 
-def skip_padding(call: BoundCall, sources: Sources, strategy: Strategy, deals: bool) -> tuple[BoundCall, Sources]:
+def skip_padding(
+    call: BoundCall, sources: Sources, strategy: Strategy, deals: bool = True
+) -> tuple[BoundCall, Sources]:
     """The call and its sources for the packed form, or as they are. With `deals`, samples may change places."""
     executable, wanted = call.bound.executable, strategy.skip_padding
-    if wanted is False or strategy.inputs not in ("global", "local"):
+    if wanted is False:
         return call, sources
     if executable not in _SKIPPERS:
         _SKIPPERS[executable] = _Skipper(executable, bool(wanted))
@@ -103,7 +105,7 @@ class _Skipper:
 
     @cached_property
     def _padding(self) -> Any:
-        return analyse(self.context)
+        return analyse(self.context, self.always)
 
     @cached_property
     def _reordered(self) -> set[Any]:
@@ -116,18 +118,29 @@ class _Skipper:
 
     def skip(self, call: BoundCall, sources: Sources, deals: bool) -> tuple[BoundCall, Sources]:
         dense, grid = call.bound
-        # Real ranks with lengths of their own must still agree to look, so there the traced size counts.
-        flops = self.context.graph.hint(self.flops) if dense.variable_length else grid.evaluate(self.flops)
-        if not (self.always or is_large(self.context, flops)) or not self._padding.applies(self.always):
+        if not (self.always or self._is_large(call)) or not self._padding.applies(self.always):
+            return call, sources
+        # These ranks do not vote, and their inputs on a GPU are compared too late to keep unlike lengths apart.
+        if self.context.per_rank and call.exchange and call.exchange.peers.late:
             return call, sources
         deals = deals and bool(self._reordered)
         found = self._find(call, sources, deals)
-        executable = self._packed_form(dense, deals) if found else None
-        if found is None or executable is None:
+        if found and deals not in self._packed:
+            self._packed[deals] = self._packed_form(dense, deals)
+        if found is None or (executable := self._packed[deals]) is None:
             return call, sources
         tables = {("input", name): upload(x, executable.graph.device) for name, x in found[0].items()}
         given = {each.name: getattr(grid, each.name) for each in fields(grid) if each.init}
         return call._replace(bound=Bound(executable, CellGrid(**given, cells=found[1]))), sources | tables
+
+    def _is_large(self, call: BoundCall) -> bool:
+        """Ranks with lengths of their own must agree on it, so there the longest count."""
+        dense, grid = call.bound
+        if not call.batch_split.variable_length:
+            return is_large(self.context, grid.evaluate(self.flops))
+        return is_large(
+            self.context, dense.graph.hint(self.flops, dense.captured.shapes.bind(call.batch_split.longest))
+        )
 
     def _find(self, call: BoundCall, sources: Sources, deals: bool) -> tuple[dict[str, Tensor], Any] | None:
         """The tables and the cells' symbols, if all ranks are to run the packed form."""
@@ -149,7 +162,7 @@ class _Skipper:
         # With no live token a mean is 0 / 0, and the dense program gives that as eager mode does.
         pays = bool(_if_fit(lambda: live.grow(least) and live.any()))
         found = _if_fit(tables) if pays else None
-        if call.exchange is None:
+        if call.exchange is None or self.context.per_rank:
             return found
         # The two forms may order their collectives differently, so all ranks run the same.
         ready = self._agreed(call, live if found else None, own is not None)
@@ -174,17 +187,19 @@ class _Skipper:
     @without_collection()
     def _packed_form(self, dense: Executable, deals: bool) -> Executable | None:
         """None if it cannot be made, which all ranks find alike."""
-        if deals not in self._packed:
-            self._packed[deals] = None
-            try:
-                context = Packer(self._padding.liveness, self._reordered if deals else set()).run()
-                lowered, captured = lower(context, dense.lowered.settings), replace(dense.captured, graph=context.graph)
-                packed = _PackedExecutable(captured, lowered, dense.table, dense.costs, dense.backend)
-                packed.variable_length = dense.variable_length and dense.variable_length.again(lowered)
-                self._packed[deals] = packed
-            except PlanError as error:
-                warnings.warn(f"Padding is computed, since it could not be skipped: {error}", stacklevel=2)
-        return self._packed[deals]
+        try:
+            context = Packer(self._padding.liveness, self._reordered if deals else set()).run()
+            lowered, captured = lower(context, dense.lowered.settings), replace(dense.captured, graph=context.graph)
+            packed = _PackedExecutable(captured, lowered, dense.table, dense.costs, dense.backend)
+            packed.variable_length = dense.variable_length and dense.variable_length.again(lowered)
+        except Exception as error:  # The dense program is right, and is there already.
+            if self.always and not isinstance(error, PlanError):
+                raise
+            warnings.warn(f"Padding is computed, because its packed form failed to compile: {error}", stacklevel=2)
+            return None
+        # A data rank that makes calls of its own has told the others what the dense program needs of them.
+        passes = [(True, True), (True, False), (False, True)] * self.context.per_rank
+        return packed if all(agenda_of(packed, *each) == agenda_of(dense, *each) for each in passes) else None
 
 
 def _on_host(tensor: Tensor) -> Tensor:

@@ -43,19 +43,24 @@ def is_large(context: DistributedContext, flops: int) -> bool:
     return flops >= context.mesh.size() * FEWEST_FLOPS.get(context.graph.device.type, _FEWEST_ON_A_GPU)
 
 
-def analyse(context: DistributedContext) -> Padding:
+def analyse(context: DistributedContext, always: bool) -> Padding:
     """The context must have been lowered, since a pass may change its layouts. It keeps the result."""
     if "padding" not in vars(context):
-        vars(context)["padding"] = _analyse(context)
+        try:
+            vars(context)["padding"] = _analyse(context)
+        except Exception as error:  # Unless it was asked for, a shortcut must not fail a model that compiles.
+            if always:
+                raise
+            vars(context)["padding"] = Padding(f"the search for dead tokens failed with {error!r}")
     return vars(context)["padding"]
 
 
 def _analyse(context: DistributedContext) -> Padding:
     graph, tokens = context.graph, TokenMap(context)
-    if not tokens.sequences:
-        return Padding()
     if context.context_axes:
         return Padding("cp shards each sample's positions")
+    if not tokens.sequences:
+        return Padding()
     for op in graph.ops:
         if op.guard or op.loops:
             return Padding(f"{_named(op)} is in a branch or a loop")
@@ -74,7 +79,7 @@ def _analyse(context: DistributedContext) -> Padding:
 
 def explain_padding(context: DistributedContext, wanted: bool | None) -> str:
     """A line for the plan, given `Strategy.skip_padding`. Empty for a model that has no sequence of tokens."""
-    found = Padding() if wanted is False else analyse(context)
+    found = Padding() if wanted is False else analyse(context, bool(wanted))
     if not found.applies(bool(wanted)):
         return found.obstacle and f"Padding is computed, because {found.obstacle}."
     where = f"{found.share:.0%} of the matmul FLOPs{f'; {found.obstacle}' * bool(found.obstacle)}"

@@ -124,6 +124,7 @@ class Packer:
         early, late = (
             frozenset(self.copies[op] for op in each if op in self.copies) for each in (old.state.early, old.state.late)
         )
+        context.per_rank = old.per_rank
         context.state = replace(
             old.state,
             choices=list(map(list, zip(*(step.choices for step in steps)))),

@@ -18,22 +18,28 @@ from tests.fuzz import reach
 
 reach.instrument()
 
-from tests.fuzz import outcomes, programs  # noqa: E402
+from tests.fuzz import outcomes, padded, programs  # noqa: E402
 
 LEAST_MATCHES = 0.85  # as a share: a compiler that refused everything would give no wrong result either
+LEAST_PACKED = 0.3  # of the padded programs; most of the others leak their padding
 
 
-def check(seed):
+def check(seed, is_padded):
+    """Its outcome, the sites reached so far, and whether it skipped dead tokens."""
     if seed % 25 == 0:
         gc.collect()  # A compile counts its objects as old, so Python would not free the earlier programs by itself.
     reach.forget()
-    return outcomes.run(programs.generate(seed), reach.confirm), reach.REACHED
+    if is_padded:
+        outcome, packed = padded.run(seed)
+        return outcome, reach.REACHED, packed
+    return outcomes.run(programs.generate(seed), reach.confirm), reach.REACHED, False
 
 
 def parse():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
     parser.add_argument("--programs", type=int, default=3000, help="how many to run")
     parser.add_argument("--seed", type=int, default=0, help="of the first program; the others' seeds follow it")
+    parser.add_argument("--padded", action="store_true", help="run programs on padded batches instead")
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     parser.add_argument("--only", type=int, nargs="+", metavar="SEED", help="print and run these; shrink failures")
     parser.add_argument(
@@ -44,8 +50,8 @@ def parse():
     return parser.parse_args()
 
 
-def replay(seed):
-    source = programs.generate(seed)
+def replay(seed, is_padded):
+    source = (padded if is_padded else programs).generate(seed)
     outcome = outcomes.run(source)
     if outcome.failed:
         source, outcome = outcomes.shrink(source, outcome)
@@ -61,7 +67,7 @@ def results(options):
         while True:
             for seed in itertools.islice(seeds, options.jobs - len(running)):
                 if seed < options.seed + options.programs or reach.SITES - reach.REACHED:
-                    running[pool.submit(check, seed)] = seed
+                    running[pool.submit(check, seed, options.padded)] = seed
             if not running:
                 return
             done = wait(running, return_when=FIRST_COMPLETED).done.pop()
@@ -72,7 +78,9 @@ def results(options):
 
 def fuzz(options):
     kinds, reasons, examples, start = Counter(), Counter(), {}, time.perf_counter()
-    for seed, outcome, reached in results(options):
+    packed = 0
+    for seed, outcome, reached, skipped_tokens in results(options):
+        packed += skipped_tokens
         reach.REACHED.update(reached)
         kinds[outcome.kind] += 1
         if outcome.failed:
@@ -85,14 +93,18 @@ def fuzz(options):
     for reason, count in reasons.most_common():
         print(f"{count:5} {reason}\n      {examples[reason]}")
     missed = sorted(reach.SITES - reach.REACHED)
-    print(*(f"not reached: {site}\n" for site in missed), sep="", end="")
-    print(f"reached {len(reach.SITES) - len(missed)} of {len(reach.SITES)} sites in simplifications and passes")
+    if options.padded:
+        print(f"{packed} matched with dead tokens skipped; at least {LEAST_PACKED:.0%} must")
+    else:
+        print(*(f"not reached: {site}\n" for site in missed), sep="", end="")
+        print(f"reached {len(reach.SITES) - len(missed)} of {len(reach.SITES)} sites in simplifications and passes")
     print(f"{kinds.total()} programs in {time.perf_counter() - start:.0f} s: {dict(kinds)}")
     failures = kinds[outcomes.WRONG] + kinds[outcomes.INTERNAL]
     if failures:
-        print("Print a failure, shrunk, with: python -m tests.fuzz --only SEED")
+        print("Print a failure, shrunk, with: python -m tests.fuzz --only SEED" + " --padded" * options.padded)
     if too_few := kinds[outcomes.MATCH] < LEAST_MATCHES * kinds.total():
         print(f"Under {LEAST_MATCHES:.0%} of the programs matched.")
+    too_few |= options.padded and packed < LEAST_PACKED * kinds.total()
     return bool(failures or too_few or (options.reach and missed))
 
 
@@ -102,7 +114,7 @@ def main():
     warnings.simplefilter("ignore")
     logging.disable()
     sys.stdout.reconfigure(line_buffering=True)
-    return sum(map(replay, options.only)) > 0 if options.only else fuzz(options)
+    return sum(replay(seed, options.padded) for seed in options.only) > 0 if options.only else fuzz(options)
 
 
 if __name__ == "__main__":
