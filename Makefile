@@ -43,6 +43,7 @@ bench: $(READY)
 	$(BENCH).compile_time
 	$(BENCH).interfaces
 	$(BENCH).loading
+	$(BENCH).trainer
 	$(BENCH).prediction
 	$(BENCH).plans
 	$(BENCH).survey

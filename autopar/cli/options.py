@@ -68,7 +68,7 @@ class Options:
     skip_padding: Annotated[Text, _strategy("BOOL", "false computes padding; true skips it even in small steps.")] = (
         None
     )
-    inputs: Annotated[Text, _strategy("NAME", "global (default), or local: each data rank has its own samples.")] = None
+    inputs: Annotated[Text, _strategy("NAME", "global (default), or for own samples local or per_rank.")] = None
 
     def __post_init__(self) -> None:
         if self.mesh is not None:

@@ -35,7 +35,7 @@ def train(
     if strategy.optimizer not in optimizers:
         raise Error(f"--optimizer {strategy.optimizer} only sets a budget. To run, give {' or '.join(optimizers)}.")
     samples = next((len(x) for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.ndim), 0)
-    if strategy.inputs == "local":
+    if strategy.inputs != "global":
         args, kwargs = _own_samples(model, (args, kwargs), samples, job.example.options["batch_dims"])
 
     yield Status("Compiling")

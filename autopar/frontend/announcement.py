@@ -17,8 +17,9 @@ if TYPE_CHECKING:
     from autopar.frontend.dispatch import CallArguments, Mode
 
 _FEED_GLOBAL = (
-    'With inputs="global" every rank passes the same global batch: seed the loaders alike. If each data rank loads its '
-    'own samples, as with a DistributedSampler, compile with Strategy(inputs="local").'
+    'With inputs="global", or a single data rank, every rank passes the same batch: seed the loaders alike. If each '
+    'data rank loads its own samples, as with a DistributedSampler, compile with Strategy(inputs="local"), or with '
+    '"per_rank" for what DDP does.'
 )
 _FEED_LOCAL = "Ranks of one data rank must pass equal samples: give the sampler model.data_rank and model.data_size."
 

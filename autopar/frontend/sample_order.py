@@ -44,10 +44,9 @@ def check_sample_order(context: DistributedContext) -> None:
     if op := next(_Samples(context).ops_by_position(), None):
         raise PlanError(
             f'{op.name} in {op.where} picks samples by their position in the batch. With inputs="local" the batch is '
-            "all data ranks' samples end to end, so a position is not one in this rank's own. Positions in each "
-            'rank\'s batch would take inputs="per_rank", if your version of autopar has it. In any version, pass each '
-            "part (such as the chosen and the rejected samples) as an argument of its own, or give every rank the "
-            'global batch with inputs="global".'
+            "all data ranks' samples end to end, so a position is not one in this rank's own. For positions in each "
+            'rank\'s batch, compile with Strategy(inputs="per_rank"). Or pass each part (such as the chosen and the '
+            'rejected samples) as an argument of its own, or give every rank the global batch with inputs="global".'
         )
 
 

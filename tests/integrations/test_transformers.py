@@ -126,7 +126,7 @@ def test_what_is_refused(folder):
         make_trainer(folder, None, autopar.compile(small_llama(), autopar.ProcessMesh(dp=2))).train()
     with pytest.raises(autopar.Error, match="Leave inputs out"):
         make_trainer(folder, ({"dp": 2}, {"strategy": autopar.Strategy(inputs="local")}))
-    with pytest.raises(autopar.Error, match="Nearest: .?strategy"):
+    with pytest.raises(autopar.Error, match=r"Nearest: .?strategy"):
         make_trainer(folder, ({"dp": 2}, {"stratgy": None}))
     with pytest.raises(autopar.Error, match="2 processes"):
         make_trainer(folder, ({"dp": 4}, {}))
