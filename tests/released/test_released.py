@@ -75,6 +75,11 @@ def test_the_plan_runs_with_its_mesh_stages_strategy_and_layouts():
         assert (list(stored[name].layout), list(stored[name].holders)) == (parameter["storage"], parameter["holders"])
 
 
+def test_a_plan_runs_in_which_ep_and_cp_were_free_names():
+    model = resume(lambda: autopar.FakeMesh(ep=2, cp=2), plan=FILES / "plan-free-names.json")
+    assert model.plan.tensors["0.weight"].spec == ("ep", "cp")
+
+
 def test_the_cluster_keeps_every_figure():
     saved = json.loads((FILES / "cluster.json").read_text())
     del saved["version"]

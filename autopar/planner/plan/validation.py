@@ -3,7 +3,7 @@
 from autopar.completion.decisions import ParameterDecision
 from autopar.errors import PlanError
 from autopar.ir.graph import Graph
-from autopar.ir.layout import REPLICATED, Axis, Role, axes_of, factors_of, shape_of, sharding_axes, spec_of
+from autopar.ir.layout import EXPERTS, REPLICATED, Axis, Role, axes_of, factors_of, shape_of, sharding_axes, spec_of
 from autopar.ir.mesh import PIPELINE
 from autopar.planner.plan import ModelIdentity, Plan
 from autopar.planner.problem import stage_ranks
@@ -40,9 +40,10 @@ def _fault(plan: Plan) -> str | None:
     stages = [str(stage) for stage in range(len(stage_ranks(strategy, plan.mesh)))]
     if len(plan.cost.stages.forward) != len(stages) or len(plan.cost.memory) != plan.mesh.size(PIPELINE):
         return "its costs are those of another pipeline"
-    data = {index for index, axis in enumerate(axes) if axis.role is Role.DATA}
-    free = {index for index, axis in enumerate(axes) if axis.role in (Role.FREE, Role.CONTEXT)}
-    if not data <= set(decisions.batch_axes) <= data | free:
+    # A plan from before `ep` had a meaning may shard only weights by it.
+    data = {index for index, axis in enumerate(axes) if axis.role is Role.DATA and axis.name != EXPERTS}
+    possible = {index for index, axis in enumerate(axes) if axis.role is not Role.TENSOR and index < len(axes) - 1}
+    if not data <= set(decisions.batch_axes) <= possible:
         return f"the batch cannot be sharded along the axes {decisions.batch_axes}"
     for module, lines in decisions.ops.items():
         for line in lines.values():
