@@ -7,7 +7,7 @@ from typing import NamedTuple
 from autopar.ir.graph import Op
 from autopar.ir.instructions import Compute, Instruction, Nested, Send, Unshard
 from autopar.ir.mesh import PIPELINE
-from autopar.ir.program import EVERYWHERE, LOOP, Section
+from autopar.ir.program import EVERYWHERE, LOOP, Local, Section
 from autopar.passes.lowered import Lowered
 
 
@@ -28,7 +28,8 @@ class Transfer(NamedTuple):
     phase: str  # a section's name, "preview", "parameters" or "gradients"
     op: Op | None = None
     calls: int = 1
-    parameter: str | None = None  # of a bucket, which serves no one op: its first
+    weights: tuple[str, ...] = ()  # of a bucket, which serves no one op
+    tensors: tuple[Local, ...] = ()  # of any other call: its tensor before and after
 
 
 def transfers(lowered: Lowered) -> Iterator[Transfer]:
@@ -49,12 +50,12 @@ def transfers(lowered: Lowered) -> Iterator[Transfer]:
             for axis in (*bucket.scattered, *bucket.reduced):
                 kind = CollectiveKind.REDUCE_SCATTER if axis in bucket.scattered else CollectiveKind.ALL_REDUCE
                 calls = bucket.rounds if axis in bucket.scattered else 1
-                yield Transfer(kind, context.axes[axis].name, size, stage, "gradients", None, calls, bucket.names[0])
+                yield Transfer(kind, context.axes[axis].name, size, stage, "gradients", None, calls, bucket.names)
                 size //= context.axes[axis].size if axis in bucket.scattered else 1
             for name in bucket.names:
                 if others := len(set(context.state.storage[name].holders) - {rank}):
                     share = size * lowered.parameter_elements(name) // max(elements, 1)
-                    yield Transfer(CollectiveKind.SEND, PIPELINE, share, stage, "gradients", None, others, name)
+                    yield Transfer(CollectiveKind.SEND, PIPELINE, share, stage, "gradients", None, others, (name,))
 
 
 def _transfers(lowered: Lowered, instruction: Instruction) -> Iterator[Transfer]:
@@ -69,18 +70,20 @@ def _transfers(lowered: Lowered, instruction: Instruction) -> Iterator[Transfer]
     elif (usage := instruction.usage(lowered.nbytes)) and usage.collective:
         kind, mesh_dim, size = usage.collective
         if lowered.context.mesh.size(mesh_dim) > 1:
-            yield Transfer(CollectiveKind(kind), mesh_dim, size, stage, phase, instruction.op, calls)
+            ends = (*instruction.operands[:1], *instruction.results[:1])
+            tensors = ends if len(ends) == 2 else ends * 2
+            yield Transfer(CollectiveKind(kind), mesh_dim, size, stage, phase, instruction.op, calls, (), tensors)
     elif isinstance(instruction, Send):
         receiver = state.stage_ranks[stage + (1 if section is Section.FORWARD else -1)]
         if receiver != state.stage_ranks[stage]:
             for local in instruction.operands:
-                size = lowered.nbytes(local)
-                yield Transfer(CollectiveKind.SEND, PIPELINE, size, stage, phase, local.value.producer, calls)
+                size, op = lowered.nbytes(local), local.value.producer
+                yield Transfer(CollectiveKind.SEND, PIPELINE, size, stage, phase, op, calls, (), (local, local))
 
 
 def _gathers(lowered: Lowered, rank: int, index: int, phase: str, calls: int) -> Iterator[Transfer]:
     group, axes = lowered.groups[rank][index], lowered.context.axes
     size = sum(map(lowered.parameter_elements, group.names)) * group.dtype.itemsize
     for axis in (axes[each] for each in reversed(group.gathered)):
-        yield Transfer(CollectiveKind.ALL_GATHER, axis.name, size, group.stage, phase, None, calls, group.names[0])
+        yield Transfer(CollectiveKind.ALL_GATHER, axis.name, size, group.stage, phase, None, calls, group.names)
         size //= axis.size

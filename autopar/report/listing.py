@@ -19,7 +19,7 @@ from autopar.completion.pins import enclosing, matching
 from autopar.ir.context import FLOATING, DistributedContext
 from autopar.ir.graph import Op, Source, Value
 from autopar.ir.instructions import Collective, Compute, Instruction
-from autopar.ir.layout import PARTIAL, REDUCTIONS, REPLICATED, Dims, Layout, spec_of
+from autopar.ir.layout import PARTIAL, REDUCTIONS, REPLICATED, Dims, Layout, placed, spec_of
 from autopar.ir.program import EVERYWHERE, LOOP, Local
 from autopar.passes.collectives import Transfer, transfers
 from autopar.passes.lowered import Lowered
@@ -42,6 +42,15 @@ class Move(NamedTuple):
     bytes: int | None  # None where nothing is sent, or it is sent in a bucket with others
 
 
+class Resharding(NamedTuple):
+    """A `Move` with its tensor. Sent to another stage, that has the same layout afterwards."""
+
+    move: Move
+    name: str
+    before: ListedTensor
+    after: ListedTensor
+
+
 @dataclass(frozen=True)
 class Row:
     phase: str
@@ -55,6 +64,8 @@ class Row:
     ranks: tuple[int, ...]  # the pipeline ranks that run it; none if it runs wherever it is needed
     note: str = ""
     values: tuple[Value, ...] = ()
+    reshardings: tuple[Resharding, ...] = ()
+    members: tuple["Row", ...] = ()  # once folded, the row of each module
 
 
 class _UniqueNames:
@@ -70,6 +81,10 @@ class _UniqueNames:
             self._names[named] = f"{base}'{self._seen[base]}" if self._seen[base] else base
             self._seen[base] += 1
         return self._names[named]
+
+    def so_far(self, value: Value) -> str:
+        """Without giving a name to a value that only the instructions have."""
+        return self._names.get(value, value.name)
 
 
 def graph_rows(lowered: Lowered, stored_dtype: Any = None) -> list[Row]:
@@ -100,7 +115,7 @@ def instruction_rows(lowered: Lowered) -> list[Row]:
             section.name.lower(),
             _op_name(instruction.target) if isinstance(instruction, Compute) else f"rank.{instruction.method}",
             tuple(map(name, instruction.results)),
-            tuple(_tensor(context, each.value, each.dims, each.layout, each.dtype) for each in instruction.results),
+            tuple(_local(context, each) for each in instruction.results),
             tuple(map(name, instruction.operands)),
             (),
             op.line if op else "",
@@ -144,7 +159,8 @@ def fold(rows: Sequence[Row]) -> list[Row]:
         group, current = groups[current], following[current]
         ranks = tuple(sorted({rank for row in group for rank in row.ranks}))
         operands = tuple(first.get(name, name) for name in group[0].operands)
-        folded.append(replace(group[0], operands=operands, modules=tuple(row.modules[0] for row in group), ranks=ranks))
+        modules = tuple(row.modules[0] for row in group)
+        folded.append(replace(group[0], operands=operands, modules=modules, ranks=ranks, members=tuple(group)))
     phases = list(dict.fromkeys(row.phase for row in rows))
     return sorted(folded, key=lambda row: phases.index(row.phase))
 
@@ -194,6 +210,10 @@ def _tensor(context: DistributedContext, value: Value, dims: Dims, layout: Layou
     )
 
 
+def _local(context: DistributedContext, local: Local) -> ListedTensor:
+    return _tensor(context, local.value, local.dims, local.layout, local.dtype)
+
+
 def _laid_out(context: DistributedContext, value: Value) -> ListedTensor:
     return _tensor(context, value, context.dims(value), context.layout(value), value.dtype)
 
@@ -211,28 +231,36 @@ def _source_row(context: DistributedContext, value: Value, user: Op, name: _Uniq
 
 
 def _op_row(context: DistributedContext, op: Op, moved: list[Transfer], name: _UniqueNames) -> Row:
-    sliced = {
-        axis.name: None
+    sliced = [
+        (Move("slice", context.axes[axis].name, None), value, context.layout(value), axis, need)
         for value, needs in zip(op.operands, context.needs(op))
-        for axis, have, need in zip(context.axes[:-1], context.layout(value), needs)
+        for axis, (have, need) in enumerate(zip(context.layout(value), needs[:-1]))
         if have == REPLICATED and need >= 0
-    }
+    ]
+    names, operands = tuple(map(name, op.results)), tuple(map(name, op.operands))
+    moves = [Move(str(each.kind), each.mesh_dim, each.bytes) for each in moved]
+    reshardings = [
+        Resharding(move, name.so_far(each.tensors[0].value), *(_local(context, x) for x in each.tensors))
+        for move, each in zip(moves, moved)
+        if each.tensors
+    ]
+    for move, value, layout, axis, need in sliced:
+        after = _tensor(context, value, context.dims(value), placed(layout, axis, need), value.dtype)
+        reshardings.append(Resharding(move, name(value), _laid_out(context, value), after))
     stages = context.stages_of(op.results[0]) if op.results else ()
     return Row(
         "backward" if op.backward else "forward",
         _op_name(op.target),
-        tuple(map(name, op.results)),
+        names,
         tuple(_laid_out(context, value) for value in op.results),
-        tuple(map(name, op.operands)),
-        (
-            *(Move(str(each.kind), each.mesh_dim, each.bytes) for each in moved),
-            *(Move("slice", mesh_dim, None) for mesh_dim in sliced),
-        ),
+        operands,
+        (*moves, *dict.fromkeys(each[0] for each in sliced)),
         op.line,
         (op.module,),
         _ranks(context, stages),
         "no rule: runs replicated" if context.rules[op.index] is None else "",
         tuple(op.results),
+        tuple(reshardings),
     )
 
 

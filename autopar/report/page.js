@@ -3,13 +3,18 @@
 
 const data = JSON.parse(document.getElementById("data").textContent);
 const PALETTE = ["#7fb2f0", "#f5b26b", "#86d1a0", "#c7a6ee", "#f19bb4", "#7ad3d8", "#dcd66e", "#d0a98c", "#a9b4f5"];
-const ACTION_COLOURS = { F: [213, 62], B: [27, 78], I: [27, 78], W: [148, 48] }; // hue and saturation
 const MOST_RANKS = 1024; // drawn in the picture of the mesh
 
 const byId = (id) => document.getElementById(id);
 const range = (count) => [...Array(count).keys()];
 const product = (numbers) => numbers.reduce((a, b) => a * b, 1);
 const sizeOf = (name) => data.mesh.shape[data.mesh.names.indexOf(name)];
+const rankCount = product(data.mesh.shape);
+/** A module's name up to its last number, such as "layers.40". */
+const layerOf = (module) => module.match(/^.*(?<![^._])\d+(?![^.])/)?.[0] ?? "";
+
+// What the reader has chosen, which stays from one tensor to the next.
+let [chosenLayer, chosenRank] = ["", null];
 
 function fill(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -27,6 +32,7 @@ const key = (colour, text) => html("span", {}, html("span", { class: "swatch", s
 
 // Modules
 
+const moduleElements = new Map();
 const layoutColours = new Map([["replicated", "#d5d9e0"]]);
 for (const tensor of [...data.tensors].sort((a, b) => b.weight - a.weight)) {
   if (!layoutColours.has(tensor.kind))
@@ -56,7 +62,7 @@ function rowButtons(row, node) {
     return html(
       "button",
       { class: "row", "data-tensor": index, onclick: () => tensor && pick(index) },
-      span("name", position ? `… ${tensor.name}` : row.text),
+      span("name", position ? `… ${data.lists[tensor.names][0]}` : row.text),
       row.count !== node.count && span("faint", `in ${row.count} of ${node.count}`),
       tensor && [span("type", tensor.type), chip(tensor)],
       !position && row.remarks && span("remarks", row.remarks),
@@ -95,6 +101,7 @@ function moduleNode(node, parent) {
     phases,
   );
   details.open = !parent || (node.count === 1 && node.children.length > 0);
+  moduleElements.set(node, details);
   return details;
 }
 
@@ -110,6 +117,8 @@ function coordinatesOf(rank) {
 }
 const indexAlong = (axes, at) => axes.reduce((index, name) => index * sizeOf(name) + at[name], 0);
 const holds = (tensor, at) => !tensor.holders.length || tensor.holders.includes(at[data.mesh.pipeline] ?? 0);
+const placeOf = (at) => data.mesh.names.map((name) => `${name}=${at[name]}`).join(", ");
+const rankAt = (at) => indexAlong(data.mesh.names, at);
 
 /** Hue follows the last mesh dimension that shards, and lightness the others. */
 function shardColour(axes, at) {
@@ -145,7 +154,7 @@ function tensorPicture(tensor, splits, axes, chosen) {
     const boxes = runs(down, at, height).flatMap(([top, bottom]) =>
       runs(across, at, width).map(([left, right]) => `M${left} ${top}H${right}V${bottom}H${left}Z`),
     );
-    const held = drawn.every((name) => at[name] === chosen[name]);
+    const held = holds(tensor, chosen) && drawn.every((name) => at[name] === chosen[name]);
     return svg("path", { class: held ? "shard held" : "shard", d: boxes.join(""), fill: shardColour(axes, at) });
   });
   const caption = (dim) =>
@@ -196,29 +205,40 @@ function meshPicture(tensor, axes, choose) {
     const [x, y] = [at[across] ?? 0, at[down] ?? 0];
     const place = `grid-column:${(x % columns) + 1};grid-row:${y * wraps + Math.floor(x / columns) + 1}`;
     const style = `${place};background:${holds(tensor, at) ? shardColour(axes, at) : "#eceef2"}`;
-    const select = () => choose(rank);
-    const attributes = {
-      class: "rank",
-      "data-rank": rank,
-      "aria-label": `rank ${rank}`,
-      style,
-      onclick: select,
-      onmouseenter: select,
-    };
+    const label = `Rank ${rank} (${placeOf(at)})`;
+    const attributes = { class: "rank", "data-rank": rank, "aria-label": label, title: label, style };
+    attributes.onclick = () => choose(rank);
     panels.get(title).append(html("button", attributes, cell > 20 && String(rank)));
   }
+  /** Left and right move along the row, and up and down along the column, each on into the next panel. */
+  function onkeydown(event) {
+    const [name, step] =
+      { ArrowLeft: [across, -1], ArrowRight: [across, 1], ArrowUp: [down, -1], ArrowDown: [down, 1] }[event.key] ?? [];
+    if (!step || !event.target.dataset.rank) return;
+    event.preventDefault();
+    const at = coordinatesOf(Number(event.target.dataset.rank));
+    const carried = [name, ...[...outer].reverse()].filter(Boolean).some((each) => {
+      const moved = at[each] + step;
+      at[each] = (moved + sizeOf(each)) % sizeOf(each);
+      return at[each] === moved;
+    });
+    if (carried && rankAt(at) < count) choose(rankAt(at)).focus();
+  }
+  const oninput = ({ target }) => target.value !== "" && target.checkValidity() && choose(Number(target.value));
+  const number = html("input", { id: "rank", type: "number", min: 0, max: rankCount - 1, oninput });
   const directions = [across && `${across} across`, down && `${down} down`].filter(Boolean).join(", ");
   return html(
     "div",
     {},
     html(
       "p",
-      { class: "faint" },
+      { class: "faint spread" },
       `${count < product(shape) ? `The first ${count} ranks` : "Ranks"}${directions && `: ${directions}`}`,
+      html("label", {}, "rank ", number),
     ),
     html(
       "div",
-      { class: "panels" },
+      { class: "panels", onkeydown },
       [...panels].map(([title, grid]) => html("div", {}, span("faint", title), grid)),
     ),
   );
@@ -226,7 +246,7 @@ function meshPicture(tensor, axes, choose) {
 
 function holding(tensor, splits, rank) {
   const at = coordinatesOf(rank);
-  const who = `Rank ${rank} (${data.mesh.names.map((name) => `${name}=${at[name]}`).join(", ")})`;
+  const who = `Rank ${rank} (${placeOf(at)})`;
   if (!holds(tensor, at)) return [`${who} holds none of it.`];
   const parts = splits.map((split) => split.parts[indexAlong(split.axes, at)]);
   const slices = parts.map(({ runs, more }, dim) => {
@@ -247,26 +267,55 @@ function holding(tensor, splits, rank) {
 
 const sourceLine = ([short, full, code]) => html("span", { title: full }, short, " ", html("code", {}, code));
 
+/** A folded tensor as it is in one of its modules: in the chosen layer, if it is there. */
+function inChosenLayer(folded) {
+  const modules = data.lists[folded.modules];
+  const within = (module) => `${module}.`.startsWith(`${chosenLayer}.`);
+  const member = Math.max(modules.findIndex(within), 0);
+  const [name, holders] = [folded.names, folded.holders].map((list) => data.lists[list][member]);
+  const why = data.lists[data.lists[folded.why][member]];
+  return { ...folded, name, holders, why, module: modules[member], modules };
+}
+
 /** Shows a tensor: unless `view` says otherwise, in the first view that shards it. */
 function pick(index, view) {
-  const tensor = data.tensors[index];
+  const tensor = inChosenLayer(data.tensors[index]);
   const views = Object.keys(tensor.views);
   view ??= views.find((name) => tensor.views[name].splits.some((split) => data.splits[split].axes.length)) ?? views[0];
   const splits = tensor.views[view].splits.map((split) => data.splits[split]);
   const axes = data.mesh.names.filter((name) => splits.some((split) => split.axes.includes(name)));
   const [picture, held] = [html("div"), html("p", { id: "holding" })];
-  const mesh = meshPicture(tensor, axes, choose);
-  function choose(rank) {
+  const mesh = meshPicture(tensor, axes, (rank) => show((chosenRank = rank)));
+  /** Returns the rank's cell, which is the grid's one tab stop. */
+  function show(rank) {
     picture.replaceChildren(tensorPicture(tensor, splits, axes, coordinatesOf(rank)));
     held.replaceChildren(...holding(tensor, splits, rank));
-    for (const cell of mesh.querySelectorAll(".rank"))
-      cell.classList.toggle("held", Number(cell.dataset.rank) === rank);
+    const cells = [...mesh.querySelectorAll(".rank")];
+    const own = cells.find((cell) => Number(cell.dataset.rank) === rank);
+    for (const cell of cells) {
+      cell.classList.toggle("held", cell === own);
+      cell.tabIndex = cell === (own ?? cells[0]) ? 0 : -1;
+    }
+    mesh.querySelector("#rank").value = rank;
+    return own;
   }
+  function onchange({ target }) {
+    chosenLayer = layerOf(target.value);
+    pick(index, view);
+    byId("layer").focus();
+  }
+  const layers = html(
+    "select",
+    { id: "layer", "aria-label": "The layer", onchange },
+    tensor.modules.map((module) => html("option", { value: module }, layerOf(module))),
+  );
+  layers.value = tensor.module;
   const tabs = views.map((name) =>
     html("button", { "aria-pressed": name === view, onclick: () => pick(index, name) }, name),
   );
   const facts = [
-    ...Object.entries(tensor.why),
+    ...Object.entries({ ...tensor.why, ...tensor.views[view].why }),
+    ...tensor.reshards.map((text) => ["reshard", text]),
     ["source", tensor.line[0] && sourceLine(tensor.line)],
     ["same in", tensor.alike],
   ];
@@ -278,6 +327,7 @@ function pick(index, view) {
       html("code", {}, `${tensor.views[view].type} `, chip({ ...tensor, ...tensor.views[view] })),
       " ",
       views.length > 1 && tabs,
+      tensor.modules.length > 1 && layers,
     ),
     html("div", { class: "pictures" }, picture, mesh),
     held,
@@ -287,81 +337,20 @@ function pick(index, view) {
       facts.filter(([, text]) => text).flatMap(([name, text]) => [html("dt", {}, name), html("dd", {}, text)]),
     ),
   );
-  choose(range(product(data.mesh.shape)).find((rank) => holds(tensor, coordinatesOf(rank))));
+  show(chosenRank ?? range(rankCount).find((rank) => holds(tensor, coordinatesOf(rank))));
   for (const row of document.querySelectorAll(".row"))
     row.classList.toggle("chosen", row.dataset.tensor === String(index));
 }
 
-// Timeline, memory and tables
-
-function duration(seconds) {
-  const [scale, unit] = seconds >= 1 || !seconds ? [1, "s"] : seconds >= 1e-3 ? [1e3, "ms"] : [1e6, "µs"];
-  return `${Number((seconds * scale).toPrecision(3))} ${unit}`;
-}
-const actionColour = (kind, shade = 0) =>
-  `hsl(${ACTION_COLOURS[kind][0]} ${ACTION_COLOURS[kind][1]}% ${56 - 22 * shade}%)`;
-
-function drawTimeline() {
-  const { spans, ranks, seconds, kinds } = data.timeline;
-  const [left, lane, gap] = [48, ranks > 8 ? 14 : 22, 3];
-  const width = Math.max(byId("timeline").clientWidth - left - 2, 200) * 2 ** byId("zoom").value;
-  const stages = range(ranks).map((rank) => [
-    ...new Set(spans.filter((each) => each[0] === rank).map((each) => each[2])),
-  ]);
-  const hatch = svg(
-    "pattern",
-    { id: "idle", width: 5, height: 5, patternUnits: "userSpaceOnUse", patternTransform: "rotate(45)" },
-    svg("rect", { width: 2, height: 5, fill: "#cfd4dd" }),
-  );
-  const lanes = range(ranks).flatMap((rank) => [
-    svg("text", { x: 0, y: rank * (lane + gap) + lane / 2 + 4 }, `${data.mesh.pipeline}=${rank}`),
-    svg("rect", { x: left, y: rank * (lane + gap), width, height: lane, fill: "url(#idle)" }),
-  ]);
-  const boxes = spans.flatMap(([rank, kind, stage, microbatch, start, end]) => {
-    const [x, y, length] = [left + start * width, rank * (lane + gap), (end - start) * width];
-    const colour = actionColour(kind, stages[rank].indexOf(stage) / stages[rank].length);
-    const title = svg(
-      "title",
-      {},
-      `${kinds[kind]} of stage ${stage}, micro-batch ${microbatch}: ${duration((end - start) * seconds)}`,
-    );
-    return [
-      svg(
-        "rect",
-        { class: "action", x, y, width: length > 3 ? length - 0.7 : length, height: lane, fill: colour },
-        title,
-      ),
-      length > 3 + 7 * String(microbatch).length &&
-        svg("text", { class: "number", x: x + length / 2, y: y + lane / 2 + 4 }, String(microbatch)),
-    ];
-  });
-  const count = Math.max(Math.round(width / 160), 1);
-  const ticks = range(count + 1).map((tick) => {
-    const anchor = tick === 0 ? "start" : tick === count ? "end" : "middle";
-    return svg(
-      "text",
-      { x: left + (tick * width) / count, y: ranks * (lane + gap) + 12, "text-anchor": anchor },
-      duration((tick * seconds) / count),
-    );
-  });
-  byId("timeline").replaceChildren(
-    svg("svg", { width: left + width, height: ranks * (lane + gap) + 16 }, hatch, lanes, boxes, ticks),
-  );
-  const used = Object.keys(kinds).filter((kind) => spans.some((each) => each[1] === kind));
-  byId("timeline-legend").replaceChildren(
-    ...used.map((kind) => key(actionColour(kind), kinds[kind])),
-    html("span", {}, span("swatch idle"), "bubble"),
-    span("faint", `Numbers are micro-batches${stages[0].length > 1 ? "; a rank's later stages are darker" : ""}.`),
-  );
-}
+// Memory and tables
 
 function drawMemory() {
-  const { kinds, limit, rows } = data.memory;
-  const peak = Math.max(...rows.map((row) => row.total[0]));
+  const { kinds, meanings, limit, rows } = data.memory;
+  const peak = Math.max(...rows.map((row) => row.total));
   // A limit far above the peak would leave nothing to see.
   const scale = limit[0] > 4 * peak ? peak : Math.max(peak, limit[0]);
   byId("memory-limit").append(`${limit[0] <= scale ? "the red line is" : "far below"} the limit of ${limit[1]}`);
-  byId("memory-legend").append(...kinds.map((kind, index) => key(PALETTE[index], kind)));
+  byId("memory-legend").append(...kinds.map((kind, index) => key(PALETTE[index], [kind, meanings[kind]].filter(Boolean).join(": "))));
   for (const row of rows) {
     const parts = row.parts.map(([size, text], index) =>
       html(
@@ -372,7 +361,7 @@ function drawMemory() {
     );
     const line = limit[0] <= scale && html("span", { class: "limit", style: `left:${(100 * limit[0]) / scale}%` });
     const name = html("span", { title: row.ranks }, row.name, " ", row.ranks.length < 24 && span("faint", row.ranks));
-    byId("memory").append(name, html("div", { class: "stack" }, parts, line), span("figure", row.total[1]));
+    byId("memory").append(name, html("div", { class: "stack" }, parts, line), span("figure", row.summary));
   }
 }
 
@@ -400,7 +389,7 @@ function table(headings, rows) {
 }
 
 document.title = `${data.title} · autopar`;
-for (const id of ["title", "subtitle", "note"]) byId(id).append(data[id]);
+for (const id of ["title", "subtitle", "dims", "note"]) byId(id).append(data[id]);
 for (const [name, figure] of Object.entries(data.figures)) {
   byId("figures").append(html("div", {}, html("dt", {}, name), html("dd", {}, figure)));
 }
@@ -409,13 +398,19 @@ byId("tree").append(moduleNode(data.tree));
 const interest = (tensor) => (tensor.weight ? product(tensor.shape) : 0);
 if (data.tensors.length)
   pick(data.tensors.reduce((best, each, index) => (interest(each) > interest(data.tensors[best]) ? index : best), 0));
-drawTimeline();
-byId("zoom").oninput = window.onresize = drawTimeline;
+if (data.stages.length > 1) {
+  const rows = data.stages.map(({ stage, rank, ranks, modules }) => [`${stage}`, `${rank}`, ranks, modules]);
+  byId("stages").append(table(["stage", data.mesh.pipeline, "ranks", "modules that begin on it"], rows));
+}
 drawMemory();
 byId("collectives").append(
   table(
-    ["kind", "over", "phase", "module", "stages", ">bytes a call", ">calls", ">in all", "source"],
-    data.collectives.map(({ cells, figures, line }) => [...cells, ...figures, sourceLine(line)]),
+    ["kind", "over", "phase", "module, or bucket", "stages", ">bytes a call", ">calls", ">in all", "source"],
+    data.collectives.map(({ call, owner, weights, stages, figures, line }) => {
+      const contents = weights.map((text) => html("div", { class: "faint" }, text));
+      const cell = weights.length ? html("details", {}, html("summary", {}, owner), contents) : owner;
+      return [...call, cell, stages, ...figures, sourceLine(line)];
+    }),
   ),
 );
 byId("runners-up").append(table(["plan", ">step time", ">peak memory", "fits"], data.runnersUp));

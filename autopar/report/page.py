@@ -9,49 +9,77 @@ import linecache
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from importlib import resources
 from typing import Any
 
 from autopar.completion.pins import enclosing
 from autopar.ir.context import DistributedContext
-from autopar.ir.graph import Source
-from autopar.ir.layout import Dims, Layout, factors_of
-from autopar.ir.mesh import PIPELINE
+from autopar.ir.graph import Graph, Source, Value
+from autopar.ir.layout import EXPERTS, Dims, Layout, Role, factors_of
+from autopar.ir.mesh import PIPELINE, Mesh
 from autopar.planner.cost.step import PeakMemory
 from autopar.planner.plan import CollectiveCall, Plan
-from autopar.planner.plan.explain import format_bytes, format_seconds, why
-from autopar.report.listing import ListedTensor, Row, label, pattern, spans
-from autopar.report.text import layout_of, mesh_of, remarks_of, statement, strategy_of, type_of
+from autopar.planner.plan.explain import describe_host, describe_rate, format_bytes, format_seconds, room_left, why
+from autopar.planner.plan.places import without_folders
+from autopar.report.listing import ListedTensor, Resharding, Row, label, pattern, spans
+from autopar.report.summary import first_stages
+from autopar.report.text import layout_of, remarks_of, statement, strategy_of, type_of
 from autopar.report.trace import KINDS
 
-_FOLDERS = re.compile(r"(?<= at )/\S*/(?=[^/\s]+:[0-9])")  # of a source line's path
-_MFU = "MFU is the model's matmul FLOPs over what all devices could do in a step at their peak rate."
+_FOLDER = re.compile(r"(?:^|(?<=^hf:))(?:/|[A-Za-z]:\\).*[/\\](?=[^/\\])")  # of a model that was named by its full path
+_SCRIPTS = ("page.js", "page_timeline.js", "page_search.js")
+_MFU = "MFU is the model's matmul FLOPs / (step time × devices × a device's peak FLOP/s)."
+_MEMORY = {
+    "gathered": "weights that ZeRO has gathered, or that are cast for computing",
+    "activations": "saved for the backward pass",
+    "working": "temporary values and buffers",
+}
+_ROLES = {
+    Role.DATA: "shards the batch",
+    Role.CONTEXT: "shards the sequence",
+    Role.TENSOR: "shards the weight matrices",
+}
 _MOST_RUNS = 1024  # drawn along one dimension of a tensor
 
 
 def report_html(title: str, plan: Plan, context: DistributedContext, rows: Sequence[Row]) -> str:
+    sources = _Sources(context.graph)
     data = {
-        "title": title,
+        "title": _FOLDER.sub("", title),
         "subtitle": f"{plan.mesh.size()} × {plan.cluster.name} as {plan.mesh}; {strategy_of(plan)}",
         "mesh": {"names": plan.mesh.dim_names, "shape": plan.mesh.shape, "pipeline": PIPELINE},
+        "dims": _dims(plan, context),
         **_figures(plan),
-        **_Modules(plan, context).describe(rows),
+        **_Modules(plan, context, sources).describe(rows),
+        "stages": _stages(plan),
         "timeline": _timeline(plan),
         "memory": _memory(plan),
-        "collectives": _collectives(plan),
+        "collectives": _collectives(plan, sources),
     }
     files = resources.files("autopar.report")
-    parts = {name: (files / f"page.{name}").read_text("utf-8") for name in ("html", "css", "js")}
+    parts = {name: (files / f"page.{name}").read_text("utf-8") for name in ("html", "css")}
+    parts["js"] = "\n".join((files / name).read_text("utf-8") for name in _SCRIPTS)
     # Without "<", no text can close the script element or open a comment in it.
     parts["json"] = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
     return re.sub(r"/\* (css|js|json) \*/", lambda match: parts[match[1]], parts["html"])
+
+
+def _dims(plan: Plan, context: DistributedContext) -> str:
+    """What each mesh dimension does."""
+    roles = {PIPELINE: "splits the layers into stages"}
+    for index, axis in enumerate(context.axes[:-1]):
+        free = _ROLES[Role.DATA] if index in context.state.batch_axes else "shards what the planner chose"
+        roles[axis.name] = _ROLES.get(axis.role, free)
+    roles[EXPERTS] = "shards the experts, and the batch outside them"
+    return "; ".join(f"{name} {roles[name]}" for name in plan.mesh.dim_names if plan.mesh.size(name) > 1)
 
 
 def _figures(plan: Plan) -> dict[str, Any]:
     cost = plan.cost
     figures = {
         "step time": format_seconds(cost.step_seconds),
+        **({"a second for each device": rate} if (rate := describe_rate(cost)) else {}),
         "MFU": f"{cost.utilisation:.0%}",
         "pipeline bubble": f"{cost.bubble:.1%}",
         "exposed communication": format_seconds(cost.exposed_seconds),
@@ -59,6 +87,8 @@ def _figures(plan: Plan) -> dict[str, Any]:
     }
     basis = "rates measured on this cluster" if plan.cluster.measured else "the cluster's nominal rates"
     notes = [f"Times and memory are simulated, from {basis}.", _MFU]
+    if cost.host_ratio > 1 and not plan.strategy.cuda_graphs:
+        notes.append(describe_host(cost))
     if cost.peak_bytes > cost.memory_limit:
         notes.append("This plan does not fit in memory.")
     if plan.fallbacks:
@@ -70,11 +100,25 @@ def _figures(plan: Plan) -> dict[str, Any]:
     return {"figures": figures, "note": " ".join(notes), "runnersUp": others}
 
 
+class _Sources:
+    """The code at source lines, which a plan names without their folders."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._full = {without_folders(line): line for line in {op.line for op in graph.ops}}
+
+    def at(self, line: str) -> list[str]:
+        """A short place, the one within its package, and the code there."""
+        file, _, number = self._full.get(line, line).rpartition(":")
+        code = linecache.getline(file, int(number)).strip() if number.isdigit() and os.path.isabs(file) else ""
+        return [os.path.basename(line), without_folders(line), code]
+
+
 class _Modules:
     """The tree of modules with their rows, and how each row's tensors lie on the mesh."""
 
-    def __init__(self, plan: Plan, context: DistributedContext) -> None:
-        self.plan, self.context, self.grid = plan, context, context.grid
+    def __init__(self, plan: Plan, context: DistributedContext, sources: _Sources) -> None:
+        self.plan, self.context, self.grid, self.sources = plan, context, context.grid, sources
+        self._lists: dict[str, int] = {}  # as JSON; most tensors share theirs with others
         self.tensors: list[dict[str, Any]] = []
         self.splits: list[dict[str, Any]] = []
         self._known: dict[Any, int] = {}
@@ -93,6 +137,7 @@ class _Modules:
         for key, names in members.items():
             nodes[key] = {
                 "name": label(list(names)).rpartition(".")[2],
+                "names": self._shared(list(names)),
                 "count": len(names),
                 "ranks": f"{PIPELINE}={spans(ranks[key])}" if ranks[key] and self.plan.mesh.size(PIPELINE) > 1 else "",
                 "rows": own[key],
@@ -100,7 +145,12 @@ class _Modules:
             }
             if key:
                 nodes[key.rpartition(".")[0]]["children"].append(nodes[key])
-        return {"tree": nodes[""], "tensors": self.tensors, "splits": self.splits}
+        lists = list(map(json.loads, self._lists))
+        return {"tree": nodes[""], "tensors": self.tensors, "splits": self.splits, "lists": lists}
+
+    def _shared(self, entries: Any) -> int:
+        """Its index in `lists`."""
+        return self._lists.setdefault(json.dumps(entries), len(self._lists))
 
     def _row(self, row: Row) -> dict[str, Any]:
         first = len(self.tensors)
@@ -116,33 +166,61 @@ class _Modules:
         }
 
     def _tensor(self, row: Row, index: int) -> dict[str, Any]:
-        context, tensor, name = self.context, row.results[index], row.names[index]
-        value = row.values[index]
+        """Its modules, names, holders and reasons are lists, with an entry for each module that is folded into it."""
+        context, tensor, value, members = self.context, row.results[index], row.values[index], row.members or (row,)
         views = {"while computing": self._view(tensor)}
         storage = context.state.storage.get(value.name) if value.source is Source.PARAMETER else None
         if storage and storage.layout != tensor.layout:
             spec = self.plan.tensors[value.name].storage_spec
             dtype = str(self.plan.strategy.stored_dtype or tensor.dtype).removeprefix("torch.")
             views["as stored"] = self._view(ListedTensor(tensor.shape, dtype, spec, (), storage.dims, storage.layout))
-        holders = storage.holders if storage else [context.state.stage_ranks[s] for s in context.stages_of(value)]
-        reasons = {axis.name: why(context, i, value) for i, axis in enumerate(context.axes[:-1])}
-        if value.source and value.name in self.plan.tensors:
-            reasons = self.plan.tensors[value.name].reasons  # These have the search's costs too.
+            zero = f"so that each rank stores only its part, because of zero={self.plan.strategy.zero}"
+            views["as stored"]["why"] = {
+                axis.name: f"Dimension {factors_of(storage.dims)[stored][0]} is sharded {zero}."
+                for axis, stored, used in zip(context.axes, storage.layout, tensor.layout)
+                if stored != used
+            }
+        holders = [self._holders(each.values[index]) for each in members]
+        if value.source and value.name in self.plan.tensors:  # These have the search's costs too.
+            reasons = [self._reasons(self.plan.tensors[each.values[index].name].reasons) for each in members]
+        else:
+            first = {axis.name: why(context, i, value) for i, axis in enumerate(context.axes[:-1])}
+            reasons = [self._reasons(first), *[self._reasons(first, row.modules[0])] * (len(members) - 1)]
         return {
-            "name": name,
-            "module": row.modules[0],
-            "alike": f"{label(row.modules)} ({mesh_of(row, self.plan.mesh)})" if len(row.modules) > 1 else "",
+            "modules": self._shared(row.modules),
+            "names": self._shared([each.names[index] for each in members]),
+            "holders": self._shared(holders),
+            "why": self._shared(reasons),
+            "alike": self._alike(row.modules, holders),
+            "source": value.source is not None,
+            "reshards": list(map(_resharding, row.reshardings)),
             "type": type_of(tensor),
             "shape": tensor.shape,
             "layout": layout_of(tensor),
             "kind": _kind(tensor, storage is not None, "as stored" in views),
             "weight": storage is not None,
             "partial": [name for name, _ in tensor.partial],
-            "holders": holders,
             "views": views,
-            "line": _source(row.line),
-            "why": {axis: _FOLDERS.sub("", reason) for axis, reason in reasons.items()},
+            "line": self.sources.at(row.line),
         }
+
+    def _holders(self, value: Value) -> Sequence[int]:
+        state = self.context.state
+        if value.source is Source.PARAMETER and value.name in state.storage:
+            return state.storage[value.name].holders
+        return sorted({state.stage_ranks[stage] for stage in self.context.stages_of(value)})
+
+    def _reasons(self, reasons: Mapping[str, str], borrowed_from: str = "") -> int:
+        """As sentences. An activation's are worked out for the first of its modules alone."""
+        start = f"As in {borrowed_from}: " * bool(borrowed_from)
+        texts = {axis: start + without_folders(reason) for axis, reason in reasons.items()}
+        return self._shared({axis: f"{text[0].upper()}{text[1:]}." for axis, text in texts.items()})
+
+    def _alike(self, modules: Sequence[str], holders: Sequence[Sequence[int]]) -> str:
+        groups: dict[str, list[str]] = defaultdict(list)
+        for module, ranks in zip(modules, holders) if len(modules) > 1 else ():
+            groups[f" on {PIPELINE}={spans(ranks) or 'any'}" * (self.plan.mesh.size(PIPELINE) > 1)].append(module)
+        return "; ".join(label(names) + where for where, names in groups.items())
 
     def _view(self, tensor: ListedTensor) -> dict[str, Any]:
         """Its splits are, per dimension, an index into `splits`. They show all micro-batches together."""
@@ -180,52 +258,89 @@ def _kind(tensor: ListedTensor, weight: bool, gathered: bool) -> str:
     return "partial" if tensor.partial else f"sharded by {', '.join(sorted(names))}" if names else "replicated"
 
 
-def _source(line: str) -> list[str]:
-    """A short place, the full one, and the code there."""
-    file, _, number = line.rpartition(":")
-    return [os.path.basename(line), line, linecache.getline(file, int(number)).strip() if number.isdigit() else ""]
+def _resharding(each: Resharding) -> str:
+    kind, mesh_dim, size = each.move
+    tensor, amount = f"{each.name} {type_of(each.before)}", "" if size is None else f", {format_bytes(size)}"
+    if mesh_dim == PIPELINE:
+        return f"{tensor} goes to another stage as {layout_of(each.before)}, by {kind}{amount}."
+    return f"{tensor} goes from {layout_of(each.before)} to {layout_of(each.after)}, by {kind} over {mesh_dim}{amount}."
+
+
+def _ranks_at(mesh: Mesh, index: int) -> str:
+    return spans((mesh.select(pp=index) if PIPELINE in mesh.dim_names else mesh).process_ids)
+
+
+def _stages(plan: Plan) -> list[dict[str, Any]]:
+    """A module that holds others is left out, unless it is numbered."""
+    first = first_stages(plan)
+    parents = {parent for name in first for parent in enclosing(name) if parent != name}
+    modules: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for name in (name for name in first if name not in parents):
+        modules[first[name]][pattern(name)].append(name)
+    texts = {stage: ", ".join(map(label, groups.values())) for stage, groups in modules.items()}
+    return [
+        {"stage": stage, "rank": rank, "ranks": _ranks_at(plan.mesh, rank), "modules": texts.get(str(stage), "")}
+        for stage, rank in enumerate(plan.table().stage_ranks)
+    ]
 
 
 def _timeline(plan: Plan) -> dict[str, Any]:
-    timeline = plan.timeline()
-    scale = 1 / (timeline.seconds or 1)
+    """After the schedule come the costs that the model counts once a step, for the slowest rank."""
+    timeline, cost = plan.timeline(), plan.cost
+    seconds = max(cost.step_seconds, timeline.seconds)
+    scale, update = 1 / (seconds or 1), max(seconds - cost.update_seconds, timeline.seconds)
+    ends = ("C", timeline.seconds, update), ("U", update, seconds)
     return {
-        "kinds": KINDS,
-        "seconds": timeline.seconds,
+        "kinds": KINDS | {"C": "gathers and reductions that nothing hides, and the loss", "U": "optimizer update"},
+        "seconds": seconds,
         "ranks": plan.mesh.size(PIPELINE),
         "spans": [
             [rank, str(kind), stage, microbatch, round(start * scale, 6), round(end * scale, 6)]
             for rank, (stage, kind, microbatch), start, end in timeline.spans
         ],
+        "ends": [[kind, start * scale, end * scale] for kind, start, end in ends if end > start],
     }
 
 
 def _memory(plan: Plan) -> dict[str, Any]:
-    mesh, rows = plan.mesh, []
-    for index, memory in enumerate(plan.cost.memory):
-        ranks = mesh.select(pp=index) if PIPELINE in mesh.dim_names else mesh
-        rows.append(
-            {
-                "name": f"{PIPELINE}={index}" if len(plan.cost.memory) > 1 else "each rank",
-                "ranks": f"ranks {spans(ranks.process_ids)}",
-                "parts": [[size, format_bytes(size)] for _, size in memory],
-                "total": [memory.total, format_bytes(memory.total)],
-            }
-        )
     limit = plan.cost.memory_limit
-    return {"kinds": list(PeakMemory.model_fields), "limit": [limit, format_bytes(limit)], "rows": rows}
+    rows = [
+        {
+            "name": f"{PIPELINE}={index}" if len(plan.cost.memory) > 1 else "each rank",
+            "ranks": f"ranks {_ranks_at(plan.mesh, index)}",
+            "parts": [[size, format_bytes(size)] for _, size in memory],
+            "total": memory.total,
+            "summary": f"{format_bytes(memory.total)}; {room_left(memory.total, limit)}",
+        }
+        for index, memory in enumerate(plan.cost.memory)
+    ]
+    kinds = list(PeakMemory.model_fields)
+    return {"kinds": kinds, "meanings": _MEMORY, "limit": [limit, format_bytes(limit)], "rows": rows}
 
 
-def _collectives(plan: Plan) -> list[dict[str, Any]]:
+def _collectives(plan: Plan, sources: _Sources) -> list[dict[str, Any]]:
     """The calls that repeat over layers, stages and micro-batches are counted together. The most bytes come first."""
-    groups: dict[tuple[str, str, str, str, str, int], list[CollectiveCall]] = defaultdict(list)
-    for call in plan.collectives:
-        groups[str(call.kind), call.mesh_dim, call.phase, pattern(call.module), call.line, call.bytes].append(call)
+    groups: dict[Hashable, list[CollectiveCall]] = defaultdict(list)
+    for _, run in itertools.groupby(plan.collectives, id):
+        call, *others = run
+        owner = tuple(map(pattern, call.weights or (call.module,)))
+        groups[call.kind, call.mesh_dim, call.phase, owner, call.line, call.bytes] += [call, *others]
     rows = []
     for calls in sorted(groups.values(), key=lambda calls: -calls[0].bytes * len(calls)):
-        first, module = calls[0], label(sorted({call.module for call in calls}))
-        owner = "(a bucket of weights)" if first.phase in ("parameters", "gradients") else "(the model)"
-        cells = [str(first.kind), first.mesh_dim, first.phase, module or owner, spans(call.stage for call in calls)]
-        figures = [format_bytes(first.bytes), f"{len(calls):,}", format_bytes(first.bytes * len(calls))]
-        rows.append({"cells": cells, "figures": figures, "line": _source(first.line)})
+        first, count = calls[0], len(calls[0].weights)
+        weights: dict[str, dict[str, None]] = defaultdict(dict)
+        for name in (name for names in dict.fromkeys(call.weights for call in calls) for name in names):
+            weights[pattern(name)][name] = None
+        contents = [f"{label(list(names))} {list(plan.tensors[min(names)].shape)}" for names in weights.values()]
+        owner = label(sorted({call.module for call in calls})) or "(the model)"
+        rows.append(
+            {
+                "call": [str(first.kind), first.mesh_dim, first.phase],
+                "owner": f"a bucket of {count} weights" if count > 1 else contents[0] if count else owner,
+                "weights": contents * (count > 1),
+                "stages": spans(call.stage for call in calls),
+                "figures": [format_bytes(first.bytes), f"{len(calls):,}", format_bytes(first.bytes * len(calls))],
+                "line": sources.at(first.line),
+            }
+        )
     return rows

@@ -9,6 +9,7 @@ from torch import fx
 from autopar.ir.context import dims_mapping
 from autopar.ir.mesh import Mesh
 from autopar.planner.plan import Plan
+from autopar.planner.plan.places import without_folders
 from autopar.report.listing import Row
 
 
@@ -47,7 +48,7 @@ def _node(plan: Plan, row: Row) -> dict[str, Any]:
         "phase": row.phase,
         "op": row.op,
         "modules": row.modules,
-        "line": row.line,
+        "line": without_folders(row.line),
         "operands": row.operands,
         "results": results,
         "pipeline_ranks": row.ranks,

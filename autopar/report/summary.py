@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from autopar.planner.plan import Plan
-from autopar.planner.plan.explain import format_bytes, format_seconds
+from autopar.planner.plan.explain import describe_rate, format_bytes, format_seconds
 from autopar.report.listing import label, pattern
 from autopar.report.spelling import in_spec, printable
 
@@ -55,7 +55,7 @@ def diff_text(before: Plan, after: Plan, names: tuple[str, str]) -> str:
     for title, describe in (
         ("Decisions", _settings),
         ("Layouts", _layouts),
-        ("Stages", _stages),
+        ("Stages", first_stages),
         ("Collectives in a step", _collectives),
         ("Estimates", _estimates),
     ):
@@ -95,7 +95,7 @@ def _layouts(plan: Plan) -> dict[str, str]:
     return layouts
 
 
-def _stages(plan: Plan) -> dict[str, str]:
+def first_stages(plan: Plan) -> dict[str, str]:
     """Each module's first stage. Those inside a numbered module go with it, and are left out."""
     numbered = {name for name in plan.stages if name[-1:].isdigit()}
     inside = tuple(f"{name}." for name in numbered)
@@ -115,6 +115,7 @@ def _estimates(plan: Plan) -> dict[str, str]:
     cost = plan.cost
     return {
         "step time": format_seconds(cost.step_seconds),
+        "a second for each device": describe_rate(cost) or _ABSENT,
         "MFU": f"{cost.utilisation:.1%}",
         "bubble": f"{cost.bubble:.1%}",
         "exposed communication": format_seconds(cost.exposed_seconds),

@@ -27,6 +27,7 @@ from autopar.planner.cost.step import Cost, Frozen
 from autopar.planner.files import read_json, write_json
 from autopar.planner.plan import plan_file
 from autopar.planner.plan.explain import Notes, explain_plan, explain_tensor, why
+from autopar.planner.plan.places import Portable
 from autopar.planner.plan.repeats import RepeatedWork, repeated_work
 from autopar.planner.problem import Problem, table
 from autopar.planner.strategy import Strategy
@@ -41,7 +42,7 @@ class TensorPlan(Frozen):
     spec: Spec
     storage_spec: Spec
     factors: tuple[tuple[int, ...], ...]  # the sizes into which each dimension falls, outermost first
-    reasons: dict[str, str]  # by mesh dimension
+    reasons: dict[str, Portable]  # by mesh dimension
 
     @property
     def dims_mapping(self) -> tuple[Any, ...]:
@@ -54,8 +55,9 @@ class CollectiveCall(Frozen):
     bytes: int
     stage: int
     phase: str
-    module: str
-    line: str
+    module: str  # for a bucket, the innermost one that has all of its weights
+    line: Portable
+    weights: tuple[str, ...] = ()  # those that it gathers, or whose gradients it reduces, as one bucket
 
 
 class RunnerUp(Frozen):
@@ -88,8 +90,8 @@ class Plan(Frozen):
     runners_up: list[RunnerUp]
     fallbacks: list[str]
     repeated: tuple[RepeatedWork, ...] = ()
-    statistics: tuple[str, ...] = ()  # where the batch is reduced to what an extra forward pass must make first
-    padding: str = ""  # whether dead tokens are skipped, or what prevents it
+    statistics: tuple[Portable, ...] = ()  # where the batch is reduced to what an extra forward pass must make first
+    padding: Portable = ""  # whether dead tokens are skipped, or what prevents it
     stages: dict[str, int]  # by module, the stage on which it begins
     tensors: dict[str, TensorPlan]
     collectives: list[CollectiveCall]
@@ -177,9 +179,9 @@ def make_plan(
     tensors = {name: _tensor_plan(context, name, value, notes) for name, value in named.items()}
     collectives = []
     for each in transfers(lowered):
-        op = next(iter(graph.parameters[each.parameter].users), None) if each.parameter else each.op
-        module, line = (op.module, op.line) if op else ("", "")
-        fields = {name: getattr(each, name) for name in ("kind", "mesh_dim", "bytes", "stage", "phase")}
+        op = next(iter(graph.parameters[each.weights[0]].users), None) if len(each.weights) == 1 else each.op
+        module, line = (op.module, op.line) if op else (_common_module(each.weights), "")
+        fields = {name: getattr(each, name) for name in ("kind", "mesh_dim", "bytes", "stage", "phase", "weights")}
         collectives += [CollectiveCall(**fields, module=module, line=line)] * each.calls
     return Plan(
         model=model,
@@ -197,6 +199,11 @@ def make_plan(
         collectives=collectives,
         decisions=record(context),
     )
+
+
+def _common_module(weights: Sequence[str]) -> str:
+    shared = [set(enclosing(name.rpartition(".")[0])) for name in weights]
+    return max(set.intersection(*shared), key=len, default="") if shared else ""
 
 
 def _tensor_plan(context: DistributedContext, name: str, value: Value, notes: Notes | None) -> TensorPlan:

@@ -29,6 +29,10 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds * scale:.{2 if seconds * scale < 100 else 0}f} {unit}"
 
 
+def room_left(peak: int, limit: int) -> str:
+    return f"{format_bytes(abs(limit - peak))} {'to spare' if peak <= limit else 'too much'}"
+
+
 def describe_memory(memory: PeakMemory) -> str:
     return ", ".join(f"{kind} {format_bytes(size)}" for kind, size in memory)
 
@@ -70,7 +74,7 @@ def why(context: DistributedContext, axis: int, value: Value, notes: Notes | Non
         if isinstance(reason.detail, Op):
             if not through:
                 link = "mirrors" if reason.kind == "forward" else "suits"
-                through = f"it {link} {reason.detail.name} in {reason.detail.where}, which follows from "
+                through = f" so that it {link} {reason.detail.name} in {reason.detail.where}"
             following = next(iter(reason.detail.results), current)
         else:
             following = reason.detail
@@ -78,29 +82,30 @@ def why(context: DistributedContext, axis: int, value: Value, notes: Notes | Non
             break
         current, reason = following, state.reasons[axis][following.index]
         seen.add(current)
-    if current is not value and not through:
-        through = "it follows from "
     place = f" for {current.name!r}" if current.source else f" in {current.producer.where}" if current.producer else ""
     place = "" if current is value else place
     if reason.kind == "pin":
         cause = f"the pin {reason.detail}{place}"
     elif reason.kind == "planner" and context.axes[axis].name == EXPERTS:
-        cause = "the mesh dimension's name, by which it shards the experts"
+        cause = f"the role of {EXPERTS}, which shards the experts"
     elif reason.kind == "planner":
         note = (notes or {}).get((axis, current))
         cause = f"the planner's choice{place}" + (f" ({note})" if note else "")
     elif reason.kind == "batch" or (axis in state.batch_axes and current.source is Source.PARAMETER):
         what = {Role.DATA: "batch", Role.CONTEXT: "sequence"}.get(context.axes[axis].role)
-        cause = f"the mesh dimension's name, by which it shards the {what}" if what else "its use to shard the batch"
+        cause = f"the role of {context.axes[axis].name}, which shards the {what or 'batch'}"
     else:
-        cause = f"no pin or sharding reaching it{place}"
-    return f"{_placement(context, axis, value)}: {through or 'because of '}{cause}"
+        reached = repr(current.name) if current.source else f"the op{place}"
+        ending = "it" if current is value else reached
+        return f"{_placement(context, axis, value)}{through}, since no pin or sharding reaches {ending}"
+    link = " because of" if current is value and not through else ", which follows from"
+    return f"{_placement(context, axis, value)}{through}{link} {cause}"
 
 
 def _placement(context: DistributedContext, axis: int, value: Value) -> str:
     placement = context.state.placements[axis][value.index]
     if placement < 0:
-        return "replicated" if placement == REPLICATED else f"a partial {REDUCTIONS[placement]}"
+        return "it is replicated" if placement == REPLICATED else f"it is a partial {REDUCTIONS[placement]}"
     dim, factor = context.factoring.factors(value)[placement]
     units = "samples" if factor.batch else "units" if len(factor.widths) == 1 else "units of each fused section"
     return f"dimension {dim} is sharded by its {context.graph.hint(factor.units)} {units}"
@@ -131,7 +136,8 @@ def explain_plan(plan: "Plan") -> str:
         f"  compute {format_seconds(cost.compute_seconds)}, optimizer update {format_seconds(cost.update_seconds)}",
         f"  exposed communication {format_seconds(cost.exposed_seconds)} of "
         f"{format_seconds(cost.communication_seconds)}; {format_bytes(cost.comm_bytes)} sent by a rank",
-        f"Peak memory: {format_bytes(cost.peak_bytes)} of {format_bytes(cost.memory_limit)}",
+        f"Peak memory: {format_bytes(cost.peak_bytes)} of {format_bytes(cost.memory_limit)}, "
+        + room_left(cost.peak_bytes, cost.memory_limit),
         *(
             f"  {f'pipeline rank {rank}: ' if pipelined else ''}{describe_memory(memory)}"
             for rank, memory in enumerate(cost.memory)

@@ -15,7 +15,7 @@ from autopar.errors import PlanError, ScheduleError
 from autopar.ir.mesh import MAX_RANKS, PIPELINE, Mesh
 from autopar.schedules.table import MESSAGES, Schedule
 
-_COLUMNS = ("kind", "mesh_dim", "bytes", "stage", "phase", "module", "line")
+_COLUMNS = ("kind", "mesh_dim", "bytes", "stage", "phase", "module", "line", "weights")  # the last only for a bucket
 _MAX_CALLS = 1 << 26
 DECIDING = ("model", "mesh", "strategy", "decisions")
 
@@ -42,14 +42,15 @@ def unpack_mesh(fields: dict[str, Any]) -> Mesh:
 
 def pack_collectives(collectives: list[Any]) -> list[list[Any]]:
     runs = (list(run) for _, run in groupby(collectives, id))
-    return [[*(getattr(run[0], column) for column in _COLUMNS), len(run)] for run in runs]
+    return [[*(getattr(run[0], name) for name in _COLUMNS[: None if run[0].weights else -1]), len(run)] for run in runs]
 
 
 def unpack_collectives(rows: list[Any], entry: Any) -> list[Any]:
     """`entry` makes one collective from its fields. The calls of a row share it."""
     if not all(type(row[-1]) is int and row[-1] > 0 for row in rows) or sum(row[-1] for row in rows) > _MAX_CALLS:
         raise ValueError(f"a collective is called once or more, and a step has at most {_MAX_CALLS} calls")
-    return [call for *row, calls in rows for call in [entry(**dict(zip(_COLUMNS, row, strict=True)))] * calls]
+    filled = ((row + [()] * (len(row) == len(_COLUMNS) - 1), calls) for *row, calls in rows)
+    return [call for row, calls in filled for call in [entry(**dict(zip(_COLUMNS, row, strict=True)))] * calls]
 
 
 def pipeline_rank(mesh: Mesh, part: Mesh) -> int | None:

@@ -10,6 +10,7 @@ from autopar.ir.context import DistributedContext
 from autopar.ir.graph import Op, Value, is_view
 from autopar.ir.layout import Role
 from autopar.planner.cost.step import Frozen
+from autopar.planner.plan.places import Portable
 
 _LARGE_SHARE = 0.2  # of a rank's work; less than that is not reported
 _LISTED = 4
@@ -22,7 +23,7 @@ class RepeatedWork(Frozen):
     modules: tuple[str, ...]
     mesh_dim: str
     share: float
-    reason: str
+    reason: Portable
 
 
 def repeated_work(context: DistributedContext) -> list[RepeatedWork]:
