@@ -76,6 +76,7 @@ def lower(
 def generate(module: fx.GraphModule, backend: str, settings: Settings) -> Iterator[tuple[str, fx.Graph]]:
     """Yields each pass's name and its graph, which the next may change. The last graph is the one that runs."""
     applies = {inductor: backend == "inductor", fewer_calls: settings.generates, direct_calls: settings.generates}
+    applies[multiply_add] = not settings.generates  # `fewer_calls` runs it, for fewer types
     applies[invariants] = settings.generates and settings.zero < 3
     graph = module.graph
     for run in PROGRAM_PASSES:

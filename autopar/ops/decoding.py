@@ -1,8 +1,10 @@
 """Kernels for one new token of each sample, as in `generate`."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -26,12 +28,24 @@ def bias_for_one(
     like: Tensor, vectors: Sequence[Tensor], axes: Sequence[str], relations: Sequence[str], band: Band, *rest: Any
 ) -> Tensor | None:
     """A mask's one row, or None if it hides nothing. It takes what `described_mask` does, and needs no tiles."""
-    fill, dtype, _, keys = rest
+    fill, dtype, shape, keys = rest
     if band == (None, None) and tuple(relations) == ("true",) and axes[0].replace("_", "") in ("bk", "k"):
         visible = vectors[0].reshape(-1, 1, 1, keys)
         return None if visible.is_cpu and visible.all() else additive_mask(visible.bool(), dtype, False, fill)
-    mask = untiled_mask(like, vectors, axes, relations, band, *rest)
+    mask = untiled_mask(
+        like, vectors, axes, relations, band, fill, dtype, shape, keys, vectors if like.is_cpu else None
+    )
     if not mask.conditions and mask.band == (None, None):
         return None
     visible = mask.visible(Tile(ALL, slice(0, 1), slice(0, keys)))
     return additive_mask(visible.expand(-1, -1, -1, keys), dtype, False, fill)
+
+
+def scalar_on(rank: Any, number: float, dtype: torch.dtype) -> Tensor:
+    """A number as a tensor on the rank's device, which nothing may write to."""
+    return _scalar(number, dtype, rank.device)
+
+
+@lru_cache(maxsize=256)
+def _scalar(number: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full((), number, dtype=dtype, device=device)

@@ -15,7 +15,8 @@ from autopar.torch_private import onednn_enabled, onednn_linear
 
 _SMALLEST = 1 << 20  # multiplications; below that, oneDNN's set-up costs more than it saves
 _THINNEST = 16
-LARGE_WEIGHT = 1 << 17  # elements
+_FEW_ROWS = 4
+LARGE_WEIGHT, STREAMED_WEIGHT = 1 << 16, 5 << 15  # elements from which `weight_matmul` pays: with few rows; with any
 _TILE = 1 << 17  # elements of a result that stay in the cache until they are added to their place
 
 
@@ -28,7 +29,9 @@ def prefers_onednn() -> bool:
 
 def _suits(left: Tensor, right: Tensor) -> bool:
     rows, inner = left.shape
-    large = rows * inner * right.shape[1] >= _SMALLEST and min(rows, inner, right.shape[1]) >= _THINNEST
+    if rows < _THINNEST:
+        return False
+    large = rows * inner * right.shape[1] >= _SMALLEST and min(inner, right.shape[1]) >= _THINNEST
     return large and left.dtype is torch.float32 and left.is_cpu and prefers_onednn() and onednn_enabled()
 
 
@@ -51,10 +54,14 @@ def matmul_with_bias(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:
 
 
 def weight_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """For a large weight. With the few rows of `generate` the time goes into reading it, which oneDNN does faster."""
-    if left.dtype is torch.float32 and left.is_cpu and right.numel() >= LARGE_WEIGHT and onednn_enabled():
-        result = onednn_linear(left, _dense(right), None, "none", [], "")
-        return result if bias is None else result.add_(bias)
+    """With the few rows of `generate`, where the time goes into reading the weight and MKL's usual way is slow."""
+    if left.dtype is torch.float32 and left.is_cpu and onednn_enabled():
+        if 1 < left.shape[0] <= _FEW_ROWS and right.stride(0) == 1:
+            result = torch.mm(right.t(), left.t()).t().contiguous()
+            return result if bias is None else result.add_(bias)
+        if right.numel() >= STREAMED_WEIGHT:
+            result = onednn_linear(left, _dense(right), None, "none", [], "")
+            return result if bias is None else result.add_(bias)
     return matmul(left, right) if bias is None else matmul_with_bias(bias, left, right)
 
 

@@ -157,10 +157,22 @@ class _Reader(Positions):
         if name in ("tril", "triu"):
             kept, triangle = self.terms(op.args[0], index, True, depth), self._triangle(op, index, wanted)
             return _both(kept, triangle) if wanted or kept == [] else None
+        if op.target is aten.index.Tensor and self.lengths[QUERY] == 1:
+            return self._looked_up_as_it_is(op, index, wanted, depth)
         if name in _NEGATED and (name := name if wanted else _NEGATED[name]) != "ne":
             limits = self._compared(name, op.args[0], op.args[1], index)
             return limits if limits is not None else _related(name, op.args[0], op.args[1], index)
         return None
+
+    def _looked_up_as_it_is(self, op: Op, index: Index, wanted: bool, depth: int) -> _Terms:
+        """The terms of `table[arange(samples)[:, None], arange(keys)]` are the table's, if those are its sizes."""
+        table, indices = op.args
+        if len(indices) != table.ndim or any(each is None or each.dtype != torch.int64 for each in indices):
+            return None
+        places = tuple(self.element(each, index, depth) for each in indices)
+        lengths = [1 if at == 0 else self.lengths.get(at) for at in places]
+        distinct = len({at for at in places if at != 0}) == sum(at != 0 for at in places)
+        return self.terms(table, places, wanted, depth) if distinct and lengths == list(table.shape) else None
 
     def _triangle(self, op: Op, index: Index, inside: bool) -> _Terms:
         diagonal, name = self.element(op.arguments["diagonal"]), "le" if kind(op) == "tril" else "ge"

@@ -22,6 +22,7 @@ from autopar.ir.layout import Dims, Layout, factors_of
 from autopar.ir.mesh import PIPELINE, Mesh
 from autopar.ir.storage import locate
 from autopar.ops.cache import POSITIONS
+from autopar.parameters.store import lasting
 from autopar.runtime.executable import Executable
 
 # Calls a function of a rank and its communicator on each of this process's ranks.
@@ -199,6 +200,7 @@ class ShardedCache:
 
         return self._on_ranks(collect)[0]
 
+    @lasting()
     def arrange(self, wanted: Mapping[str, Placement], ranks: Iterable[int], full: Callable[[str], Tensor]) -> None:
         """Puts the slots where a program expects them. `full` gathers one."""
         for slot, placement in wanted.items():

@@ -43,9 +43,9 @@ class Decoder(StepExecutor):
     def run(self, grid: Grid, sources: dict[Key, Tensor], cache: RankCache | None) -> dict[Key, Any]:
         rank = self.rank
         rank.sources, rank.outputs = sources, {}
-        if not self._growing.holds(grid):
+        while not (sized := self._growing.sized(grid)):
             self._growing = growing(self.program, grid)
-        self.sized = self._growing.sized(grid)
+        self.sized = sized
         if cache is not None:
             rank.write_cache, rank.read_cache = cache.write, cache.read
         # Entering the modes would take a tenth of a small model's time, and `generate` has mostly set them already.

@@ -19,7 +19,7 @@ from autopar.ir.program import Query, scalar
 from autopar.runtime.executable import RankProgram, SizedPrograms
 
 _POLYNOMIAL = (sympy.Add, sympy.Mul, sympy.Symbol, sympy.Integer, sympy.Tuple)
-_REMEMBERED = 16
+_REMEMBERED, REMEMBERED_LENGTHS = 16, 2048
 _KNOWN: "WeakKeyDictionary[RankProgram, list[Growing]]" = WeakKeyDictionary()
 
 
@@ -35,7 +35,7 @@ class Growing:
     """For a table with one micro-batch. It holds while the `fixed` symbols, which decide who has what, stay."""
 
     def __init__(self, program: RankProgram, grid: Grid) -> None:
-        self.first = grid
+        self.first, self._sized = grid, dict[Any, SizedPrograms]()
         executable, self._base = program.executable, program.sized(grid)
         modules = {place: variants[0][0] for place, variants in program.modules(grid).items()}
         programs: dict[Any, Any] = {place: executable.program(place) for place in modules}
@@ -58,7 +58,17 @@ class Growing:
     def holds(self, grid: Grid) -> bool:
         return all(grid.symbols[symbol] == size for symbol, size in self.fixed.items())
 
-    def sized(self, grid: Grid) -> SizedPrograms:
+    def sized(self, grid: Grid) -> SizedPrograms | None:
+        """None if it does not hold."""
+        if (key := tuple(grid.symbols.values())) not in self._sized:
+            if not self.holds(grid):
+                return None
+            if len(self._sized) == REMEMBERED_LENGTHS:
+                self._sized.clear()
+            self._sized[key] = self._resized(grid)
+        return self._sized[key]
+
+    def _resized(self, grid: Grid) -> SizedPrograms:
         base, sized, lengths = self._base, object.__new__(SizedPrograms), [grid.symbols[each] for each in self._free]
         vars(sized).update(vars(base))
         sized.calls = {place: [(base.calls[place][0][0], each(grid, lengths))] for place, each in self._calls.items()}

@@ -30,16 +30,16 @@ def op_name(node: fx.Node) -> str:
     return node.target.overloadpacket.__name__ if is_aten else ""  # type: ignore[union-attr]
 
 
-def multiply_add(graph: fx.Graph) -> fx.Graph:
+def multiply_add(graph: fx.Graph, dtypes: tuple[torch.dtype, ...] = _WIDE_RANGE) -> fx.Graph:
     """`a + b * c` in one pass over memory."""
     for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
         args: Any = node.args
         for total, term in (args, args[::-1]) if len(args) == 2 and not node.kwargs else ():
             is_product = isinstance(term, fx.Node) and term.target is aten.mul.Tensor
             if is_product and len(term.users) == 1 and total is not term:
-                operands, dtype = [_local(x) for x in (total, *term.args)], _local(node).dtype
+                operands, dtype = [local_of(x) for x in (total, *term.args)], local_of(node).dtype
                 # In float16 the product alone may overflow, which the fused op would hide.
-                if dtype in _WIDE_RANGE and all(x and x.dtype == dtype for x in operands):
+                if dtype in dtypes and all(x and x.dtype == dtype for x in operands):
                     node.target, node.args = aten.addcmul.default, (total, *term.args)
                     graph.erase_node(term)
                     break
@@ -82,7 +82,7 @@ def in_place(graph: fx.Graph) -> fx.Graph:
                 continue
             if node.op == "call_method":
                 node.kwargs = {"in_place": True}
-            elif _alike(_local(operand), _local(node)) and node.args.count(operand) == 1 and _plain_arguments(node):
+            elif _alike(local_of(operand), local_of(node)) and node.args.count(operand) == 1 and _plain_arguments(node):
                 node.op, node.target = "call_method", f"{op_name(node)}_"
                 node.args = node.args[::-1] if position else node.args
             else:
@@ -102,12 +102,12 @@ _METHODS = (_WRITABLE | {"reshape", "permute", "expand", "sum", "mean", "amax", 
 def use_methods(graph: fx.Graph) -> fx.Graph:
     """A Tensor method is a microsecond or two quicker to call than its `torch.ops` overload."""
     for node in graph.nodes:
-        if op_name(node) in _METHODS and _plain_arguments(node) and (x := _local(node.args[0])) and x.dtype:
+        if op_name(node) in _METHODS and _plain_arguments(node) and (x := local_of(node.args[0])) and x.dtype:
             node.op, node.target = "call_method", op_name(node)
     return graph
 
 
-def _local(node: Any) -> Any:
+def local_of(node: Any) -> Any:
     return node.meta.get("local") if isinstance(node, fx.Node) else None
 
 

@@ -35,7 +35,7 @@ class Generation:
         kwargs, kind = kwargs | _overrides(module, args, kwargs), frozenset(kwargs)
         if kind in self._uncached:
             return self._attempt(args, kwargs | {"use_cache": False})
-        streamer = kwargs.get("streamer") and _Resumable(kwargs["streamer"])
+        streamer = None if kwargs.get("streamer") is None else _Resumable(kwargs["streamer"])
         kwargs |= {"streamer": streamer} if streamer else {}
         generator = torch.get_device_module(device)
         on_host, on_device = torch.get_rng_state(), None if device.type == "cpu" else generator.get_rng_state(device)

@@ -132,7 +132,6 @@ class ShardedLayer(_Layer):
         if getattr(stock, "record_past", False):
             self._shards.record_past()
         for slot, part in zip(self.slots, PARTS):
-            self._shards.drop(slot)
             if self.seen:
                 full = getattr(stock, part).detach().to(self.device)
                 self._shards.put(slot, full)

@@ -5,16 +5,19 @@ nothing but the cache's lengths, the next token's call skips the rest too: it ch
 """
 
 import inspect
-from collections.abc import Hashable, Iterable
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial, wraps
 from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from transformers import Cache
+from transformers.utils import ModelOutput
 
+from autopar.capture.annotations import TRACING
 from autopar.capture.entry import ENTRY
 from autopar.capture.request import Key
 from autopar.capture.trees import flatten, unflatten
@@ -29,7 +32,7 @@ from autopar.frontend.generation.repeat import Repeat
 from autopar.frontend.launcher import Launcher
 from autopar.ops.cache import CACHED, POSITIONS
 from autopar.runtime.cache import ShardedCache, placements
-from autopar.torch_private import version_of
+from autopar.torch_private import call_past_override, version_of
 
 # The arguments by which the user's code runs between two tokens, where it may change the model.
 _USERS_CODE = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer", "custom_generate")
@@ -47,6 +50,7 @@ class _Steady(NamedTuple):
     repeat: Repeat
     added: list[tuple[ShardedLayer, int]]  # to each layer
     changes: int  # the cache's count
+    build: Callable[[dict[str, Tensor]], Any]  # the model's output, from its tensors
 
 
 @dataclass
@@ -63,22 +67,24 @@ class Session:
 
     def __init__(self, launcher: Launcher, repeats: list[Repeat], args: Any, kwargs: dict[str, Any]) -> None:
         self._repeats, self._versions = repeats, list[int]()
-        self._state: Hashable = None
+        self._state: Any = None
         self._launcher, self._dispatcher, self._ranks = launcher, launcher.dispatcher, ranks_of(launcher)
         model: Any = launcher.compiler.module
         # A wrapper such as PEFT's leaves generating to the model within it, whose forward is then the wrapper's too.
         self._inner = inner = model.get_base_model() if hasattr(model, "get_base_model") else model
         if inner is not model and model.active_peft_config.is_prompt_learning:
             raise ExecutionError("generate() cannot add a learnt prompt. Decode by calling the model repeatedly.")
-        self._accepted = inspect.signature(inner.forward).parameters
+        self._accepted = _parameters(type(inner))
         self._encoder_decoder = inner.config.is_encoder_decoder
         self._given = args, kwargs
-        self._watched = len(args) > 2 or any(kwargs.get(name) for name in _USERS_CODE)
+        self._watched = len(args) > 2 or any(kwargs.get(name) is not None for name in _USERS_CODE)
         self._sequences: WeakKeyDictionary[Any, _Sequence] = WeakKeyDictionary()
         self._redirects = Redirects()
         self._redirects.add(inner, "__call__", self._forward)
         for owner, part in encoders(model, inner):
-            self._redirects.add(owner, part.method, partial(self._encode, owner, part))
+            # transformers picks an encoder's arguments by its signature.
+            own = owner.forward if part.method == "__call__" else getattr(owner, part.method)
+            self._redirects.add(owner, part.method, wraps(own, updated=())(partial(self._encode, own, part)))
 
     def __enter__(self) -> Self:
         self._redirects.swap()
@@ -100,6 +106,8 @@ class Session:
         self._ranks.release()
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        if TRACING.get():  # The user's code calls the compiled model between two tokens.
+            return call_past_override(self._inner, *args, **kwargs)
         if self._watched:
             self._look_at_model()
         keyword = next((name for name, value in kwargs.items() if isinstance(value, Cache)), None)
@@ -131,7 +139,7 @@ class Session:
     def _look_at_model(self) -> None:
         weights = self._launcher.weights
         with self._redirects.lifted():
-            self._state = self._dispatcher.state()
+            self._state = self._launcher.compiler.plan, self._dispatcher.state()  # a plan for one sample is made again
         if self._watched:
             before, self._versions = self._versions, [version_of(weights.get(name)) for name in weights.own_dtypes]
             if before != self._versions:
@@ -139,15 +147,14 @@ class Session:
 
     def _next_token(self, sequence: _Sequence, kwargs: dict[str, Any]) -> Any:
         assert sequence.steady is not None
-        (repeat, added, changes), kept = sequence.steady, sequence.kept
+        (repeat, added, changes, build), kept = sequence.steady, sequence.kept
         unchanged = changes == kept.changes and (not self._watched or repeat.state == self._state)
         if not (call := unchanged and repeat.bind(kwargs, kept.carrier_shapes())):
             return None
         outputs = self._ranks.forward(self._ranks.confirmed(call), kept.shards, again=True)
         for layer, count in added:
             layer.grow(count)
-        template: Any = call.bound.executable.captured.template
-        return unflatten(template.children[-2], _copied(outputs))  # without the cache's shell
+        return build(_copied(outputs))
 
     def _with_cache(
         self, sequence: _Sequence, keyword: str, tokens: Tensor | None, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -164,7 +171,7 @@ class Session:
             raise CacheNotKept("The model adds nothing to its cache, as under gradient checkpointing in train mode.")
         sequence.counts_tokens &= all(each == count for _, each in added)
         steady = repeat and _is_steady(kept, lent, call, dict(added)) and shell == lent.shell
-        sequence.steady = _Steady(repeat, added, kept.changes) if repeat and steady else None
+        sequence.steady = _Steady(repeat, added, kept.changes, _builder(call)) if repeat and steady else None
         return output
 
     def _known(self, kwargs: dict[str, Any], lent: Lent, kept: KeptCache) -> tuple[Repeat, BoundCall] | None:
@@ -187,19 +194,20 @@ class Session:
         self._repeats.insert(0, Repeat(call, kwargs, lent, self._state))
         return self._repeats[0], call
 
-    def _encode(self, owner: Any, part: Part, *args: Any, **kwargs: Any) -> Any:
+    def _encode(self, own: Callable[..., Any], part: Part, /, *args: Any, **kwargs: Any) -> Any:
+        if TRACING.get():
+            return own(*args, **kwargs)
         try:
             if self._launcher.compiler.plan is None:
                 self._plan()
-            names = inspect.signature(getattr(type(owner), "forward" if part.method == "__call__" else part.method))
-            named = dict(zip(list(names.parameters)[1:], args)) | kwargs
+            named = dict(zip(inspect.signature(own).parameters if args else (), args)) | kwargs
             call = self._open((), named | {ENTRY: part})
         except CaptureError:
             if part.method == "__call__":
                 raise
             # An image encoder may read its grid in Python. Sharded parameters can compute eagerly too, if slowly.
             with self._redirects.lifted():
-                return getattr(owner, part.method)(*args, **kwargs)
+                return own(*args, **kwargs)
         return self._run(call)
 
     def _plan(self) -> None:
@@ -231,9 +239,38 @@ class Session:
         return unflatten(call.bound.executable.captured.template, tensors)
 
 
+@cache
+def _parameters(kind: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(kind.forward).parameters)
+
+
 def _copied(outputs: dict[Key, Tensor]) -> dict[str, Tensor]:
     """An output may be a view of an argument, a parameter or the cache."""
     return {n: x.clone(memory_format=torch.contiguous_format) for (kind, n), x in outputs.items() if kind == "output"}
+
+
+def _builder(call: BoundCall) -> Callable[[dict[str, Tensor]], Any]:
+    """Where the output is a flat `ModelOutput`, a new one is a copy of a pattern, which is quicker than `unflatten`."""
+    executable = call.bound.executable
+    assert executable.captured.template is not None
+    template = executable.captured.template.children[-2]  # without the cache's shell
+    names = {name: torch.empty(0) for kind, name in executable.graph.outputs if kind == "output"}
+    pattern, named = unflatten(template, names), {id(x): name for name, x in names.items()}
+    if not isinstance(pattern, ModelOutput) or any(
+        x is not None and id(x) not in named for x in vars(pattern).values()
+    ):
+        return partial(unflatten, template)
+    fields = {field: named[id(x)] for field, x in vars(pattern).items() if x is not None}
+    items = [(key, named.get(id(x))) for key, x in pattern.items()]
+
+    def build(tensors: dict[str, Tensor]) -> Any:
+        output = OrderedDict.__new__(type(pattern))
+        vars(output).update(vars(pattern) | {field: tensors[name] for field, name in fields.items()})
+        for key, name in items:
+            OrderedDict.__setitem__(output, key, name and tensors[name])
+        return output
+
+    return build
 
 
 def _is_steady(kept: KeptCache, lent: Lent, call: BoundCall, added: dict[ShardedLayer, int]) -> bool:

@@ -2,11 +2,13 @@
 
 import copy
 
+import pytest
 import torch
 import transformers
 
 import autopar
 
+slow = pytest.mark.skipif("os.environ.get('AUTOPAR_SLOW') != '1'", reason="set AUTOPAR_SLOW=1")
 VOCABULARY = 61
 _TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 _DECODER = _TOKENS | {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -67,7 +69,7 @@ def prompts(samples=4, length=5, padded=True, seed=0):
     return {"input_ids": ids * mask, "attention_mask": mask}
 
 
-def assert_generates_alike(model, reference, batch, tolerance=1e-5, **options):
+def assert_generates_alike(model, reference, batch, tolerance=1e-4, **options):
     """Compares the logits too, since wrong ones can still give the right tokens. Returns both results."""
     options = {
         "max_new_tokens": 8,

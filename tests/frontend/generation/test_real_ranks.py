@@ -7,10 +7,8 @@ import torch.distributed as dist
 from autopar import ProcessMesh
 from autopar.distributed.process_world import ProcessCommunicator
 from autopar.errors import ExecutionError
-from tests.frontend.generation.models import assert_generates_alike, compiled, prompts, stock, too_small
+from tests.frontend.generation.models import assert_generates_alike, compiled, prompts, slow, stock, too_small
 from tests.ranks import run_ranks
-
-slow = pytest.mark.skipif("os.environ.get('AUTOPAR_SLOW') != '1'", reason="set AUTOPAR_SLOW=1")
 
 
 def one_batch(kind, sizes, zero):

@@ -1,0 +1,88 @@
+"""Where the cache lies, and what travels between the ranks for a token."""
+
+import pytest
+import torch
+
+from autopar import FakeMesh
+from autopar.distributed.fake_world import FakeCommunicator
+from autopar.runtime.cache import Placement, RankCache, ShardedCache
+from tests.frontend.generation.models import assert_generates_alike, compiled, prompts, stock, too_small
+
+
+@pytest.fixture
+def traffic(monkeypatch):
+    """The mesh dimension and the elements of each collective and message, as a list that grows."""
+    calls, meet = [], FakeCommunicator._meet
+
+    def recorded(self, dim, group, kind, tensors, combine):
+        calls.append((dim, tensors[-1].numel()))
+        return meet(self, dim, group, kind, tensors, combine)
+
+    monkeypatch.setattr(FakeCommunicator, "_meet", recorded)
+    return calls
+
+
+def traffic_of(traffic, model, batch, **options):
+    traffic.clear()
+    model.generate(**batch, **options)
+    return sum(elements for _, elements in traffic)
+
+
+def test_each_rank_writes_its_own_shard_in_place(monkeypatch, traffic):
+    writes, write = {}, RankCache.write
+
+    def recorded(self, slot, new, length):
+        keys = write(self, slot, new, length)
+        writes.setdefault(id(self), {}).setdefault(slot, []).append((keys.shape, keys.data_ptr()))
+        return keys
+
+    monkeypatch.setattr(RankCache, "write", recorded)
+    model = compiled(stock(), FakeMesh(pp=2, dp=2, tp=2))
+    short = traffic_of(traffic, model, prompts(4, 5), max_new_tokens=6) - traffic_of(
+        traffic, model, prompts(4, 5), max_new_tokens=1
+    )
+    writes.clear()
+    long = traffic_of(traffic, model, prompts(4, 20), max_new_tokens=6)
+    layers = sorted(sorted({slot.split(".")[1] for slot in slots}) for slots in writes.values())
+    assert layers == [["0"]] * 4 + [["1"]] * 4
+    for written in (each for slots in writes.values() for each in slots.values()):
+        assert [shape for shape, _ in written] == [(2, 1, length, 8) for length in range(20, 26)]
+        assert len({address for _, address in written[1:]}) == 1
+    assert long - traffic_of(traffic, model, prompts(4, 20), max_new_tokens=1) == short
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_zero_3_gathers_once_if_the_weights_fit(traffic, fits):
+    reference, batch = stock(), prompts()
+    model = compiled(reference, FakeMesh(dp=2), zero=3)
+    model.prepare(**batch, labels=batch["input_ids"])
+    if not fits:
+        too_small(model)
+    assert_generates_alike(model, reference, batch)
+    weights = 2 * sum(map(torch.numel, reference.parameters()))  # both ranks count theirs
+    assert round(traffic_of(traffic, model, batch, max_new_tokens=5) / weights) == (1 if fits else 5)
+
+
+def test_beams_that_stay_on_their_rank_send_nothing(traffic):
+    model = compiled(stock(), FakeMesh(dp=2), zero=0)
+    plain = traffic_of(traffic, model, prompts(4), max_new_tokens=4)
+    assert traffic_of(traffic, model, prompts(2), max_new_tokens=4, num_beams=2) == plain
+    assert traffic_of(traffic, model, prompts(1), max_new_tokens=4, num_beams=4) > plain
+
+
+def test_a_slot_moves_if_the_next_program_wants_it_elsewhere(monkeypatch):
+    """Between the prompt and the first token, all slots are moved to the other stage and replicated."""
+    arrange, moved = ShardedCache.arrange, []
+
+    def by_a_detour(self, wanted, ranks, full):
+        elsewhere = {
+            slot: Placement(frozenset({0, 1}) - each.holders, each.grid, each.dims, (-1,) * len(each.layout))
+            for slot, each in wanted.items()
+        }
+        for placements in (elsewhere, wanted) if self._placed else (wanted,):
+            arrange(self, placements, ranks, lambda slot: moved.append(slot) or full(slot))
+
+    monkeypatch.setattr(ShardedCache, "arrange", by_a_detour)
+    reference = stock()
+    assert_generates_alike(compiled(reference, FakeMesh(pp=2, tp=2)), reference, prompts())
+    assert len(moved) == 8
