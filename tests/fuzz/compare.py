@@ -25,8 +25,11 @@ class UnfitProgram(Exception):
     """Eager mode fails on the program, or its results turn on rounding. So it says nothing about autopar."""
 
 
-def assert_matches_eager(build, train, mesh, **options):
-    """`train(model, run)` calls the methods of a `Run`. `options` go to `compile`, or to its `Strategy`."""
+def assert_matches_eager(build, train, mesh, as_gpu=False, **options):
+    """With `as_gpu`, the host may not read tensors for free.
+
+    `train(model, run)` calls the methods of a `Run`. `options` go to `compile`, or to its `Strategy`.
+    """
     fields = {name: options.pop(name) for name in list(options) if name in autopar.Strategy.model_fields}
     expected = _eager(build, train)
     # The runs of ops that would be fused are made and called, but not compiled: that takes seconds for each.
@@ -35,7 +38,9 @@ def assert_matches_eager(build, train, mesh, **options):
         mock.patch.multiple(inductor, inductor_compile=_uncompiled, _STATIC_SHAPES=1 << 30, _KERNELS={}, COMPILABLE=()),
         # Small heads count as large, and take several chunks.
         mock.patch.multiple("autopar.rewrites.head", FEWEST_LOGITS=1, FEWEST_RECOMPUTED=1, chunk_length=lambda *_: 24),
-        mock.patch("autopar.ops.head.chunk_length", lambda *_: 24),
+        mock.patch.multiple("autopar.ops.head", chunk_length=lambda *_: 24, _PADDED=2),
+        mock.patch("autopar.ops.host.HOST_DEVICES", set() if as_gpu else {"cpu"}),
+        mock.patch("autopar.ops.masks._CALL_SCORES", 0),
     ):
         model = _seeded(build)
         compiled = autopar.compile(model, mesh, loss_fn=_loss, strategy=autopar.Strategy(**fields), **options)

@@ -136,4 +136,6 @@ def _options(body):
         matrices = re.findall(r"self\.(\w+) = nn\.(?:Linear|Embedding)", "\n".join(body.section("init")))
         pins = {f"{name}.weight": body.pick((axes[0], None), (None, axes[0])) for name in matrices if body.chance(0.4)}
         options += [f"shardings={pins}"] * bool(pins)
-    return options + ["skip_padding=True"] * body.chance(0.5)  # By default, steps this small are not searched.
+    return (
+        options + ["as_gpu=True"] * body.chance(0.3) + ["skip_padding=True"] * body.chance(0.5)
+    )  # By default, steps this small are not searched.

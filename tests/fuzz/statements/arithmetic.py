@@ -36,6 +36,13 @@ def nearly_nothing(body):
 
 
 @statement(2)
+def narrowed_weight(body):
+    """As under autocast; and the near miss, a weight that is also read in its own type."""
+    x, weight = body.value(), body.parameter(1)
+    body.assign(f"{x} * {weight}.detach().float(){body.pick('', '', '', f' + {weight}')}")
+
+
+@statement(2)
 def scale_broadcast(body):
     x = body.value()
     dim = body.dim(x)
