@@ -30,7 +30,16 @@ LLAMA_3_8B = {
     "max_position_embeddings": 8192,
     "use_cache": False,
 }
+SMOL_LM_2 = {
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "vocab_size": 49152,
+    "tie_word_embeddings": True,
+}
 LAYERS, BATCH, SEQUENCE = 32, 64, 2048
+LENGTHS = 50
 
 
 def llama(layers: int, batch: int = BATCH, sequence: int = SEQUENCE) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
@@ -69,6 +78,24 @@ def compiled(layers: int, sequence: int = SEQUENCE, side: int = 8, batch: int = 
     # The compiler times its phases by the clock; their shares of it are applied to the CPU time.
     phases = {name: (prepared - start) * x / sum(compiler.seconds.values()) for name, x in compiler.seconds.items()}
     return phases | {"programs": end - prepared, "total": end - start, "ops": len(graph.ops), "completer": completer}
+
+
+def lengths(layers: int, sequence: int = 512) -> dict[str, float]:
+    """A stock model of SmolLM2-135M's sizes, on a loader's batches: each has a length of its own, and one is short."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    with torch.device("meta"):
+        model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=layers, **SMOL_LM_2))
+    model, seconds = autopar.compile(model, autopar.FakeMesh(dp=2)), []
+    drawn = np.random.default_rng(0).permutation(range(8, sequence + 1))[:LENGTHS].tolist()
+    for length in drawn:
+        ids = torch.zeros(3 if length == drawn[-1] else 8, length, dtype=torch.int64, device="meta")
+        start = time.process_time()
+        model.prepare(input_ids=ids, attention_mask=torch.ones_like(ids), labels=ids.clone())
+        executable, grid = model._bound()
+        executable.for_rank(0).sized(grid)  # all that a step does before it runs
+        seconds.append(time.process_time() - start)
+    return {"first": seconds[0], "second": seconds[1], "further": sum(seconds[1:]), "compiles": model.compiles}
 
 
 def jax_by_hand(layers: int, sequence: int = SEQUENCE) -> dict[str, float]:
@@ -134,6 +161,10 @@ def main() -> None:
     ranks = cases["8B, 1,024 ranks"]["total"] / cases["8B, 16 ranks"]["total"]
     print(f"\nOne plain trace takes {plain:.2f} s. Ten times the layers cost {depth:.1f} times as much, ", end="")
     print(f"and 1,024 ranks {ranks:.2f} times what 16 do.")
+    loader = measure("lengths", layers=30)
+    print(f"A 30-layer model takes {loader['first']:.2f} s for its first length and {loader['second']:.2f} s ", end="")
+    print(f"for its second. The {LENGTHS - 1} further lengths together take {loader['further']:.2f} s, ", end="")
+    print(f"{loader['further'] / loader['first']:.2f} times the first, in {loader['compiles'] - 1} compiles.")
     if importlib.util.find_spec("jax"):
         print(f"JAX with hand annotations takes {measure('jax_by_hand', layers=LAYERS)['total']:.2f} s by the clock.")
     else:

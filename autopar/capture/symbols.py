@@ -8,6 +8,7 @@ its results. torch's own code computes each the first time, and records its guar
 repeat needs none. Floats, and numbers that depend on data, stay torch's.
 """
 
+import itertools
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
@@ -21,6 +22,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from autopar.capture.rounding import as_multiple
 from autopar.torch_private import Thunk, guards_suppressed
 
+_CONSTANTS = ("maybe_as_int", "is_int", "is_bool", "is_constant", "is_nested_int", "has_hint")
 _WRAPS = ("wrap_int", "wrap_bool")
 _BINARY = ["add", "sub", "mul", "mod", "floordiv", "int_floordiv", "sym_min", "sym_max"]
 _BINARY += ["eq", "ne", "gt", "lt", "le", "ge", "and_", "or_", "sym_and", "sym_or"]
@@ -146,10 +148,6 @@ class SharedNode(SymNode):
         return super().expr
 
     @cached_property
-    def maybe_as_int(self) -> Callable[[], int | None]:  # type: ignore[override]
-        return partial(_same, super().maybe_as_int())
-
-    @cached_property
     def answers(self) -> dict[Any, Any]:
         return {}
 
@@ -167,8 +165,10 @@ class SharedNode(SymNode):
         return self.shape_env.shared(result) or result
 
 
-def _same(value: Any) -> Any:
-    return value
+def _constant(name: str) -> Any:
+    method = cached_property(lambda self: itertools.repeat(getattr(SymNode, name)(self)).__next__)
+    method.__set_name__(SharedNode, name)
+    return method
 
 
 def _with_operand(name: str) -> Any:
@@ -205,6 +205,7 @@ def _guard(name: str) -> Any:
 
 
 for _make, _names in (
+    (_constant, _CONSTANTS),
     (_with_operand, [*_WRAPS, *_BINARY]),
     (_unary, _UNARY),
     (_of_lists, _OF_LISTS),

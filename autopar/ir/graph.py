@@ -8,6 +8,7 @@ import enum
 import math
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -176,8 +177,13 @@ def ancestors(values: Iterable[Value]) -> set[Op]:
 
 def aliased(target: Any) -> bool:
     """Whether an op's result shares its first operand's memory, by its schema."""
-    schema = schema_of(target) if hasattr(target, "overloadpacket") else None
-    return bool(schema and schema.returns and schema.returns[0].alias_info)
+    return hasattr(target, "overloadpacket") and _returns_alias(target)
+
+
+@cache
+def _returns_alias(target: Any) -> bool:
+    returns = schema_of(target).returns
+    return bool(returns and returns[0].alias_info)
 
 
 def is_view(op: Op) -> bool:

@@ -72,7 +72,12 @@ _ROLES = {
 
 
 def axes_of(mesh: Mesh, microbatches: int = 1) -> tuple[Axis, ...]:
-    spatial = [(name, size) for name, size in zip(mesh.dim_names, mesh.shape) if name != PIPELINE and size > 1]
+    return _axes(mesh.dim_names, mesh.shape, microbatches)
+
+
+@cache
+def _axes(names: tuple[str, ...], shape: tuple[int, ...], microbatches: int) -> tuple[Axis, ...]:
+    spatial = [(name, size) for name, size in zip(names, shape) if name != PIPELINE and size > 1]
     axes = (Axis(name, size, _ROLES.get(name, Role.FREE)) for name, size in spatial)
     return (*axes, Axis(MICROBATCH, microbatches, Role.TIME))
 

@@ -48,6 +48,7 @@ _OPEN_HOMES = (
     *("numpy.polynomial", "numpy.ma", "numpy.lib"),
 )
 _WITHOUT_ATTRIBUTES = (types.FunctionType, types.MethodType, type, staticmethod, classmethod, CACHED_FUNCTION)
+_ONLY_TABLES = frozenset({dict, list, set})  # with no attributes
 _HEAP_TYPE, IMMUTABLE_TYPE = 1 << 9, 1 << 8  # flags of a class; none written in Python has the second
 
 
@@ -95,6 +96,9 @@ class Slots:
         self.owner = owner
         members = ((name, getattr(type(owner), name, None)) for cls in type(owner).__mro__ for name in vars(cls))
         self.names = [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
+
+
+_TABLES = (dict, list, set, collections.deque, types.CellType, Slots, type)
 
 
 def contents(table: Any) -> dict[Any, Any]:
@@ -174,6 +178,9 @@ class Reached(NamedTuple):
 def _parts(value: Any, name: str, ran: Callable[[types.CodeType], bool]) -> Iterator[Reached]:
     """What `value` holds directly, unless as a table."""
     held: Iterable[Any] = ()
+    if type(value) is collections.OrderedDict:  # Each module has a dozen, for its hooks.
+        yield Reached(vars(value), name, True)
+        return
     if isinstance(value, tuple | frozenset):
         held = value
     elif isinstance(value, types.FunctionType) and not value.__code__.co_filename.startswith(_CAPTURE):
@@ -235,7 +242,8 @@ def walk(
                 continue
             named = True
         seen[id(value)] = value
-        pending += _parts(value, name, ran)
+        if type(value) not in _ONLY_TABLES:
+            pending += _parts(value, name, ran)
         if is_table(value):
             for key, item in contents(value).items():
                 special = isinstance(value, type) and key.startswith("__")
@@ -251,4 +259,4 @@ def walk(
 
 
 def is_table(value: Any) -> bool:
-    return isinstance(value, dict | list | set | collections.deque | types.CellType | Slots | type)
+    return isinstance(value, _TABLES)

@@ -132,7 +132,11 @@ class _Search:
 
         if not self.large:
             return _varied(within(_CLOSE), self.lowerings)
-        return _varied(within(_TOO_CLOSE), self.lowerings if ranked[0].fits else 1)
+        # Those that differ in their ZeRO stage alone share the summaries' error, which then keeps their order.
+        distinct: dict[object, Candidate] = {}
+        for each in within(_TOO_CLOSE):
+            distinct.setdefault(replace(each, config=each.config._replace(zero=0)).key, each)
+        return _varied(list(distinct.values()), self.lowerings if ranked[0].fits else 1)
 
     def candidates(self, room: float) -> Iterator[Candidate]:
         self.best = math.inf
