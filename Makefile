@@ -39,6 +39,7 @@ bench: $(READY)
 	$(BENCH).head
 	$(BENCH).attention_masks
 	$(BENCH).context
+	$(BENCH).generation
 	$(BENCH).memory
 	$(BENCH).compile_time
 	$(BENCH).interfaces

@@ -141,7 +141,9 @@ class CompiledModel(nn.Module):
 
         self.materialize()  # it asks the parameters for their device
         self._generation = self._generation or Generation(self._launcher)
-        return self._generation.run(args, kwargs)
+        result = self._generation.run(args, kwargs)
+        self._latest = self._generation.latest or self._latest
+        return result
 
     def module_outputs(self, *names: str) -> AbstractContextManager[dict[str, Any]]:
         """Within this block, each call fills a dict with the outputs of these modules. A name may have `*` in it."""

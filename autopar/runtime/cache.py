@@ -180,6 +180,10 @@ class ShardedCache:
         for table in (self._placed, self._full, *self._ranks.values()):
             table.pop(slot, None)  # type: ignore[attr-defined]
 
+    def is_full(self, slot: str) -> bool:
+        """Whether the slot is still as it was `put`."""
+        return slot in self._full
+
     def put(self, slot: str, full: Tensor) -> None:
         self.drop(slot)
         self._full[slot] = full

@@ -11,7 +11,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import autopar
+from autopar.capture.entry import ENTRY, Entry
+from autopar.capture.provenance import traced_call
+from autopar.capture.trees import unflatten
+from autopar.ops.cache import cache_append
 from autopar.passes.codegen import inductor
+from autopar.runtime.cache import ShardedCache
 
 TOLERANCE = 1e-8
 _ROUNDING = 1e-13
@@ -120,6 +125,11 @@ class Run:
         loss, output = self._evaluate(args, kwargs)
         self._note(args, kwargs, loss=loss, output=output)
 
+    def decode(self, args, kwargs):
+        """As `generate` calls a model, twice over. The loss passes through the key-value cache."""
+        for output in self._decode(args, kwargs):
+            self._note(args, kwargs, output=output)
+
     def backward(self, args, kwargs):
         output = self._forward(args, kwargs)
         _loss(output).backward()
@@ -159,6 +169,33 @@ class CompiledRun(Run):
     def _evaluate(self, args, kwargs):
         return self.model.evaluate(*args, return_output=True, **kwargs)
 
+    def _decode(self, args, kwargs):
+        from autopar.frontend.generation.ranks import GENERATING, ranks_of  # imports transformers, which takes seconds
+
+        launcher = self.model._launcher
+        ranks, dispatcher = ranks_of(launcher), launcher.dispatcher
+        cache = ShardedCache(ranks.mesh, ranks.run)
+        for _ in range(2):
+            call = dispatcher.open("generate", dispatcher.arguments(args, kwargs | {ENTRY: _Caching()}), GENERATING)
+            ranks.connect(call)
+            with torch.no_grad():
+                outputs = ranks.forward(call, cache)
+            tensors = {name: x.clone() for (kind, name), x in outputs.items() if kind == "output"}
+            launcher.write_back(call, outputs)
+            yield unflatten(call.bound.executable.captured.template, tensors)
+        ranks.release()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Caching(Entry):
+    def call(self, model, args, kwargs):
+        output = traced_call(model, *args, **kwargs)
+        loss = _loss(output).reshape(1, 1, 1)
+        if torch.is_grad_enabled():  # the trace that a first call is planned from
+            return (output, loss), {}
+        cached = cache_append(loss, "loss", 1)
+        return (output, cached), {"loss": cached}
+
 
 class EagerRun(Run):
     """`noise` disturbs the result of each op by about that share, as another order of summation would."""
@@ -182,6 +219,11 @@ class EagerRun(Run):
     def _evaluate(self, args, kwargs):
         output = self._forward(args, kwargs)
         return _loss(output), output
+
+    def _decode(self, args, kwargs):
+        for _ in range(2):
+            loss, output = self._evaluate(args, kwargs)
+            yield output, loss.reshape(1, 1, 1)
 
 
 class _Disturbed(TorchDispatchMode):

@@ -111,6 +111,8 @@ def _training_loop(body, sizes):
             lines += ["run.update()"] * body.chance(0.6)
             kind = body.pick(*kinds) if body.chance(0.15) else kind
         lines.append(f"run.{kind}(*batch({samples}, {length}, call={call}))")
+    if kind == "evaluate":
+        lines.append(f"run.decode(*batch({samples}, {length}, call={call + 1}))")
     return lines
 
 

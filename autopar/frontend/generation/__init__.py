@@ -16,7 +16,9 @@ from transformers import Cache
 from autopar.errors import ExecutionError
 from autopar.frontend.generation.repeat import Repeat
 from autopar.frontend.generation.session import CacheNotKept, Session
+from autopar.frontend.interrupts import uninterrupted
 from autopar.frontend.launcher import Launcher
+from autopar.frontend.shape_variants import Bound
 
 logger = logging.getLogger(__name__)
 # These differ from the default cache only in where and how they keep the same keys and values.
@@ -29,7 +31,9 @@ class Generation:
     def __init__(self, launcher: Launcher) -> None:
         self._launcher, self._uncached = launcher, set[frozenset[str]]()
         self._repeats: list[Repeat] = []
+        self.latest: Bound | None = None  # the program of the latest token
 
+    @uninterrupted
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module, device = self._launcher.compiler.module, self._launcher.weights.device
         kwargs, kind = kwargs | _overrides(module, args, kwargs), frozenset(kwargs)
@@ -59,6 +63,7 @@ class Generation:
         with Session(self._launcher, self._repeats, args, kwargs) as session:
             result = self._launcher.compiler.module.generate(*args, **kwargs)  # type: ignore[operator]
             session.finish([*kwargs.values(), *(result.values() if isinstance(result, Mapping) else ())])
+            self.latest = session.latest
             return result
 
 

@@ -190,10 +190,10 @@ class KeptCache:
         return self.layers[slot.rpartition(".")[0]].full(slot)
 
     def release(self, with_content: bool) -> None:
-        """Gives the cache its stock layers back: with the full keys and values on every rank, or else empty."""
+        """Gives the cache its stock layers back. Without `with_content`, those that would need a gather are empty."""
         for _, cache in _caches(self.cache):
             for index, layer in enumerate(cache.layers):
                 if isinstance(layer, ShardedLayer):
-                    if not with_content:
+                    if not (with_content or all(map(self.shards.is_full, layer.slots))):
                         layer.seen, layer.forms = 0, ()
                     cache.layers[index] = layer.released()

@@ -16,6 +16,7 @@ from autopar.frontend.launcher import Launcher, agreed
 from autopar.frontend.per_rank import PerRankDispatcher, PerRankLauncher
 from autopar.ir.mesh import Mesh
 from autopar.ops.host import upload
+from autopar.parameters.store import lasting
 from autopar.runtime.cache import ShardedCache
 from autopar.runtime.decoder import Decoder, PerRankDecoder
 from autopar.runtime.executable import Executable
@@ -59,6 +60,7 @@ class Ranks:
                     self._world.communicator.connect([d for d in self.mesh().dim_names if self.mesh().size(d) > 1], [])
 
     def run(self, work: Callable[[int, Communicator], Any]) -> list[Any]:
+        work = lasting()(work)  # The caller's inference mode would hold for only one of the fake ranks' threads.
         return self._launcher.run(self._call, lambda rank: work(rank, self._world.communicators[rank]))
 
     def confirmed(self, call: BoundCall) -> BoundCall:

@@ -8,7 +8,7 @@ import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cache, partial, wraps
+from functools import lru_cache, partial, wraps
 from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
@@ -30,6 +30,7 @@ from autopar.frontend.generation.ranks import GENERATING, ranks_of
 from autopar.frontend.generation.redirects import Part, Redirects, encoders
 from autopar.frontend.generation.repeat import Repeat
 from autopar.frontend.launcher import Launcher
+from autopar.frontend.shape_variants import Bound
 from autopar.ops.cache import CACHED, POSITIONS
 from autopar.runtime.cache import ShardedCache, placements
 from autopar.torch_private import call_past_override, version_of
@@ -68,6 +69,7 @@ class Session:
     def __init__(self, launcher: Launcher, repeats: list[Repeat], args: Any, kwargs: dict[str, Any]) -> None:
         self._repeats, self._versions = repeats, list[int]()
         self._state: Any = None
+        self.latest: Bound | None = None
         self._launcher, self._dispatcher, self._ranks = launcher, launcher.dispatcher, ranks_of(launcher)
         model: Any = launcher.compiler.module
         # A wrapper such as PEFT's leaves generating to the model within it, whose forward is then the wrapper's too.
@@ -232,14 +234,14 @@ class Session:
 
     def _run(self, call: BoundCall, cache: ShardedCache | None = None) -> Any:
         self._ranks.connect(call)
-        outputs = self._ranks.forward(call, cache)
+        self.latest, outputs = call.bound, self._ranks.forward(call, cache)
         tensors = _copied(outputs)
         self._launcher.write_back(call, outputs)
         assert call.bound.executable.captured.template is not None
         return unflatten(call.bound.executable.captured.template, tensors)
 
 
-@cache
+@lru_cache
 def _parameters(kind: Any) -> frozenset[str]:
     return frozenset(inspect.signature(kind.forward).parameters)
 

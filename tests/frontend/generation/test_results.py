@@ -185,8 +185,11 @@ def test_a_cache_that_cannot_be_kept_costs_only_speed(caplog):
         each.generate(**prompts(), max_new_tokens=4, do_sample=True, streamer=stream)
     assert streams[0] == streams[1] and len(streams[0]) == 6
     assert "keeps no cache" in caplog.text and "test_results.py" in caplog.text
+    cache = reference(**prompts(length=3)).cache
+    keys = cache.layers[1].keys
     with pytest.raises(CaptureError, match=r"test_results\.py"):
-        model.generate(**prompts(), max_new_tokens=4, cache=transformers.DynamicCache())
+        model.generate(**prompts(), max_new_tokens=4, cache=cache)
+    assert torch.equal(cache.layers[1].keys, keys)
 
 
 @slow

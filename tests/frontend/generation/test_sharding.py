@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from autopar import FakeMesh
+from autopar.capture import without_collection
 from autopar.distributed.fake_world import FakeCommunicator
 from autopar.runtime.cache import Placement, RankCache, ShardedCache
+from autopar.runtime.gathering import Parameters
 from tests.frontend.generation.models import assert_generates_alike, compiled, prompts, stock, too_small
 
 
@@ -61,6 +64,22 @@ def test_zero_3_gathers_once_if_the_weights_fit(traffic, fits):
     assert_generates_alike(model, reference, batch)
     weights = 2 * sum(map(torch.numel, reference.parameters()))  # both ranks count theirs
     assert round(traffic_of(traffic, model, batch, max_new_tokens=5) / weights) == (1 if fits else 5)
+
+
+def test_nothing_is_held_once_generate_returns(monkeypatch):
+    model, references = compiled(stock(), FakeMesh(dp=2), zero=3), []
+    model.generate(**prompts(), max_new_tokens=2)
+    assert "write_cache" in model.program(1)["forward_0"].code
+    for owner, name in ((Parameters, "get"), (RankCache, "write")):
+
+        def recorded(*args, function=getattr(owner, name)):
+            references.append(StorageWeakRef((result := function(*args)).untyped_storage()))
+            return result
+
+        monkeypatch.setattr(owner, name, recorded)
+    with without_collection():
+        model.generate(**prompts(), max_new_tokens=3)
+        assert references and all(each.expired() for each in references)
 
 
 def test_beams_that_stay_on_their_rank_send_nothing(traffic):
