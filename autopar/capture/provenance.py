@@ -100,6 +100,7 @@ class Provenance:
         self._differentiating: int | None = None
         self._open: list[tuple[Any, str]] = []  # each range, with the module or the block that opened it
         self._ranges: tuple[str, ...] = ()
+        self._called: nn.Module | None = None
         self._in_hook: list[fx.Node] = []
         self._checkpoint, self._checkpoints = 0, itertools.count(1)
 
@@ -117,9 +118,9 @@ class Provenance:
             self.tags[node] = Tag(self.modules[-1], line, False, self._checkpoint, sequence, self._ranges)
 
     @contextmanager
-    def tagging(self, graph: fx.Graph, made: Callable[[fx.Node], None]) -> Iterator[None]:
+    def tagging(self, tracer: Any, made: Callable[[fx.Node], None]) -> Iterator[None]:
         """`made` is called with each new node that fetches a constant."""
-        create = graph.create_node
+        graph, create = tracer.graph, tracer.graph.create_node
 
         def create_node(*args: Any, **kwargs: Any) -> fx.Node:
             node = create(*args, **kwargs)
@@ -130,6 +131,7 @@ class Provenance:
 
         with ExitStack() as stack:
             stack.enter_context(swapped(graph, "create_node", create_node))
+            stack.enter_context(swapped(tracer, "call_module", self._call))
             stack.enter_context(register_module_forward_pre_hook(self._enter))
             stack.enter_context(register_module_forward_hook(self._leave))
             stack.enter_context(patched(record_function, "__enter__", lambda block: self._begin(block, block.name)))
@@ -147,10 +149,23 @@ class Provenance:
             self.modules.append(self.names.get(id(module), self.modules[-1]))
             self._begin(module, self.names.get(id(module), ""))
 
-    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        if threading.get_ident() == self._thread:
+    def _leave(self, module: nn.Module, *_: Any) -> None:
+        if threading.get_ident() == self._thread and module is not self._called:
             self.modules.pop()
             self._end(module)
+
+    def _call(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """A module's own forward hooks run after the global one, and belong to it as well. So it is left here."""
+        if threading.get_ident() != self._thread:
+            return forward(*args, **kwargs)
+        outer, self._called, depth = self._called, module, len(self.modules)
+        try:
+            output = forward(*args, **kwargs)
+        finally:
+            self._called = outer
+        del self.modules[depth:]
+        self._end(module)
+        return output
 
     def _begin(self, owner: Any, name: str) -> Any:
         if name:

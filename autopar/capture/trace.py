@@ -161,7 +161,7 @@ class Trace:
             swapped(*FX_TRACING_FLAG, False),  # Under it, torch.compile raises in every thread.
             lean_tracing(),
             self.functional,
-            self.provenance.tagging(self.tracer.graph, self._record_constant),
+            self.provenance.tagging(self.tracer, self._record_constant),
             control_flow(self.provenance),
             plain_numbers(self.provenance.place),
             self.memory.recording(),

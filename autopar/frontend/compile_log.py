@@ -106,4 +106,6 @@ def _other_sizes(variants: ShapeVariants, batch_split: BatchSplit) -> str:
     sizes = ", ".join(f"{name!r} {shape}" for name, shape in shapes.items() if shape != traced.longest[name])
     place = executable.captured.shapes.excluded_by(shapes)
     reason = f"new sizes, {sizes}" if sizes else "another split of the batch over the data ranks"
+    if (bound := executable.captured.shapes.bind(shapes)) is not None and executable.graph.is_outgrown(bound):
+        return f"{reason}, which are large enough for another program to do better"
     return reason + (f", which {place} treats otherwise" if place else "")

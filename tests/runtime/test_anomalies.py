@@ -157,6 +157,13 @@ def test_an_op_in_a_branch_is_named():
     assert f"aten.log.default in the forward pass of module 'layers.1' at {line_of('in_branch')} makes a NaN" in text
 
 
+def test_a_forward_hook_counts_for_its_module():
+    model = Net(None)
+    model.layers[1].linear.register_forward_hook(lambda _, __, h: Spoil.apply(h, -torch.ones_like(h)))
+    text = failure(autopar.compile(model, autopar.FakeMesh(pp=2), **PIPELINE).step, *batch())
+    assert f"backward pass of module 'layers.1.linear' at {line_of('function')}" in text
+
+
 def test_inputs_and_parameters_are_named():
     model, (x, gate) = autopar.compile(Net(None), autopar.FakeMesh(dp=2)), batch()
     assert "the input 'x', which module 'layers.0.linear'" in failure(model.evaluate, x / gate.log() * 0, gate)
