@@ -2,10 +2,13 @@
 
     python -m benchmarks.survey [MODEL_TYPE ...]
 
-The comparison is written out here, and does not use `autopar.verify`, so that the two check each other.
+The comparison is written out here, and does not use `autopar.verify`, so that the two check each other. The batches
+are padded, and dead tokens are skipped wherever autopar can prove them dead, although these steps are small. A model of
+text in which it can then takes a second batch, padded on the left.
 """
 
 import copy
+import re
 import sys
 import warnings
 from collections import Counter
@@ -29,6 +32,7 @@ class Row:
     sharded: str = ""
     fallbacks: tuple[str, ...] = ()
     note: str = ""
+    padding: str = ""
 
 
 def on_one_device(model_type: str, dtype: torch.dtype) -> tuple[torch.nn.Module, dict[str, Any], dict[str, Any]]:
@@ -38,10 +42,26 @@ def on_one_device(model_type: str, dtype: torch.dtype) -> tuple[torch.nn.Module,
     with torch.no_grad():
         for parameter in example.model.parameters():
             parameter.add_(0.02 * torch.randn_like(parameter))
-    reference = copy.deepcopy(example.model)
-    loss = reference(**copy.deepcopy(example.kwargs)).loss
+    return example.model, example.kwargs, eager_step(copy.deepcopy(example.model), example.kwargs)
+
+
+def eager_step(model: torch.nn.Module, batch: dict[str, Any]) -> dict[str, Any]:
+    loss = model(**copy.deepcopy(batch)).loss
     loss.backward()
-    return example.model, example.kwargs, results(reference, loss)
+    return results(model, loss)
+
+
+def padded_left(batch: dict[str, Any]) -> dict[str, Any]:
+    return {name: x.flip(1) if getattr(x, "ndim", 0) == 2 else x for name, x in batch.items()}
+
+
+def padding_of(compiled: Any) -> str:
+    """The share of the matmuls that skipped dead tokens in the latest step, and what keeps the others from it."""
+    text = re.sub(r" at \S+", "", compiled.plan.padding).removesuffix(".").replace(".default", "")
+    if not text.startswith("Padding is skipped"):
+        return f"no: {text.partition('because ')[2]}".removesuffix(": ")
+    packed = any("token_slots" in program.code for program in compiled.program(0).values())
+    return text.partition(" in ")[2].replace(" of the matmul FLOPs", "" if packed else ", but no token was dead")
 
 
 def results(model: torch.nn.Module, loss: torch.Tensor) -> dict[str, Any]:
@@ -69,28 +89,36 @@ def survey(model_type: str) -> Row:
     except RuntimeError:  # Some kernels, grouped matmuls among them, have no float64 form.
         dtype = torch.float32
         model, batch, expected = on_one_device(model_type, dtype)
+    reference = copy.deepcopy(model)
     try:
-        compiled = autopar.compile(model, autopar.FakeMesh(**MESH))
-        loss = compiled.step(**batch)
+        compiled = autopar.compile(model, autopar.FakeMesh(**MESH), strategy=autopar.Strategy(skip_padding=True))
+        difference = first_difference(results(model, compiled.step(**batch)), expected, TOLERANCE[dtype])
+        padding = padding_of(compiled)
+        if not (difference or padding.startswith("no")) and "input_ids" in batch:
+            model.zero_grad()
+            expected, loss = eager_step(reference, padded_left(batch)), compiled.step(**padded_left(batch))
+            difference = first_difference(results(model, loss), expected, TOLERANCE[dtype])
     except Exception as error:
         # An Error that only passes on another exception is not a refusal that helps anyone.
         refused = isinstance(error, autopar.Error) and not str(error).startswith(("Rank ", "Tracing failed"))
         return Row("refused" if refused else "crashed", note=f"{type(error).__name__}: {error}".partition("\n")[0])
     matrices = [compiled.plan.tensors[name] for name, parameter in model.named_parameters() if parameter.ndim > 1]
     sharded = f"{sum('tp' in str(tensor.spec) for tensor in matrices)}/{len(matrices)}"
-    difference = first_difference(results(model, loss), expected, TOLERANCE[dtype])
-    return Row("WRONG" if difference else "match", sharded, tuple(compiled.plan.fallbacks), difference)
+    return Row("WRONG" if difference else "match", sharded, tuple(compiled.plan.fallbacks), difference, padding)
 
 
 def main(model_types: list[str]) -> None:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
-    print("| Architecture | Result | Matrices sharded by tp | Fallbacks | Note |\n|---|---|---|---|---|")
+    print("| Architecture | Result | Matrices sharded by tp | Fallbacks | Padding skipped | Note |")
+    print("|---" * 6 + "|")
     rows = []
     for model_type in model_types:
         rows.append(row := survey(model_type))
         names = ", ".join(name.removeprefix("aten.").removesuffix(".default") for name in row.fallbacks)
-        print(f"| {model_type} | {row.result} | {row.sharded} | {names} | {row.note[:400]} |", flush=True)
+        print(
+            f"| {model_type} | {row.result} | {row.sharded} | {names} | {row.padding} | {row.note[:400]} |", flush=True
+        )
     counts = Counter(row.result for row in rows)
     print("\n" + ", ".join(f"{counts[result]} {result}" for result in ("match", "refused", "crashed", "WRONG")), end="")
     print(f" of {len(rows)}: {counts['match'] / len(rows):.0%} match.")

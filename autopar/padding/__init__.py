@@ -60,7 +60,7 @@ def _analyse(context: DistributedContext) -> Padding:
     if context.context_axes:
         return Padding("cp shards each sample's positions")
     if not tokens.sequences:
-        return Padding()
+        return Padding(f"{_named(op)} puts the positions in blocks" if (op := tokens.splitter()) else "")
     for op in graph.ops:
         if op.guard or op.loops:
             return Padding(f"{_named(op)} is in a branch or a loop")

@@ -95,8 +95,9 @@ class Liveness:
         if found and all(map(self._is_partly_needed, op.results)):
             return self._pack(op, found)
         wanted = self._of_attention(op, attention) if attention else self._of_dense(op)
+        cause = next((self.causes[result] for result in op.results if result in self.causes), op)
         for operand, where in zip(op.operands, wanted):
-            self._want(operand, where, self.causes.get(op.results[0], op))
+            self._want(operand, where, cause)
 
     def _needed(self, value: Value) -> list[Where]:
         """The elements that are needed and may not be zero."""
@@ -179,7 +180,7 @@ class Liveness:
         return Packed(like, suited[0]) if suited else None
 
     def is_gradient(self, value: Value) -> bool:
-        return value.producer is not None and value.producer.backward and self.zeros[value] is not True
+        return value in self.zeros.gradients and self.zeros[value] is not True
 
     def _attending(self, op: Op, attention: Attention) -> Packed | None:
         arguments, backward = op.arguments, op.target in ATTENTION_BACKWARD

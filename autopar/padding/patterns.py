@@ -34,6 +34,8 @@ class Patterns:
         self.formulas: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []
         self.open: set[Node] = set()  # those that depend on which tokens are live
         self._nodes: dict[Hashable, Node] = {}
+        self._combinations: dict[Hashable, Pattern] = {}
+        self._parts: dict[Node, list[Pattern]] = {}  # whose axes are the node's dimensions
 
     def node(self, function: Callable[..., Any], *args: Hashable) -> Node:
         if (key := (function, args)) not in self._nodes:
@@ -56,22 +58,57 @@ class Patterns:
         found = dict.fromkeys(part for part in parts if part is not neutral)
         if (not neutral) in found or not found:
             return neutral if not found else not neutral
-        patterns = sorted((part for part in found if isinstance(part, Pattern)), key=lambda part: part.node)
+        if (key := (neutral, *found)) not in self._combinations:
+            self._combinations[key] = self._combination(found, _all_of if neutral else _any_of)  # type: ignore[arg-type]
+        return self._combinations[key]
+
+    def _combination(self, parts: Iterable[Pattern], function: Any) -> Pattern:
+        """Without the terms that change nothing. A term over queries and keys costs a call milliseconds."""
+
+        def absorbs(first: Pattern, second: Pattern) -> bool:
+            return self.is_within(first, second) if function is _all_of else self.is_within(second, first)
+
+        patterns: list[Pattern] = []
+        for term in (term for part in parts for term in self._terms(part, function) or [part]):
+            if not any(absorbs(other, term) for other in patterns):
+                patterns = [*(other for other in patterns if not absorbs(term, other)), term]
+        patterns.sort(key=lambda part: part.node)
         if len(patterns) == 1:
             return patterns[0]
         axes = tuple(dict.fromkeys(axis for part in patterns for axis in part.axes))
-        return self.make(_combine, neutral, *(self.arranged(part, axes) for part in patterns), axes=axes)
+        made = self.make(function, *(self.arranged(part, axes) for part in patterns), axes=axes)
+        self._parts[made.node] = [Pattern(part.node, tuple(map(axes.index, part.axes))) for part in patterns]
+        return made
+
+    def _terms(self, pattern: Pattern, *functions: Any) -> list[Pattern]:
+        """What it is made of, with its names for their axes; nothing unless one of these functions makes it."""
+        parts = self._parts[pattern.node] if self.formulas[pattern.node][0] in functions else []
+        names = dict(enumerate(pattern.axes))
+        return [Pattern(part.node, tuple(names.get(axis, object()) for axis in part.axes)) for part in parts]  # type: ignore[call-overload]
+
+    def is_within(self, inner: Pattern, outer: Pattern) -> bool:
+        """Whether the formulas show that, whatever the inputs."""
+        if inner == outer or any(self.is_within(term, outer) for term in self._terms(inner, _all_of, _any_along)):
+            return True
+        if any(self.is_within(inner, term) for term in self._terms(outer, _any_of, _any_along)):
+            return True
+        return all(self.is_within(term, outer) for term in terms) if (terms := self._terms(inner, _any_of)) else False
 
     def negated(self, where: Where) -> Where:
-        return not where if isinstance(where, bool) else self.make(_negate, where.node, axes=where.axes)
+        if isinstance(where, bool):
+            return not where
+        function, args = self.formulas[where.node]
+        return where._replace(node=args[0] if function is _negate else self.node(_negate, where.node))
 
-    def renamed(self, where: Where, names: Mapping[Hashable, Hashable]) -> Where:
+    def renamed(self, where: Where, names: Mapping[Any, Any]) -> Where:
         """With new names for its axes. Along an axis that gets none, one element in the set counts for all."""
         if isinstance(where, bool):
             return where
-        dropped = tuple(dim for dim, axis in enumerate(where.axes) if axis not in names)
-        node = self.node(_any, where.node, dropped) if dropped else where.node
-        return Pattern(node, tuple(names[axis] for axis in where.axes if axis in names))
+        node, kept = where.node, [axis for axis in where.axes if axis in names]
+        if len(kept) < len(where.axes):
+            node = self.node(_any_along, node, tuple(dim for dim, axis in enumerate(where.axes) if axis not in names))
+            self._parts[node] = [Pattern(where.node, tuple(kept.index(x) if x in names else -1 for x in where.axes))]
+        return Pattern(node, tuple(names[axis] for axis in kept))
 
     def arranged(self, pattern: Pattern, axes: tuple[Hashable, ...]) -> Node:
         """Its tensor with just these axes, in this order. Those that it lacks have a size of 1."""
@@ -111,15 +148,19 @@ def everything(call: Evaluation) -> Tensor:
     return torch.ones((), dtype=torch.bool, device="cpu")
 
 
-def _combine(call: Evaluation, conjunction: bool, *parts: Tensor) -> Tensor:
-    return reduce(torch.bitwise_and if conjunction else torch.bitwise_or, parts)
+def _all_of(call: Evaluation, *parts: Tensor) -> Tensor:
+    return reduce(torch.bitwise_and, sorted(parts, key=Tensor.numel))
+
+
+def _any_of(call: Evaluation, *parts: Tensor) -> Tensor:
+    return reduce(torch.bitwise_or, sorted(parts, key=Tensor.numel))
 
 
 def _negate(call: Evaluation, x: Tensor) -> Tensor:
     return ~x
 
 
-def _any(call: Evaluation, x: Tensor, dims: tuple[int, ...]) -> Tensor:
+def _any_along(call: Evaluation, x: Tensor, dims: tuple[int, ...]) -> Tensor:
     return x.view(torch.uint8).amax(dims).view(torch.bool)  # several times as fast as `any`
 
 

@@ -57,19 +57,30 @@ class TokenMap:
         inputs = (factor for value in self.graph.inputs.values() for _, factor in self.factoring.factors(value))
         self.batch: Factor | None = next((factor for factor in inputs if factor.batch), None)
         self.sequences: dict[int, Size] = {}  # by family, the length
+        self._blocks: set[int] = set()  # the families of positions that are several factors, and so no sequence
         for op in self.graph.ops:
             if op.target in _MATMULS and not op.backward:
                 self._find_sequence(op.results[0])
+        self._ties: dict[int, list[Choice]] = {}
+        self._live: dict[Tokens, Pattern] = {}
         self._links: dict[int, list[list[Link]]] = {}
         self._tokens: dict[Any, Tokens | None] = {}
 
     def _find_sequence(self, rows: Value) -> None:
         factors = self.context.dims(rows)[0]
-        others = [index for index, factor in enumerate(factors) if factor != self.batch]
-        if len(others) == 1 == len(factors) - bool(self.batch) and factors[others[0]] == Factor(
-            factors[others[0]].units
-        ):
-            self.sequences[self.factoring.families[rows.index][others[0]]] = factors[others[0]].units
+        others = {family: x for family, x in zip(self.factoring.families[rows.index], factors) if x != self.batch}
+        if len(others) == len(factors) - bool(self.batch):
+            plain = len(others) == 1 and all(factor == Factor(factor.units) for factor in others.values())
+            self.sequences.update({family: factor.units for family, factor in others.items() if plain})
+            self._blocks = self._blocks or (set(others) if len(others) > 1 else set())
+
+    def splitter(self) -> Op | None:
+        """The first op that has a matmul's positions in several dimensions, as blocks or windows."""
+        for op in self.graph.ops if self._blocks else ():
+            factors = zip(self.factoring.factors(op.results[0]), self.factoring.families[op.results[0].index])
+            if len({dim for (dim, _), family in factors if family in self._blocks}) > 1:
+                return op
+        return None
 
     def positions(self, value: Value) -> list[int]:
         return [index for index, family in enumerate(self.factoring.families[value.index]) if family in self.sequences]
@@ -94,6 +105,12 @@ class TokenMap:
 
     def ties(self, op: Op) -> list[Choice]:
         """The choices along whose factor each element of a result depends on the same element of the operands alone."""
+        key = id(self.factoring.choices[op.index])  # Ops with one rule and equal factors share these.
+        if key not in self._ties:
+            self._ties[key] = self._find_ties(op)
+        return self._ties[key]
+
+    def _find_ties(self, op: Op) -> list[Choice]:
         rule, values = self.context.rules[op.index], (*op.operands, *op.results)
         if rule is None or (rule.algorithms and op.target not in _INDEPENDENT):
             return []
@@ -107,8 +124,7 @@ class TokenMap:
 
     def links(self, op: Op) -> list[list[Link]]:
         """By tensor, operands first, and by factor."""
-        key = id(self.factoring.choices[op.index])  # Ops with one rule and equal factors share these.
-        if key not in self._links:
+        if (key := id(self.factoring.choices[op.index])) not in self._links:
             factors = [self.factoring.factors(value) for value in (*op.operands, *op.results)]
             links = [[Link((at, i), f.batch) for i, (_, f) in enumerate(each)] for at, each in enumerate(factors)]
             for number, choice in enumerate(self.ties(op)):
@@ -135,7 +151,9 @@ class TokenMap:
         return self.patterns.renamed(where, names)
 
     def live(self, tokens: Tokens) -> Pattern:
-        return self.patterns.make(live, tokens.sequence, axes=tokens.axes)
+        if tokens not in self._live:
+            self._live[tokens] = self.patterns.make(live, tokens.sequence, axes=tokens.axes)
+        return self._live[tokens]
 
     def by_token(self, where: Pattern | bool, tokens: Tokens) -> Node:
         """The tokens that have an element in a set that is not empty, as a matrix that may need to be broadcast."""

@@ -65,12 +65,14 @@ class Zeros:
         self.tokens, self.known, self.patterns, self.needed = tokens, known, tokens.patterns, needed
         self.moves, self.context = Moves(tokens, known), tokens.context
         self.masking: set[Op] = set()  # The ops that hide a softmax's scores. They must do so on dead tokens too.
+        self.gradients = set(tokens.graph.sources[Source.COTANGENT].values())  # and all that is made from them
         self._support: dict[Value, Where] = {}
         self._hidden: dict[tuple[Value, float], Where | None] = {}
         for value in tokens.graph.values:
             if value in known and self._is_mask(value) and not made_by(value, torch.ops.aten.full.default):
                 self._support[value] = self._tested(value, _nonzero)
         for op in tokens.graph.ops:
+            self.gradients.update(() if self.gradients.isdisjoint(op.operands) else op.results)
             for result, where in zip(op.results, self._of_op(op) if op.results[0] not in self._support else ()):
                 if where is not True:
                     self._support[result] = self._simplified(op, result, where)
@@ -82,12 +84,12 @@ class Zeros:
         return self.tokens.into(op, position, self[op.operands[position]])
 
     def need(self, where: Where, tokens: Tokens) -> None:
-        if where is not False and where != self.tokens.live(tokens):
+        if where is True or (where and not self.patterns.is_within(where, self.tokens.live(tokens))):
             self.needed[tokens.sequence, self.tokens.by_token(where, tokens)] = None
 
     def _simplified(self, op: Op, result: Value, where: Where) -> Where:
         """All layers then have the same formulas."""
-        own = self.tokens.tokens(result) if op.backward and result not in self.context.input_only else None
+        own = self.tokens.tokens(result) if result in self.gradients and result not in self.context.input_only else None
         if own is None or where is False or not is_selective(where, own):
             return where
         self.need(where, own)
@@ -182,6 +184,8 @@ class Zeros:
         # A row that is all hidden spreads its weight over all of it, but `_safe_softmax` gives none to -inf.
         blind = patterns.negated(self.in_row(patterns.negated(hidden), axis))
         never = name_of(op) == "_safe_softmax" and self.hidden(op.operands[0], -math.inf)
+        if never == hidden:
+            return patterns.negated(hidden)
         return patterns.both([patterns.either([patterns.negated(hidden), blind]), patterns.negated(never or False)])
 
     def hidden(self, value: Any, limit: float) -> Where | None:
@@ -235,10 +239,13 @@ class Zeros:
     def _is_moderate(self, op: Op, rule: Any, arguments: list[tuple[int | None, Any]]) -> bool:
         """Whether the op makes scores, as those of a model that has not diverged, and not what could be a mask."""
         name = name_of(op)
-        if rule.contraction or name in ("tanh", "embedding"):
+        slopes = name in ("pow", "reciprocal") and not self.tokens.positions(op.results[0])  # as of ALiBi
+        if rule.contraction or slopes or name in ("tanh", "embedding"):
             arguments = [pair for pair in arguments if pair[0] in rule.addends]
-        elif name in ("mul", "div"):  # A scale that the model keeps as a tensor is no mask.
-            arguments = [(at, x) for at, x in arguments if at != 1 or x.ndim]
+        elif name in ("mul", "div"):
+            # A tensor of one number scales scores, but may turn what follows from the inputs into a mask.
+            scores = op.operands[0] not in self.context.input_only
+            arguments = [(at, x) for at, x in arguments if at != 1 or x.ndim or not scores]
             if name == "div" and any(at == 1 for at, _ in arguments):
                 return False
         elif name not in ("neg", "sub", "abs", "slice", "select", "gather", "index", "cat", "constant_pad_nd"):

@@ -13,7 +13,7 @@ LENGTHS = (12, 3, 7, 5, 9, 2, 4, 6)
 def padded(lengths=LENGTHS, length=12, side="right", prompt=0, seed=0):
     """The first `prompt` tokens of each sample have no label."""
     ids = torch.randint(3, 131, (len(lengths), length), generator=torch.Generator().manual_seed(seed))
-    mask = torch.arange(length) < torch.tensor(lengths).view(-1, 1)
+    mask = torch.arange(length) < torch.tensor(lengths, dtype=torch.int64).view(-1, 1)
     mask = mask.flip(1) if side == "left" else mask
     labels = ids.masked_fill(~mask | (mask.cumsum(1) <= prompt), -100)
     return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
