@@ -245,14 +245,17 @@ def _varied(ranked: list[Candidate], count: int) -> list[Candidate]:
     return [ranked[index] for index in sorted(turns[:count])]
 
 
-def _runners_up(candidates: list[Candidate]) -> list[RunnerUp]:
+def _next_best(candidates: list[Candidate]) -> list[Candidate]:
     """The best that differ from the first."""
     others = {_describe(each): each for each in reversed(candidates)}
     del others[_describe(candidates[0])]
-    chosen = _varied(sorted(others.values(), key=lambda each: each.rank), _RUNNERS_UP)
+    return _varied(sorted(others.values(), key=lambda each: each.rank), _RUNNERS_UP)
+
+
+def _runners_up(candidates: list[Candidate]) -> list[RunnerUp]:
     return [
         RunnerUp(description=_describe(each), step_seconds=each.seconds, peak_bytes=round(each.peak), fits=each.fits)
-        for each in chosen
+        for each in _next_best(candidates)
     ]
 
 
