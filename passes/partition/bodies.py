@@ -55,7 +55,7 @@ class Body:
         return Program(self.name, instructions, self.graph.device)
 
     def bind(self, grid: Grid, at: Coordinates) -> BodyFunction:
-        module, sizes = self.program.specialise(grid, at, at[-1] + 1)[-1]
+        module, sizes = self.program.specialise(grid, at, 1)[0]
 
         def run(rank: Any, *arguments: Any) -> list[Any]:
             frame = _Frame(rank, arguments)
