@@ -25,7 +25,7 @@ from benchmarks.workloads import Transformer
 
 ONE_GPU = {"dense": 153, "padded": 176, "packed": 465, "small": 131, "experts": 65, "gpt2": 83, "tp rank": 53}  # ms
 # Tokens a second for each of 64 A100s, from torchtitan's docs/performance.md: FSDP2 in eager mode, and one sample of
-# 8,192 tokens each. Its per-op recomputation also repeats every second matmul, which autopar's does not.
+# 8,192 tokens each. Its per-op recomputation also repeats every second matmul, which no strategy of autopar's does.
 PUBLISHED: dict[str, tuple[int, Any]] = {"8B": (2973, ".ops"), "70B": (331, True)}
 
 
@@ -69,7 +69,7 @@ def one() -> None:
 
 
 def published() -> None:
-    row(["Llama-3 on 64 A100s", "Published, tokens/s", "Predicted", "Error", "MFU"], header=True)
+    row(["Llama-3 on 64 A100s", "Published, tokens/s", "Predicted", "Error"], header=True)
     batch = gpu.plain(torch.zeros(64, plans.SEQUENCE, dtype=torch.long))
     for name, (tokens, recompute) in PUBLISHED.items():
         config = plans.CASES[name].sizes | {"num_key_value_heads": 8, "vocab_size": 128256}
@@ -77,7 +77,18 @@ def published() -> None:
         with as_measured():  # torchtitan makes its logits in full too
             cost = predict("llama", config, batch, FakeMesh(dp=64), "a100", **options)
         rate = cost.tokens_per_second
-        row([name, tokens, f"{rate:.0f}", f"{rate / tokens - 1:+.0%}", f"{cost.utilisation:.1%}"])
+        row([name, tokens, f"{rate:.0f}", f"{rate / tokens - 1:+.0%}"])
+        if recompute is not True:
+            rate = plans.SEQUENCE / (cost.step_seconds + repeated_matmuls(config))
+            row([f"{name}, with the matmuls that it repeats", tokens, f"{rate:.0f}", f"{rate / tokens - 1:+.0%}"])
+
+
+def repeated_matmuls(config: dict[str, int]) -> float:
+    """The seconds of every second matmul of the blocks' forward passes: the keys', the output's and the MLP's up."""
+    width, a100 = config["hidden_size"], autopar.Cluster.resolve("a100")
+    keys = width * config["num_key_value_heads"] // config["num_attention_heads"]
+    operations = 2 * plans.SEQUENCE * width * (keys + width + config["intermediate_size"]) * config["num_hidden_layers"]
+    return operations / (a100.compute_rate(torch.bfloat16) * a100.matmul_efficiency)
 
 
 if __name__ == "__main__":

@@ -34,6 +34,9 @@ _FEWEST_KEYS = 1024  # of a part of a tile on a GPU
 _KEPT_BIAS, LARGEST_BIAS = 2**20, 2**27  # elements: kept for the next layer; built at once on a GPU
 # On a GPU, a tile's calls take as long as so many biased scores, and each of those as so many plain ones.
 _CALL_SCORES, _BIASED = 2**23, 4
+TILED_SCORES = (
+    4 * _CALL_SCORES
+)  # in a sample: with more, its own tiles are twice as quick as its part of one biased call
 _CACHED_SCORES, _MOST_SCORES = 2**19, 2**25  # of a block whose scores are built: on a CPU if it can be; anywhere
 
 

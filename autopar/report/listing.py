@@ -11,7 +11,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from autopar.completion.layouts import collective_between
@@ -19,7 +19,7 @@ from autopar.completion.pins import enclosing, matching
 from autopar.ir.context import FLOATING, DistributedContext
 from autopar.ir.graph import Op, Source, Value
 from autopar.ir.instructions import Collective, Compute, Instruction
-from autopar.ir.layout import PARTIAL, REDUCTIONS, REPLICATED, Dims, Layout, placed, spec_of
+from autopar.ir.layout import PARTIAL, REDUCTIONS, REPLICATED, Axis, Dims, Layout, placed, spec_of
 from autopar.ir.program import EVERYWHERE, LOOP, Local
 from autopar.passes.collectives import Transfer, transfers
 from autopar.passes.lowered import Lowered
@@ -199,9 +199,13 @@ def _op_name(target: Any) -> str:
 
 
 def _tensor(context: DistributedContext, value: Value, dims: Dims, layout: Layout, dtype: Any) -> ListedTensor:
-    axes = context.axes
+    return _listed(tuple(map(context.graph.hint, value.shape)), dtype, dims, layout, context.axes)
+
+
+@lru_cache(maxsize=4096)  # layers repeat
+def _listed(shape: tuple[int, ...], dtype: Any, dims: Dims, layout: Layout, axes: tuple[Axis, ...]) -> ListedTensor:
     return ListedTensor(
-        tuple(map(context.graph.hint, value.shape)),
+        shape,
         str(dtype or "number").removeprefix("torch."),
         spec_of(dims, layout, axes),
         tuple((axis.name, REDUCTIONS[each]) for axis, each in zip(axes[:-1], layout) if each <= PARTIAL),

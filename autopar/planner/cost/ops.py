@@ -19,7 +19,7 @@ from autopar.ir.mesh import Mesh
 from autopar.ops.attention import attention, attention_backward
 from autopar.ops.dropout_attention import dropout_attention, dropout_attention_backward
 from autopar.ops.masked_attention import masked_attention, masked_attention_backward
-from autopar.ops.masks import LARGEST_BIAS, UNARY
+from autopar.ops.masks import LARGEST_BIAS, TILED_SCORES, UNARY
 from autopar.passes.lowered import HELD_SHARE, THIN_SHARE
 from autopar.planner.cost.cluster import Cluster
 from autopar.planner.strategy import Strategy
@@ -105,10 +105,12 @@ class OpCostModel:
         narrow = _NARROW if graph.hint(arguments["query"].shape[3]) <= 64 else 1.0
         if op.target not in _MASKED:
             return narrow * (1.0 if arguments["mask"] is None else _BIASED)
-        # Documents get a flash call each. Padding and windows get a bias, over all scores unless that would be huge.
-        window, padding = arguments["lowest"] is not None, not {*arguments["relations"]}.isdisjoint(UNARY)
-        if math.prod(_lengths(graph, op)) > LARGEST_BIAS:
+        # Documents and long samples get calls of their own. The rest get a bias, over all scores unless it is huge.
+        scores, window = math.prod(_lengths(graph, op)), arguments["lowest"] is not None
+        if scores > LARGEST_BIAS:
             return narrow * (_BIASED if window else 1.0)
+        short = graph.hint(arguments["query"].shape[1]) * scores <= TILED_SCORES
+        padding = short and not {*arguments["relations"]}.isdisjoint(UNARY)
         return narrow * (_BIASED / _unmasked_share(graph, op) if window or padding else 1.0)
 
     def misalignment(self, dtype: Any, sizes: Iterable[int]) -> float:
