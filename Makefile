@@ -46,6 +46,7 @@ bench: $(READY)
 	$(BENCH).loading
 	$(BENCH).trainer
 	$(BENCH).prediction
+	$(BENCH).gpu_prediction
 	$(BENCH).plans
 	$(BENCH).survey
 	$(BIN)/python -m tests.rules.test_opinfo

@@ -40,7 +40,7 @@ class Options:
     ] = None
 
     mesh: Annotated[Text, _mesh("SIZES", "dp=2,tp=4, or a device count for the planner to shape.", "--mesh")] = None
-    cluster: Annotated[Text, _mesh("NAME", "a100, h100, h200 or a JSON file. Default: this machine.")] = None
+    cluster: Annotated[Text, _mesh("NAME", "A preset such as h100, or a JSON file. Default: this machine.")] = None
     plan: Annotated[Text, _mesh("FILE", "A saved plan: no search, and --mesh may be left out.")] = None
     shardings: Annotated[Texts, _mesh("GLOB=SPEC", "Pins a layout: '*.up.weight=tp,-'.", "--shard")] = None
     stages: Annotated[Texts, _mesh("GLOB=N", "Pins modules to a stage: 'blocks.2=1'.", "--stage")] = None
