@@ -64,6 +64,7 @@ def capture(model: nn.Module, request: Request) -> Captured:
     with LOCK:
         traced = _traced(model, request)
     graph = convert(traced, request.device)
+    traced.shapes.environment.end_trace()
     check_history(model, request, traced)
     if request.guards:
         request.guards.record(traced.state.reads, request.held, traced.values_read(), traced.changed_state)

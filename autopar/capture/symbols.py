@@ -76,6 +76,10 @@ class Symbols(ShapeEnv):
         for node in self.nodes.values():
             self._track(node)
 
+    def end_trace(self) -> None:
+        """A program keeps its guards, and must not keep the traced graph alive through them."""
+        self.tracer, self._placed.place = None, str
+
     def _track(self, node: "SharedNode") -> None:
         if self.tracer and node.constant is None:
             self.tracer.symnode_tracker[wrap_node(node)] = Thunk(partial(self._proxy, node))

@@ -32,12 +32,14 @@ class Watcher:
     @contextmanager
     def watching(self, tracer: Any) -> Iterator[None]:
         """Through the tracer, not a hook: it sees what the module's own hooks return, and leaves no state behind."""
-        with swapped(tracer, "call_module", partial(self._call, tracer.call_module) if self.wanted else tracer.call_module):
+        with swapped(
+            tracer, "call_module", partial(self._call, tracer.call_module) if self.wanted else tracer.call_module
+        ):
             yield
 
     def _call(self, call_module: Callable[..., Any], module: nn.Module, *rest: Any) -> Any:
         output, name = call_module(module, *rest), self.names.get(id(module))
-        if name in self.wanted and threading.get_ident() == self.thread:
+        if name is not None and name in self.wanted and threading.get_ident() == self.thread:
             self._calls[name] += 1
             call = name + (f"#{self._calls[name]}" if self._calls[name] > 1 else "")
             tensors, self.templates[call] = flatten(output, output=True)

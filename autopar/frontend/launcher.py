@@ -177,7 +177,7 @@ class Launcher:
             )
         results = self._play(call, runs, part)
         if call.detects_anomalies:
-            pairs = (each if isinstance(each, tuple) else (each, {}) for each in results)
+            pairs: Any = (each if isinstance(each, tuple) else (each, {}) for each in results)
             notes = [run.rank.inspector.finish(*pair) for run, pair in zip(runs.values(), pairs)]
             raise_first_anomaly(peers().objects(notes[0]) if call.exchange else notes)
         return results

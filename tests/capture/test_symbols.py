@@ -1,6 +1,7 @@
 """Symbolic sizes that remember their arithmetic must leave every guard that torch's own would."""
 
 import cProfile
+import gc
 import itertools
 
 import pytest
@@ -8,6 +9,7 @@ import sympy
 import torch
 from torch import nn
 from torch.fx.experimental import sym_node
+from torch.fx.experimental.proxy_tensor import PythonKeyTracer
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 import autopar
@@ -53,6 +55,17 @@ def test_deeper_models_ask_sympy_no_more():
             model.prepare(**text_batch(4, 11))
         counts += [each.callcount for each in profile.getstats() if each.code is sym_node.SymNode.__init__.__code__]
     assert counts[1] < 1.05 * counts[0]
+
+
+def test_a_program_does_not_keep_its_trace():
+    def tracers():
+        gc.collect()
+        return sum(type(each) is PythonKeyTracer for each in gc.get_objects())
+
+    model, before = autopar.compile(Chunked(), autopar.FakeMesh(dp=2)), tracers()
+    for length in (6, 9):
+        model.prepare(torch.randn(4, length, 3))
+    assert tracers() <= before
 
 
 @pytest.mark.parametrize("chunk", [2, 3, 8])
