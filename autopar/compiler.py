@@ -102,7 +102,7 @@ class Compiler:
         trains = request.loss and bool(captured.differentiated)
         problem = replace(self._problem(captured.graph, trains), mesh=plan.mesh, strategy=plan.strategy)
         count = (plan.strategy.microbatches or 1) if request.loss else 1
-        return repeat(problem, plan.decisions, count, trains and self.strategy.demands_microbatches)
+        return repeat(problem, plan.decisions, count, trains and self.strategy.demands_microbatches, request.generates)
 
     def _lower(
         self, captured: Captured, context: DistributedContext, lowered: Lowered | None, generates: bool

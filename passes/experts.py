@@ -40,15 +40,21 @@ class _Way(NamedTuple):
 
 def sort_by_expert(lowered: Lowered) -> None:
     names, given = [axis.name for axis in lowered.context.axes], lowered.instructions
-    found = with_sorted_rows(given, names.index(EXPERTS) if EXPERTS in names else 0, lowered.context.mesh.size(EXPERTS))
+    column, members = names.index(EXPERTS) if EXPERTS in names else 0, lowered.context.mesh.size(EXPERTS)
+    found = with_sorted_rows(given, column, members, lowered.context.per_rank)
     lowered.instructions = given if found is given else pruned(found)
 
 
-def with_sorted_rows(instructions: list[Instruction], column: int, members: int) -> list[Instruction]:
-    """`ep` has `members` ranks, and `column` is its entry in a layout. Leaves unread results to be pruned."""
+def with_sorted_rows(
+    instructions: list[Instruction], column: int, members: int, own_tokens: bool = False
+) -> list[Instruction]:
+    """`ep` has `members` ranks, and `column` is its entry in a layout. Leaves unread results to be pruned.
+
+    With `own_tokens`, the ranks' tokens differ even though no layout says so.
+    """
     if not any(getattr(each, "target", None) in SORTED_KERNELS for each in instructions):
         return instructions
-    return _Sorter(column, members).run(instructions)
+    return _Sorter(column, members, own_tokens).run(instructions)
 
 
 def _stage(instruction: Instruction) -> Any:
@@ -66,7 +72,8 @@ def _choices(instruction: Compute) -> Local:
 
 
 class _Sorter:
-    def __init__(self, column: int, members: int) -> None:
+    def __init__(self, column: int, members: int, own_tokens: bool) -> None:
+        self.own_tokens = own_tokens
         self.column, self.members, self.instructions = column, members, list[Instruction]()
         self.tables: dict[_Way, Local] = {}
         self.routes: dict[_Way, tuple[Local, Local | None]] = {}  # with the dispatch, if tokens travel
@@ -154,7 +161,7 @@ class _Sorter:
             route, dispatch = _like(experts, "route"), None
             if not way.sharded:
                 self._call(routing.route_all, (experts, way.count), route)
-            elif experts.layout[self.column] == REPLICATED:
+            elif experts.layout[self.column] == REPLICATED and not self.own_tokens:
                 self._call(routing.route_own, (experts, way.count, table.start(0), table.shape), route)
             else:
                 dispatch, plan = (

@@ -15,6 +15,7 @@ from autopar.completion.decisions import Decisions
 from autopar.completion.factors import factorize
 from autopar.completion.layouts import complete_axis
 from autopar.completion.microbatches import complete_microbatches, find_early
+from autopar.completion.per_rank import complete_separate_axis
 from autopar.completion.pins import pin_shardings, pin_stages
 from autopar.completion.sharing import share_transfers
 from autopar.completion.stages import balanced, complete_stages
@@ -23,7 +24,7 @@ from autopar.errors import PlanError, nearest
 from autopar.ir.context import DistributedContext
 from autopar.ir.factoring import Choice
 from autopar.ir.graph import Graph, Op, Value
-from autopar.ir.layout import CONTEXT, REPLICATED, Role
+from autopar.ir.layout import CONTEXT, Role
 from autopar.ir.mesh import Mesh
 from autopar.ir.storage import Storage
 from autopar.rules import rules_of
@@ -104,21 +105,13 @@ def usual_batch_axes(context: DistributedContext) -> list[int]:
     ]
 
 
-def _check_unpinned(context: DistributedContext, axis: int) -> None:
-    for pin in (pin for pin in context.pins[axis].values() if REPLICATED not in pin.allowed):
-        raise PlanError(
-            f'The pin {pin.text} shards along {context.axes[axis].name}. With inputs="per_rank" each data rank '
-            "computes alone, so leave that dimension out of the pin. Strategy(zero=3) shards the parameters over it."
-        )
-
-
 def complete(context: DistributedContext, pins: Pins, given: Guidance) -> None:
     state, ranks = context.state, given.stage_ranks
     state.batch_axes = frozenset(usual_batch_axes(context) if given.batch_axes is None else given.batch_axes)
     state.batch_axes |= set(context.context_axes)
     for axis in range(len(context.axes) - 1):
         if axis in context.separate_axes:
-            _check_unpinned(context, axis)
+            complete_separate_axis(context, axis, given.layouts[axis] if given.layouts else {})
         else:
             complete_axis(context, axis, given.layouts[axis] if given.layouts else None)
     for axis in sorted(set(range(len(context.axes) - 1)) - state.batch_axes):

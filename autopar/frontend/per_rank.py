@@ -130,7 +130,7 @@ class PerRankDispatcher(Dispatcher):
     def idle(self) -> tuple[Exchange, Joint] | None:
         """Meets the ranks that still make calls without gradients. None if no rank does."""
         exchange = self._post(_WITHOUT_GRADIENTS, _IDLE)
-        if not (checksums := self._learn(exchange, None)):
+        if (checksums := self._learn(exchange, None)) == {_IDLE}:
             return None
         assert self.replicas is not None
         self.replicas.before_forward(False)
@@ -168,7 +168,7 @@ class PerRankDispatcher(Dispatcher):
         if self._failures != peers().failures or len(self._agendas) > _REMEMBERED:
             self._failures = peers().failures
             self._agendas.clear()
-        checksums = frozenset(everyones) - {_IDLE}
+        checksums, self._agendas[_IDLE] = frozenset(everyones), Agenda.idle(self.compiler.mesh.size(PIPELINE))
         if not checksums <= self._agendas.keys():
             sends = own and own.checksum not in self._agendas and everyones.index(own.checksum) == self.rank
             self._agendas |= {each.checksum: each.agenda for each in peers().objects(own if sends else None) if each}
@@ -180,8 +180,7 @@ class PerRankDispatcher(Dispatcher):
             compiler, weights = self.compiler, self.compiler.weights
             assert compiler.plan is not None
             mesh, order = compiler.plan.mesh, sorted(checksums, key=lambda each: (-self._agendas[each].size, each))
-            agendas = [*(self._agendas[each] for each in order), Agenda.idle(mesh.size(PIPELINE))]
-            index = [*order, _IDLE].index(own)
+            agendas, index = [self._agendas[each] for each in order], order.index(own)
             if len(self._joints) == _REMEMBERED:
                 del self._joints[next(iter(self._joints))]
             self._joints[checksums, own] = {

@@ -90,6 +90,7 @@ class DistributedContext:
         self.graph, self.mesh, self.rules, self.factoring = graph, mesh, rules, factoring
         self.local_inputs = local_inputs
         self.per_rank = False  # whether the graph is one data rank's call, and not that of all together
+        self.gathers_experts = False  # whether such a call reads all experts, as ranks that stop apart must
         count = len(axes_of(mesh))
         self.pins: list[dict[Value, Pin]] = [{} for _ in range(count)]
         self.stage_pins: dict[Op, tuple[frozenset[int], str]] = {}

@@ -17,5 +17,6 @@ def for_generation(settings: Settings, context: DistributedContext, cost: Cost) 
         for holder in context.state.storage[name].holders:
             needed[holder] += elements * value.dtype.itemsize
     peaks = (each.total - each.activations - each.gathered + size for each, size in zip(cost.memory, needed))
-    zero = min(settings.zero, 1) if max(peaks) <= cost.memory_limit else settings.zero
+    sparing = 3 if context.gathers_experts and len(context.state.stage_ranks) == 1 else settings.zero
+    zero = min(settings.zero, 1) if max(peaks) <= cost.memory_limit else sparing
     return replace(settings, zero=zero, recompute=False, generates=True)

@@ -10,6 +10,7 @@ from autopar.completion.decisions import Decisions, recall
 from autopar.errors import PlanError
 from autopar.ir.context import DistributedContext
 from autopar.ir.graph import Graph
+from autopar.ir.layout import EXPERTS
 from autopar.ir.mesh import PIPELINE, Mesh
 from autopar.ir.storage import Storage
 from autopar.passes.lowered import Settings
@@ -94,9 +95,12 @@ def settings(cluster: Cluster, strategy: Strategy, context: DistributedContext, 
     )
 
 
-def repeat(problem: Problem, decisions: Decisions, microbatches: int, strict: bool) -> DistributedContext:
+def repeat(
+    problem: Problem, decisions: Decisions, microbatches: int, strict: bool, generates: bool = False
+) -> DistributedContext:
     """Completes a new trace as an earlier one was, with no search. The problem's strategy is the decided one."""
     context, ranks = problem.context(earlier=decisions), stage_ranks(problem.strategy, problem.mesh)
+    context.gathers_experts = generates and context.per_rank and problem.mesh.size(EXPERTS) > 1
     layouts, stages = recall(context, decisions)
     storage = {
         name: Storage(problem.mesh, stored.dims, stored.storage, stored.holders)

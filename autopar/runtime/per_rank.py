@@ -21,7 +21,7 @@ from autopar.runtime.executable import RankProgram, loans_of, shared_gradients_o
 from autopar.runtime.executor import StepExecutor, lend_parameters
 from autopar.runtime.gathering import Gatherer, Parameters
 from autopar.runtime.gradients import Buckets, GradientAccumulator, Kept
-from autopar.runtime.joint_order import Agenda, Gather, Reduce, merge
+from autopar.runtime.joint_order import Agenda, Exchange, Gather, Reduce, merge
 
 
 class Joint:
@@ -99,6 +99,12 @@ class Follower(GradientAccumulator):
             self.get(name)
             self._copies[name].popleft()
 
+    def before_exchange(self) -> None:
+        if not self.joint.pipelined:
+            while not isinstance(self._steps[0], Exchange):
+                self._advance()
+            self._steps.popleft()
+
     def release(self) -> None:
         """The program has ended, but other ranks' may not have."""
         self._copies.clear()
@@ -110,14 +116,15 @@ class Follower(GradientAccumulator):
 
     def free_full_gradients(self) -> None:
         # A reduction along several axes starts its later ones when it is waited for, which ranks must do in step.
-        if all(len(bucket.scattered + bucket.reduced) == 1 for bucket in self.fixed.buckets):
+        if all(len(bucket.scattered + bucket.reduced) <= 1 for bucket in self.fixed.buckets):
             super().free_full_gradients()
 
     def _arrived(self, name: str) -> None:
         self._terms[self.fixed.bucket_of[name]] += 1
         while not self.joint.pipelined and self._reductions and self._is_complete(self._reductions[0]):
-            if self.layers and isinstance(self._steps[0], Gather):
-                break  # Gathering ahead would take the memory that ZeRO-3 is to save.
+            # Gathering ahead would take the memory that ZeRO-3 is to save.
+            if isinstance(self._steps[0], (Exchange, Gather) if self.layers else Exchange):
+                break
             self._advance()
 
     def _is_complete(self, step: Reduce) -> bool:
@@ -128,7 +135,9 @@ class Follower(GradientAccumulator):
         if isinstance(step, Reduce):
             complete = self._is_complete(self._reductions.popleft())
             assert complete, "the program does not keep to its agenda"
-            return self.reduce(step.bucket, step.last)
+            bucket = self.fixed.buckets[step.bucket]
+            return self.reduce(step.bucket, step.last) if bucket.scattered or bucket.reduced else None
+        assert isinstance(step, Gather), "the program does not keep to its agenda"
         parameters.unshard(self._gathers.popleft())
         if self._gathers:
             parameters.unshard(self._gathers[0])
@@ -173,6 +182,7 @@ class PerRankExecutor(StepExecutor):
     def _attach(self, follower: Any) -> None:
         self.parameters = self.gradients = follower
         self.rank.attach(follower, follower)
+        self.rank.before_exchange = follower.before_exchange
 
     def _preview(self, program: RankProgram) -> Self:
         executor = super()._preview(program)

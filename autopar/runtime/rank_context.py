@@ -1,6 +1,6 @@
 """`RankContext` is the argument `rank` of a generated program, through which that reads, writes and communicates."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ class RankContext:
         self.communicator, self.coordinates, self.pipelined, self.device = communicator, coordinates, pipelined, device
         self.sources, self.outputs = sources, dict[Key, Tensor]()
         self.attach(parameters, gradients)
+        self.before_exchange: Callable[[], None] = lambda: None  # of tokens along `ep`
         self.downloads: dict[Key, Pending[Tensor]] = {}
         # While generating: the key-value cache, and what the programs have computed from the weights alone.
         self.read_cache: Any = None
@@ -117,12 +118,14 @@ class RankContext:
         return self.start_all_to_all(tensor, dim, before, after)()
 
     def plan_dispatch(self, experts: Tensor, dim: str, split: Split) -> tuple[Route, Dispatch]:
+        self.before_exchange()
         return tokens.plan_dispatch(self.communicator, dim, self.coordinates[dim], experts, split)
 
     def send_tokens(self, rows: Tensor, dim: str, dispatch: Dispatch, back: bool) -> Tensor:
         return self.start_send_tokens(rows, dim, dispatch, back)()
 
     def start_send_tokens(self, rows: Tensor, dim: str, dispatch: Dispatch, back: bool) -> Pending[Tensor]:
+        self.before_exchange()
         return tokens.send_tokens(self.communicator, dim, rows, dispatch, back)
 
     def start_all_reduce(self, tensor: Tensor, dim: str, reduction: str, in_place: bool = False) -> Pending[Tensor]:

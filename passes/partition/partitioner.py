@@ -295,7 +295,9 @@ class _Partitioner:
         if place != FINISH and self.state.microbatches > 1:
             partial.add(self.time)
         layout = tuple(PARTIAL if axis in partial else p for axis, p in enumerate(self.state.storage[name].layout))
-        for axis in self.context.separate_axes:  # Each rank's term is its own, and counts in full.
+        for axis in partial.intersection(
+            self.context.separate_axes
+        ):  # Each rank's term is its own, and counts in full.
             layout = placed(layout, axis, REPLICATED)
         local = self.fetch_like(term, parameter, layout, place, op)
         if place == FINISH:

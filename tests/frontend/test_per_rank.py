@@ -180,7 +180,49 @@ def test_llava_with_unequal_numbers_of_images():
     run_ranks(unequal_images, 2, timeout=280)
 
 
+def mixtral(**config):
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_key_value_heads": 2}
+    sizes |= {"vocab_size": 131, "num_hidden_layers": 2, "num_local_experts": 4, "experts_implementation": "eager"}
+    return prepared(MixtralForCausalLM(MixtralConfig(**sizes, **config, use_cache=False)))
+
+
+def texts(rank, step):
+    return text_batch(2 + 2 * (rank % 2), 5 + rank, 10 * step + rank)
+
+
+def on_experts(sizes, fields, work=by_step, **config):
+    lowered._SMALLEST = 4096
+    model = against_ddp(lambda: mixtral(**config), sizes, fields, work, texts, [0, 1])
+    assert any(each.kind == "all_to_all" and each.mesh_dim == "ep" for each in model.plan.collectives)
+    return model
+
+
+def by_backward(model, inputs, _):
+    (loss := model(**inputs).loss).backward()
+    return loss
+
+
+def sharded_experts():
+    model = on_experts({"ep": 2}, {"zero": 3, "microbatches": 2}, output_router_logits=True)
+    with pytest.raises(autopar.Error, match="equally many micro-batches"):
+        model.step(**text_batch(1 + dist.get_rank()))
+    model, plain = on_experts({"ep": 2}, {"zero": 0}, by_backward), mixtral().eval()
+    plain.load_state_dict({name: whole(x) for name, x in model.state_dict().items()})
+    prompt, options = texts(model.data_rank, 0)["input_ids"], {"max_new_tokens": 2 + 2 * model.data_rank}
+    assert torch.equal(model.generate(prompt, **options), plain.generate(prompt, **options))
+
+
+@slow
+def test_experts_are_sharded_and_each_rank_sends_its_own_tokens():
+    run_ranks(sharded_experts, 2, timeout=280)
+
+
 def four_ranks():
+    on_experts({"dp": 2, "ep": 2}, {"zero": 2})
+    on_experts({"pp": 2, "ep": 2}, {"microbatches": 2})
     on_towers({"pp": 2, "dp": 2}, {"zero": 3, "microbatches": 2}, steps=[0, 1, 2])
     on_towers({"pp": 2, "dp": 2}, {"zero": 0}, by_a_loss_outside, steps=[1, 0])
     on_towers({"dp_replicate": 2, "dp_shard": 2}, {}, steps=[1, 3])
@@ -193,6 +235,23 @@ def four_ranks():
 @slow
 def test_data_ranks_of_several_processes_match_ddp():
     run_ranks(four_ranks, 4, timeout=290)
+
+
+@pytest.mark.parametrize("penalised", [False, True])
+def test_experts_stay_replicated_if_anything_else_reads_their_weights(penalised):
+    from tests.passes.test_experts import mixture, samples
+
+    plain, x = mixture(), samples()
+
+    def loss_fn(output, _):
+        return output.sum() + sum(p.square().sum() for p in model.parameters() if p.ndim == 3 and penalised)
+
+    model = plain
+    loss_fn(plain(x), None).backward()
+    model = autopar.compile(mixture(), FakeMesh(ep=2), loss_fn=loss_fn, strategy=per_rank(zero=0))
+    model.step(x)
+    assert_same([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()])
+    assert any(each.kind == "all_to_all" for each in model.plan.collectives) is not penalised
 
 
 @pytest.mark.parametrize("sizes", [{"dp": 2, "tp": 2}, {"pp": 2, "dp": 2}])
