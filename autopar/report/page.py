@@ -323,8 +323,8 @@ def _collectives(plan: Plan, sources: _Sources) -> list[dict[str, Any]]:
     groups: dict[Hashable, list[CollectiveCall]] = defaultdict(list)
     for _, run in itertools.groupby(plan.collectives, id):
         call, *others = run
-        owner = tuple(map(pattern, call.weights or (call.module,)))
-        groups[call.kind, call.mesh_dim, call.phase, owner, call.line, call.bytes] += [call, *others]
+        served = tuple(map(pattern, call.weights or (call.module,)))
+        groups[call.kind, call.mesh_dim, call.phase, served, call.line, call.bytes] += [call, *others]
     rows = []
     for calls in sorted(groups.values(), key=lambda calls: -calls[0].bytes * len(calls)):
         first, count = calls[0], len(calls[0].weights)

@@ -45,6 +45,8 @@ CASES = {
     "bfloat16": Case({"pp": 2, "dp": 2}, {"zero": 3, "param_dtype": torch.bfloat16, "microbatches": 2}),
     "inductor": Case({"pp": 2}, {"backend": "inductor", "microbatches": 4}),
     "the default back end": Case({"dp": 2, "tp": 2}, {"backend": "auto", "zero": 3}),
+    "CUDA graphs": Case({"dp": 2, "tp": 2}, {"zero": 3, "cuda_graphs": True}),
+    "CUDA graphs, pp": Case({"pp": 2}, {"microbatches": 4, "cuda_graphs": True, "backend": "auto"}),
     "save and resume": Case({"dp": 2}, {"zero": 3}, resumed_on={"pp": 2}),
     **{f"start: {start}": Case({"pp": 4}, {"microbatches": 4}, start) for start in STARTS},
 }
@@ -90,10 +92,11 @@ def run(case, device, folder):
         autopar.save(folder, model, optimizer)
         model, optimizer = build(autopar.ProcessMesh(**case.resumed_on, timeout=150))
         autopar.load(folder, model, optimizer)
-    losses += train(model, optimizer, model.step, [1, 2], device)
+    steps = 5 if "cuda_graphs" in case.strategy else 3  # the third is captured
+    losses += train(model, optimizer, model.step, range(1, steps), device)
     reference, plain = build()
     expected, tolerance = (
-        train(reference, plain, plain_step, range(3), device),
+        train(reference, plain, plain_step, range(steps), device),
         0.1 if "param_dtype" in case.strategy else 1e-3,
     )
     torch.testing.assert_close(losses, expected, rtol=tolerance / 10, atol=0)
@@ -106,4 +109,5 @@ def run(case, device, folder):
 
 if __name__ == "__main__":
     run(CASES[sys.argv[1]], "cuda", sys.argv[2])
+    autopar.release_cuda_graphs()
     dist.destroy_process_group()
