@@ -76,7 +76,8 @@ def _fused(instruction: AccumulateTensor, users: dict[Local, list[Instruction]],
     while isinstance(made := term.producer, Compute) and made.place == instruction.place and len(users[term]) == 1:
         if term.dtype != dtype and not fits(term):
             break
-        target, args, fused = made.target, made.args, None
+        target, args = made.target, made.args
+        fused: Accumulate | None = None
         if target is aten.mm.default:
             fused = AccumulateMatmul(name, args[0], args[1], transposed, gradient=gradient, arithmetic=1.0)
         elif target is aten.embedding_dense_backward.default and not (args[4] or transposed):

@@ -58,8 +58,9 @@ def host_values(lowered: Lowered) -> None:
     if host.reads_values(lowered.context.graph.device) or lowered.settings.generates:
         return
     twins, result = _Twins(lowered), list[Instruction]()
+    late = lowered.settings.late_checks and lowered.context.graph.gradients
     for each in lowered.instructions:
-        if isinstance(each, Compute) and each.target is raise_if and lowered.context.graph.gradients:
+        if isinstance(each, Compute) and each.target is raise_if and late:
             each = Output("check", each.args[1], each.args[0]).at(each.place, each.op)
         elif isinstance(each, Compute) and _uploads_constant(each, lowered):
             each.target = host.to_device

@@ -37,6 +37,7 @@ class Settings:
     gathers: tuple[int, ...] = ()  # under ZeRO-3 in a pipeline, how often a step gathers each stage
     fuses: bool = False  # whether Inductor compiles the programs
     reduce_every: str = "step"  # or "microbatch"
+    late_checks: bool = True  # whether a GPU's checks on values may be read late, as all ranks have the same
     generates: bool = False  # whether the programs run for token after token, on weights that stay as they are
     previews: bool = False  # whether the programs are the forward pass that makes the batch's statistics
 

@@ -50,8 +50,8 @@ def _uses_cudnn(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, 
     """Only since Hopper is it quicker than flash attention. It is not deterministic, which torch's test knows."""
     if bias is not None or query.shape[2] != key.shape[2] or query.shape[2] % _CUDNN_LENGTHS or not untried("cudnn"):
         return False
-    operands = (x.detach().requires_grad_() for x in (query, key, value))  # the test then covers the backward kernel
-    params = torch.backends.cuda.SDPAParams(*operands, None, 0.0, causal, query.shape[1] != key.shape[1])
+    query, key, value = (x.detach().requires_grad_() for x in (query, key, value))  # to test the backward kernel too
+    params = torch.backends.cuda.SDPAParams(query, key, value, None, 0.0, causal, query.shape[1] != key.shape[1])
     with torch.enable_grad():
         suits = torch.backends.cuda.can_use_cudnn_attention(params)
     return suits and torch.cuda.get_device_capability(query.device)[0] >= 9

@@ -92,6 +92,7 @@ def settings(cluster: Cluster, strategy: Strategy, context: DistributedContext, 
         gathers,
         strategy.fuses,
         reduce_every,
+        strategy.inputs != "per_rank",
     )
 
 

@@ -76,6 +76,14 @@ def test_padding_and_labels_may_change(gpu):
     assert Recorder.replays == 3
 
 
+def test_skipping_padding_is_replayed_for_other_batches(gpu):
+    """Each has the same lengths in another order, and so the same number of live tokens."""
+    batch, reference = text_batch(rows=16, length=9), llama(layers=1)
+    batches = [{name: x.roll(shift, 0) for name, x in batch.items()} for shift in range(5)]
+    train_alike(graphed(reference, skip_padding=True), reference, batches, tolerance=1e-4)
+    assert Recorder.replays == 3
+
+
 def test_gradients_that_are_still_held_are_not_overwritten(gpu):
     train_alike(graphed(reference := Net()), reference, map(samples, range(12)), every=4)
     assert (Recorder.captures, Recorder.replays) == (2, 8)

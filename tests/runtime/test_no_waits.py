@@ -165,3 +165,10 @@ def test_a_check_stops_the_backward_pass_and_an_evaluation(reads):
     model.evaluate(GOOD)
     with pytest.raises(autopar.Error, match="diverged"):
         model.evaluate(BAD)
+
+
+def test_a_check_that_data_ranks_do_not_share_is_read_at_once(reads):
+    model = autopar.compile(Checks(4, 4), autopar.FakeMesh(dp=1), strategy=autopar.Strategy(inputs="per_rank"))
+    model.step(GOOD)
+    with pytest.raises(autopar.Error, match="diverged"):
+        model.step(BAD)
