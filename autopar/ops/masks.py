@@ -270,7 +270,7 @@ def _tiles_on_gpu(mask: Mask, width: int) -> list[Tile]:
     flex = mask.fill == -math.inf and flex_attention.is_enabled(mask.device, mask.dtype, width)
     if mask.known:
         ranges = start, stop, exact = replace(mask, conditions=mask.known, device=torch.device("cpu")).ranges()
-        if queries == keys and (exact & (stop == torch.arange(1, keys + 1))).all():
+        if queries == keys and (exact & (stop == torch.arange(1, keys + 1, device="cpu"))).all():
             if not start.any():
                 return [Tile(ALL, slice(0, queries), slice(0, keys), causal=True)]
             if is_enabled(mask.device, mask.dtype, width):

@@ -28,7 +28,7 @@ def is_enabled(device: torch.device, dtype: torch.dtype, width: int) -> bool:
 def documents_of(start: Tensor, samples: int, device: torch.device) -> Documents | None:
     """For causal queries that see the keys from `start` on, if those make documents. `start` is on the host."""
     start = start.expand(samples, -1)
-    first = start == torch.arange(start.shape[1])
+    first = start == torch.arange(start.shape[1], device="cpu")
     if not (first[:, 1:] | (start[:, 1:] == start[:, :-1])).all():
         return None
     bounds = torch.nn.functional.pad(first.flatten().nonzero()[:, 0], (0, 1), value=first.numel())
