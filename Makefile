@@ -38,6 +38,7 @@ bench: $(READY)
 	$(BENCH).gathers
 	$(BENCH).head
 	$(BENCH).attention_masks
+	$(BENCH).padding
 	$(BENCH).context
 	$(BENCH).generation
 	$(BENCH).memory

@@ -60,7 +60,8 @@ def padding_of(compiled: Any) -> str:
     text = re.sub(r" at \S+", "", compiled.plan.padding).removesuffix(".").replace(".default", "")
     if not text.startswith("Padding is skipped"):
         return f"no: {text.partition('because ')[2]}".removesuffix(": ")
-    packed = any("token_slots" in program.code for program in compiled.program(0).values())
+    programs = (program for rank in (0, compiled.plan.mesh.size() - 1) for program in compiled.program(rank).values())
+    packed = any("token_slots" in program.code for program in programs)
     return text.partition(" in ")[2].replace(" of the matmul FLOPs", "" if packed else ", but no token was dead")
 
 
@@ -82,8 +83,7 @@ def first_difference(found: dict[str, Any], expected: dict[str, Any], tolerance:
     return ""
 
 
-def survey(model_type: str) -> Row:
-    dtype = torch.float64
+def survey(model_type: str, dtype: torch.dtype = torch.float64) -> Row:
     try:
         model, batch, expected = on_one_device(model_type, dtype)
     except RuntimeError:  # Some kernels, grouped matmuls among them, have no float64 form.
@@ -97,6 +97,9 @@ def survey(model_type: str) -> Row:
         if not (difference or padding.startswith("no")) and "input_ids" in batch:
             model.zero_grad()
             expected, loss = eager_step(reference, padded_left(batch)), compiled.step(**padded_left(batch))
+            # A softmax in float32 takes the lowest float64 for -inf, and so a query that sees no key gets NaN.
+            if dtype is torch.float64 and expected["loss"].isnan():
+                return survey(model_type, torch.float32)
             difference = first_difference(results(model, loss), expected, TOLERANCE[dtype])
     except Exception as error:
         # An Error that only passes on another exception is not a refusal that helps anyone.

@@ -83,7 +83,7 @@ def _firsts(slots: Slots) -> Tensor:
 
 def _spread(slots: Slots, skipped: Tensor | int = 0, absent: Tensor | None = None) -> _Spread:
     firsts = _firsts(slots)
-    ranks = torch.arange(len(slots.index), device=firsts.device).minimum(firsts[-1] - 1) - firsts[slots.samples]
+    ranks = torch.arange(len(slots.tokens), device=firsts.device).minimum(firsts[-1] - 1) - firsts[slots.samples]
     absent = torch.zeros_like(slots.filler) if absent is None else absent
     return _Spread(slots.samples * slots.shape[1] + ranks - skipped, absent, slots.filler, slots.shape, slots.shape[0])
 
@@ -98,10 +98,10 @@ def token_mask(
     dropout: bool,
 ) -> TokenMask:
     """`tables` are each query's start and stop, and whether each key is shown, as they lie before packing."""
-    start, stop, shown = (x.flatten()[slots.index] for x, slots in zip(tables, (queries, queries, keys)))
+    start, stop, shown = (x.flatten()[slots.tokens] for x, slots in zip(tables, (queries, queries, keys)))
     (samples, heads, _, width), device = shape, start.device
     if dropout or reads_values(device):
-        first, at = _firsts(keys)[queries.samples], torch.arange(len(keys.index), device=device)
+        first, at = _firsts(keys)[queries.samples], torch.arange(len(keys.tokens), device=device)
         vectors, relations = (
             [at, start + first, at, stop + first, shown],
             ["ge", "lt", "true"][: 2 + (form == Form.HOLES)],
@@ -150,7 +150,7 @@ def attend_tokens(tensors: Sequence[Tensor], layout: TokenMask, scale: float | N
 
 
 def attend_tokens_backward(tensors: Sequence[Tensor], layout: TokenMask, *options: Any) -> tuple[Tensor, ...]:
-    return _gradients(attend_masked_backward(*_given(tensors, 2, layout), layout.mask, *options), layout)  # type: ignore[arg-type]
+    return _gradients(attend_masked_backward(*_given(tensors, 2, layout), layout.mask, *options), layout)  # type: ignore[call-arg, arg-type]
 
 
 def _with_dropout(

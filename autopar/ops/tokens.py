@@ -21,11 +21,11 @@ Axes = tuple[int | None, int]  # the indices of the samples' factor and of the p
 class Slots(NamedTuple):
     """Each has an entry for every slot."""
 
-    index: Tensor  # of its token, among the rank's
+    tokens: Tensor  # the index of its token, among the rank's
     samples: Tensor
     positions: Tensor
     filler: Tensor
-    destination: Tensor  # as `index`, but a filler's lies past the end
+    destination: Tensor  # as `tokens`, but a filler's lies past the end
     shape: tuple[int, int]  # the number of samples, and their length before packing
 
 
@@ -60,7 +60,7 @@ def pack(x: Tensor, slots: Slots, extents: Sequence[int], axes: Axes, shape: Seq
     if x.shape[0] == 1 or x.shape[1] == 1:
         rows = x.flatten(0, 1).index_select(0, slots.positions if x.shape[0] == 1 < x.shape[1] else slots.samples)
     elif x.stride(0) == x.shape[1] * x.stride(1):
-        rows = x.flatten(0, 1).index_select(0, slots.index)
+        rows = x.flatten(0, 1).index_select(0, slots.tokens)
     else:
         rows = x[slots.samples, slots.positions]
     return _restored(_cleared(rows, slots.filler) if clear else rows, slots.shape[0], axes, shape)

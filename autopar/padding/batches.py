@@ -95,10 +95,8 @@ class LiveTokens:
         self, masks: Iterable[MaskKey], points: Iterable[Coordinates]
     ) -> tuple[dict[str, Tensor], dict[Any, Any]]:
         """The new inputs, by name; and the new symbols' values at each of the `points` that this process runs."""
-        cells = {
-            at: slice(cell.start - self.first, cell.stop - self.first) if (cell := self._cell(at)) else slice(0, 0)
-            for at in points
-        }
+        held = {at: self._cell(at) or range(self.first, self.first) for at in points}
+        cells = {at: slice(each.start - self.first, each.stop - self.first) for at, each in held.items()}
         parts = list({(cell.start, cell.stop): cell for cell in cells.values()}.values())
         self._give_each_a_token(parts)
         tables, forms, lengths = {} if self.order is None else {ORDER: self.order}, {}, {}

@@ -95,9 +95,13 @@ class Liveness:
         if found and all(map(self._is_partly_needed, op.results)):
             return self._pack(op, found)
         wanted = self._of_attention(op, attention) if attention else self._of_dense(op)
-        cause = next((self.causes[result] for result in op.results if result in self.causes), op)
         for operand, where in zip(op.operands, wanted):
-            self._want(operand, where, cause)
+            self._want(operand, where, op if op.backward else self._cause(op))
+
+    def _cause(self, op: Op) -> Op | str:
+        """An op whose results are needed in full passes on why. Its further results may only serve its backward."""
+        first, *others = (self.causes.get(result) for result in op.results)
+        return first or next((x for x in others if x and (isinstance(x, str) or not x.backward)), op)
 
     def _needed(self, value: Value) -> list[Where]:
         """The elements that are needed and may not be zero."""

@@ -35,7 +35,7 @@ from autopar.padding.zeros import vanishing
 from autopar.rules.rule import Rule, unshardable
 
 ORDER = ".order"  # The names of the new inputs begin with a dot, as no argument's can.
-_PACKED = -1  # the family of a packed sequence
+_SAMPLES = -1  # the family of the new inputs' samples
 
 
 def length_symbol(sequence: int) -> sympy.Symbol:
@@ -70,6 +70,21 @@ class _Tensor(NamedTuple):
     dims: Dims
     families: tuple[int, ...]
     layout: Layout
+
+    def in_full(self, own: Tokens) -> "_Tensor":
+        """With its positions replicated: a token may move to any slot of its rank's samples."""
+        return self._replace(layout=tuple(REPLICATED if each == own.position else each for each in self.layout))
+
+
+class _Move(NamedTuple):
+    """A call of one of the kernels of `autopar.ops.tokens`."""
+
+    kernel: Callable[..., Any]
+    tokens: Tokens
+    given: _Tensor  # as the kernel sees its operand
+    made: _Tensor
+    options: tuple[Any, ...] = ()
+    need: Layout | None = None  # of the operand, if that lacks one of the factors of `given`
 
 
 class _Step(NamedTuple):
@@ -218,7 +233,7 @@ class Packer:
     def _reorder(self, value: Value) -> None:
         if value in self.reordered:
             tensor, count = self._tensor(value)._replace(layout=self.replicated), Factor(self.tokens.batch.units)  # type: ignore[union-attr]
-            order = self._input(ORDER, torch.int64, _Tensor(((count,),), (_PACKED,), self.replicated))
+            order = self._input(ORDER, torch.int64, _Tensor(((count,),), (_SAMPLES,), self.replicated))
             args = self.dense[value], order, _extents(tensor), self.tokens.samples(value)[0]
             result = self._value(value.name, value.dtype, tensor)
             self.dense[value] = self._call(dealt, args, {0: self.replicated}, [result], value.producer, FLOATING)
@@ -238,7 +253,7 @@ class Packer:
             0 if batch and axis in self.liveness.batch_axes else REPLICATED for axis in range(len(self.replicated))
         )
         dims = batch, (Factor(self.tokens.sequences[sequence]),)
-        return self._input(name, dtype, _Tensor(dims, (_PACKED,) * len(batch) + (sequence,), layout))
+        return self._input(name, dtype, _Tensor(dims, (_SAMPLES,) * len(batch) + (sequence,), layout))
 
     def _slots(self, sequence: int) -> Value:
         if (name := slots_name(sequence)) not in self._made:
@@ -249,40 +264,28 @@ class Packer:
 
     # From one form of a value to another.
 
-    def _converted(self, value: Value, user: Op | None, key: Any, make: Callable[[Op, int], Value]) -> Value:
-        """Makes it once a stage, where it is first used. What the forward pass has made serves the backward one too."""
+    def _moved(self, value: Value, x: Value, user: Op | None, move: _Move) -> Value:
+        """`x` is a form of `value`. Each move is made once a stage, and the forward pass's serves the backward too."""
         stage = self.old.state.stages[user.index] if user and user not in self.old.state.late else FLOATING
         if value in self.old.input_only:
             stage = FLOATING
         elif stage == FLOATING and value.producer:
             user, stage = value.producer, self.old.state.stages[value.producer.index]
         assert user is not None
-        keys = [(value, key, stage, backward) for backward in (False, user.backward)]
-        if keys[0] not in self._made and keys[1] not in self._made:
-            self._made[keys[1]] = make(user, stage)
-        return self._made.get(keys[0]) or self._made[keys[1]]
-
-    def _moved(self, kernel: Any, x: Value, given: _Tensor, made: _Tensor, own: Tokens, *rest: Any) -> Value:
-        """A call of one of the kernels of `autopar.ops.tokens`, which need a rank's part of the sequence in full."""
-        *options, need, user, stage = rest
-        args = (
-            x,
-            self._slots(own.sequence),
-            _extents(given),
-            own.axes,
-            Query(Grid.local_shape, (made.dims, made.layout)),
-        )
-        return self._call(kernel, (*args, *options), {0: need}, [self._value(x.name, x.dtype, made)], user, stage)
+        forward, own = ((value, move, stage, backward) for backward in (False, user.backward))
+        if forward not in self._made and own not in self._made:
+            shape = Query(Grid.local_shape, (move.made.dims, move.made.layout))
+            args = x, self._slots(move.tokens.sequence), _extents(move.given), move.tokens.axes, shape, *move.options
+            result = self._value(x.name, x.dtype, move.made)
+            self._made[own] = self._call(move.kernel, args, {0: move.need or move.given.layout}, [result], user, stage)
+        return self._made.get(forward) or self._made[own]
 
     def _dense(self, value: Value, user: Op | None) -> Value:
         if value in self.dense:
             return self.dense[value]
         x, own = self.packed[value], self._own(value)
-        given = self.tensors[x]._replace(layout=_in_full(self.tensors[x].layout, own))
-        made = self._tensor(value)._replace(layout=given.layout)
-        return self._converted(
-            value, user, unpack, lambda *at: self._moved(unpack, x, given, made, own, given.layout, *at)
-        )
+        given = self.tensors[x].in_full(own)
+        return self._moved(value, x, user, _Move(unpack, own, given, self._tensor(value).in_full(own)))
 
     def _own(self, value: Value) -> Tokens:
         own = self.tokens.tokens(value)
@@ -295,17 +298,12 @@ class Packer:
         if x is not None and cleared in (None, x in self.cleared):
             return x
         if x is not None and cleared:
-            tensor = self.tensors[x]._replace(layout=_in_full(self.tensors[x].layout, own))
-            found = self._converted(
-                value,
-                user,
-                clear_fillers,
-                lambda *at: self._moved(clear_fillers, x, tensor, tensor, own, tensor.layout, *at),
-            )
+            given = self.tensors[x].in_full(own)
+            found = self._moved(value, x, user, _Move(clear_fillers, own, given, given))
         else:
-            given = self._tensor(value)._replace(layout=_in_full(self.old.needs(user)[position], own))
-            dense, options = self._dense(value, user), (self._shortened(given, own), own, bool(cleared), given.layout)
-            found = self._converted(value, user, options, lambda *at: self._moved(pack, dense, given, *options, *at))
+            given = self._tensor(value)._replace(layout=self.old.needs(user)[position]).in_full(own)
+            move = _Move(pack, own, given, self._shortened(given, own), (bool(cleared),))
+            found = self._moved(value, self._dense(value, user), user, move)
         if cleared:
             self.cleared.add(found)
         return found
@@ -327,10 +325,10 @@ class Packer:
         need = tuple(place if gives == lacking else p for gives, p in zip(old.layout(result), shifted))
         families = list(old.factoring.families[value.index])
         families.insert(place, old.factoring.families[result.index][lacking])
-        made = self._shortened(_Tensor(full, tuple(families), _in_full(need, inner)), inner)
-        given = _Tensor(seen, made.families, _in_full(shifted, inner))
-        args = pack, self._dense(value, op), given, made, inner, False, tuple(p - (p > place) for p in given.layout)
-        return self._converted(value, op, made, lambda *at: self._moved(*args, *at)), need
+        made = self._shortened(_Tensor(full, tuple(families), need).in_full(inner), inner)
+        given = _Tensor(seen, made.families, shifted).in_full(inner)
+        move = _Move(pack, inner, given, made, (False,), tuple(p - (p > place) for p in given.layout))
+        return self._moved(value, self._dense(value, op), op, move), need
 
     # The packed ops.
 
@@ -398,10 +396,6 @@ class Packer:
             result, self.symbols[key.form] = self._value("mask", torch.int64, self.tensors[args[1]]), 1
             self._made[key, options] = self._call(kernels.token_mask, args, {}, [result], None, FLOATING)
         return self._made[key, options]
-
-
-def _in_full(layout: Layout, own: Tokens) -> Layout:
-    return tuple(REPLICATED if placement == own.position else placement for placement in layout)
 
 
 def _extents(tensor: _Tensor) -> Query:

@@ -138,7 +138,7 @@ class TokenMap:
         """A pattern of one of the op's tensors, with the op's names for its axes."""
         if isinstance(where, bool):
             return where
-        return self.patterns.renamed(where, {None: None, **dict(enumerate(self.links(op)[position]))})
+        return self.patterns.renamed(where, dict([(None, None), *enumerate(self.links(op)[position])]))
 
     def out_of(self, op: Op, position: int, where: Where) -> Where:
         """The reverse. It is widened to all where it would depend on other ranks' samples, or on no position."""

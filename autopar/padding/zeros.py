@@ -16,6 +16,7 @@ from torch import Tensor
 from autopar.ir.graph import Op, Source, Value, made_by
 from autopar.ops.cross_entropy import class_log_prob_backward
 from autopar.ops.experts import expert_matmul, expert_outer, expert_sums
+from autopar.ops.library import pin
 from autopar.padding.attention import attention_of, keys_seen
 from autopar.padding.known import Known, name_of
 from autopar.padding.moves import Moves, by_factor
@@ -26,11 +27,12 @@ from autopar.rewrites.attention_masks import HIDING
 Sets = tuple[tuple[int, ...], ...]
 SOFTMAXES = ("_softmax", "_safe_softmax")
 _COPIES = ("reshape", "permute", "expand", "clone", "_to_copy")
-# These are linear too. Their rules do not say so, since their algorithms take no partial sums.
-_LINEAR: dict[Any, Sets] = dict.fromkeys(
-    (class_log_prob_backward, expert_matmul, expert_sums, *ATTENTION_BACKWARD), ((0,),)
-)
-_LINEAR |= {expert_outer: ((0,), (1,)), torch.ops.aten.scatter.src: ((0, 2),)}
+# Zero in any one operand gives zero, for integers, masks and complex numbers too.
+_PRODUCTS = {"mul", "bitwise_and", "logical_and", "native_dropout_backward", "_to_copy", "clone", "neg", "_conj"}
+_PRODUCTS |= {"view_as_real", "view_as_complex"}
+# These are linear too. Their rules do not say so, since no partial sum should pass them.
+_LINEAR: dict[Any, Sets] = {expert_outer: ((0,), (1,)), torch.ops.aten.scatter.src: ((0, 2),)}
+_LINEAR |= dict.fromkeys((pin, class_log_prob_backward, expert_matmul, expert_sums, *ATTENTION_BACKWARD), ((0,),))
 _MODERATE = 1e15  # A score below this size does not undo a mask, or act as one.
 
 
@@ -41,11 +43,13 @@ def vanishing(tokens: TokenMap, op: Op) -> list[Sets]:
         names = [name for name, argument in op.arguments.items() if isinstance(argument, Value)]
         counted, weighted = (tuple((i,) for i, x in enumerate(names) if x == y) for y in ("counted", "token_weights"))
         slopes = sum(op.arguments["wanted"])
-        return [counted] * (len(op.results) - slopes) + [counted + weighted] * slopes
-    if name in ("mul", "_to_copy", "native_dropout_backward"):  # of integers and masks too
+        return [counted + weighted * (number >= len(op.results) - slopes) for number in range(len(op.results))]
+    sets = _LINEAR.get(op.target, rule.linear if rule else ())
+    if name in _PRODUCTS:
         sets = tuple((position,) for position in range(len(op.operands)))
-    else:
-        sets = _LINEAR.get(op.target, rule.linear if rule else ())
+    elif not sets and name.endswith("_backward"):  # A derivative is linear in the gradient that it is given.
+        given = [x for key, x in op.arguments.items() if key.startswith("grad") and isinstance(x, Value)]
+        sets = ((0,),) * (len(given) == 1 and op.args[0] is given[0])
     return [sets if rule else ()] * len(op.results)
 
 
@@ -89,8 +93,12 @@ class Zeros:
 
     def _simplified(self, op: Op, result: Value, where: Where) -> Where:
         """All layers then have the same formulas."""
-        own = self.tokens.tokens(result) if result in self.gradients and result not in self.context.input_only else None
-        if own is None or where is False or not is_selective(where, own):
+        if isinstance(where, bool) or result not in self.gradients or result in self.context.input_only:
+            return where
+        if (own := self.tokens.tokens(result)) is None:
+            # Scores that are zero only where a mask hides them would make every query live.
+            return where if where.node in self.patterns.open or len(self.tokens.positions(result)) < 2 else True
+        if not is_selective(where, own):
             return where
         self.need(where, own)
         return self.tokens.live(own)

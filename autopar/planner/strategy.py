@@ -73,7 +73,7 @@ class Strategy(BaseModel):
     backend: Annotated[Literal["auto", "eager", "inductor"], _Word] = "auto"
     inputs: Annotated[Literal["global", "local", "per_rank"], _Word] = "global"
     cuda_graphs: bool | None = None  # whether `step` is captured and replayed
-    skip_padding: bool | None = False  # whether dead tokens are skipped; None is wherever that pays
+    skip_padding: bool | None = None  # whether dead tokens are skipped; None is wherever that pays
     split_points: Annotated[tuple[str, ...], BeforeValidator(_globs)] = ()  # modules before which a stage may begin
 
     def __init__(self, **fields: Any) -> None:

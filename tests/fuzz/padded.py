@@ -137,6 +137,8 @@ class _Writer:
             lambda: f"{self.linear()}(h.transpose(0, 1)).transpose(0, 1)",
             lambda: f"{self.linear()}(h.flatten(0, 1)).softmax(-1).view_as(h)",
             lambda: self.pick(*UNSAFE),
+            lambda: f"F.glu({self.linear(6, 12)}(h))",
+            lambda: "torch.view_as_real(torch.view_as_complex(h.unflatten(-1, (3, 2)).contiguous()) * 1j).flatten(2)",
             lambda: f"h + {self.linear()}((h * mask[..., None]).sum(1) / (1 + mask.sum(1, keepdim=True)))[:, None]",
         )()
 
@@ -199,6 +201,8 @@ class _Writer:
             f"(({self.pick(*UNSAFE).replace('h', 'h[:, 1:]')}) * mask[:, 1:, None]).sum() / 9",
             *[f"{self.linear(6, 2)}({pooled}).sin().mean()"] * 4,
             f"({each} * (mask + 0.01)).mean()",
+            "(F.mse_loss(h, x, reduction='none').sum(-1) * mask).sum() / 99",
+            "torch.where(valid, F.logsigmoid(h).sum(-1), 0).mean()",
         )
 
 

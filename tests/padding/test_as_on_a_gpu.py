@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from autopar import FakeMesh
 from autopar.ops import masked_attention, token_attention
 from autopar.ops.token_attention import Form
-from tests.padding.support import assert_like_eager, padded
+from tests.padding.support import assert_like_eager, assert_same_gradients, compiled, is_packed, padded
 from tests.padding.test_stock_models import BATCHES, bert
 from tests.reference import llama
 from tests.runtime.device import Recorder, act_as_gpu
@@ -70,3 +70,18 @@ def test_cumulative_lengths(monkeypatch):
     monkeypatch.setattr(masked_attention, "attend_packed_backward", by_documents_backward)
     assert_like_eager(llama(layers=1), FakeMesh(dp=1), *BATCHES[:4])
     assert len(calls) == 4
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("untried", ["", "flash"])
+def test_on_cuda(untried, monkeypatch):
+    """In bfloat16, which flash attention needs, against the same program on all tokens."""
+    monkeypatch.setenv("AUTOPAR_UNTRIED", untried)
+    for make in (lambda: llama(hidden_size=256), bert):
+        dense, packed = (
+            compiled(make().float().cuda(), FakeMesh(dp=1), x, param_dtype=torch.bfloat16) for x in (False, True)
+        )
+        for batch in BATCHES:
+            torch.testing.assert_close(packed.step(**batch), dense.step(**batch), rtol=2e-2, atol=0)
+            assert is_packed(packed)
+            assert_same_gradients(packed, dense, 3e-2)

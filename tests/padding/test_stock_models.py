@@ -63,7 +63,7 @@ def test_sequence_parallelism_shards_the_packed_tokens():
         lambda _, args: (autopar.shard_tensor(args[0], spec=(None, "tp", None)), *args[1:])
     )
     model = assert_like_eager(model, FakeMesh(tp=2), *BATCHES[:2], shardings=LLAMA_PINS)
-    assert "all_gather" in model.program(0)["forward_0"].code
+    assert "all_gather" in model.program(0)["forward_0"].code and "100%" in model.plan.padding
 
 
 def test_the_work_follows_the_live_tokens_and_is_dealt_evenly(flops):
