@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from autopar.ir.graph import Graph, Op, Value
+from autopar.ops.cache import POSITIONS, cache_append, cache_read
 from autopar.rules.rule import Rule
 
 Families = Callable[[Value, int], list[int]]  # of one dimension of a value, outermost first
@@ -43,6 +44,9 @@ def find_sequences(
         if found.isdisjoint(candidates) and candidates - beside:
             found.add(max(sorted(candidates - beside), key=merit))  # type: ignore[arg-type]
         beside |= candidates
+    # Every rank holds all positions of a key-value cache, so sharding them for one token would only add collectives.
+    cached = (op.results[0] for op in graph.ops if op.target in (cache_append, cache_read))
+    found -= {family for value in cached for family in families(value, value.ndim + POSITIONS)}
     return Sequences(frozenset(found), frozenset(ordered))
 
 

@@ -84,7 +84,7 @@ class _Answers:
 
     def __init__(self, queries: Sequence[Query], grid: Grid, at: Coordinates, free: list[Any]) -> None:
         self._answers, self._at = [query.answer(grid, at) for query in queries], at
-        varying = {index: query for index, query in enumerate(queries) if not _symbols(query.args).isdisjoint(free)}
+        varying = {index: query for index, query in enumerate(queries) if _may_vary(query.args, free)}
         formulas = {index: _formula(query, grid, at, free) for index, query in varying.items()}
         self._known = [index for index, formula in formulas.items() if formula is not None]
         self._asked = [(index, query) for index, query in varying.items() if formulas[index] is None]
@@ -116,6 +116,15 @@ def _formula(query: Query, grid: Grid, at: Coordinates, free: list[Any]) -> Any:
         return None
     formula = formula.xreplace({each: sympy.Integer(size) for each, size in grid.symbols.items() if each not in free})
     return formula if all(isinstance(each, _POLYNOMIAL) for each in sympy.preorder_traversal(formula)) else None
+
+
+def _may_vary(argument: Any, free: list[Any]) -> bool:
+    """An object such as the body of a branch may hold any size."""
+    if isinstance(argument, (tuple, list)):
+        return any(_may_vary(each, free) for each in argument)
+    if isinstance(argument, sympy.Basic):
+        return not argument.free_symbols.isdisjoint(free)
+    return not isinstance(argument, (int, float, str, type(None)))
 
 
 def _symbols(argument: Any) -> set[Any]:

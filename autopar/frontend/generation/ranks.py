@@ -88,7 +88,9 @@ class Ranks:
 
         def work(rank: int) -> dict[Key, Tensor]:
             self._before_run(call, decoders[rank], rank)
-            return decoders[rank].run(grid, launcher.own_sources(call, sources, rank), cache and cache.of(rank))
+            return decoders[rank].run(
+                grid, launcher.own_sources(call, sources, rank), cache.of(rank) if cache else None
+            )
 
         return agreed(launcher.run(call, work))
 

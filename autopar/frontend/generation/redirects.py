@@ -26,11 +26,16 @@ class Part(Entry):
         return traced_call(getattr(model.get_submodule(self.module), self.method), *args, **kwargs), {}
 
 
+def is_encoder_decoder(model: Any) -> bool:
+    """A hand-written model may have a `generate` and no config."""
+    return getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+
+
 def encoders(model: nn.Module, generating: Any) -> Iterator[tuple[nn.Module, Part]]:
     """The parts of `model` that the `generate` of the model within it runs by themselves."""
     base = getattr(generating, "base_model", generating)
     parts = [(base, method) for method in _FEATURES if hasattr(base, method)]
-    if generating.config.is_encoder_decoder:
+    if is_encoder_decoder(generating):
         parts.append((generating.get_encoder(), "__call__"))
     for owner, method in parts:
         yield owner, Part(next(name for name, module in model.named_modules() if module is owner), method)

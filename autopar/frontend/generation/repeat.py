@@ -5,7 +5,7 @@ The dispatcher takes about a millisecond, as much as two tokens of a small model
 
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -64,7 +64,7 @@ class Repeat:
         key = *[tensors[name].shape for name in types], *carriers.values()
         if (bound := self._bound.get(key) or self._bind(key, carriers)) is None:
             return None
-        arguments, _, *rest = self._call
+        arguments, _, *rest = cast(Any, self._call)
         return BoundCall(CallArguments(arguments.tensors | tensors, *arguments[1:]), bound, *rest)
 
     def _bind(self, key: tuple[Any, ...], carriers: Iterable[str]) -> Bound | None:

@@ -27,7 +27,7 @@ from autopar.frontend.generation.kept import KeptCache, Lent
 from autopar.frontend.generation.layers import Form, ShardedLayer
 from autopar.frontend.generation.lengths import other_shapes, tokens_of
 from autopar.frontend.generation.ranks import GENERATING, ranks_of
-from autopar.frontend.generation.redirects import Part, Redirects, encoders
+from autopar.frontend.generation.redirects import Part, Redirects, encoders, is_encoder_decoder
 from autopar.frontend.generation.repeat import Repeat
 from autopar.frontend.launcher import Launcher
 from autopar.frontend.shape_variants import Bound
@@ -36,7 +36,10 @@ from autopar.runtime.cache import ShardedCache, placements
 from autopar.torch_private import call_past_override, version_of
 
 # The arguments by which the user's code runs between two tokens, where it may change the model.
-_USERS_CODE = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer", "custom_generate")
+_USERS_CODE = (
+    *("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer", "custom_generate"),
+    *("assistant_model", "assistant_early_exit"),  # An assistant may be the model itself, with fewer layers.
+)
 _REMEMBERED = 16
 _PLANNED_TOKENS = 16  # of the decoder, in the plan for a model whose first call is its encoder's
 
@@ -76,8 +79,8 @@ class Session:
         self._inner = inner = model.get_base_model() if hasattr(model, "get_base_model") else model
         if inner is not model and model.active_peft_config.is_prompt_learning:
             raise ExecutionError("generate() cannot add a learnt prompt. Decode by calling the model repeatedly.")
-        self._accepted = _parameters(type(inner))
-        self._encoder_decoder = inner.config.is_encoder_decoder
+        self._accepted = _parameters(type(inner).forward)
+        self._encoder_decoder = is_encoder_decoder(inner)
         self._given = args, kwargs
         self._watched = len(args) > 2 or any(kwargs.get(name) is not None for name in _USERS_CODE)
         self._sequences: WeakKeyDictionary[Any, _Sequence] = WeakKeyDictionary()
@@ -104,7 +107,7 @@ class Session:
         for sequence in list(self._sequences.values()):
             sequence.kept.release(with_content=False)
         self._sequences.clear()
-        self._repeats[:] = [each for each in self._repeats if each.lasting][:_REMEMBERED]
+        self._repeats[:] = [each for each in self._repeats if each.lasting]
         self._ranks.release()
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -193,7 +196,7 @@ class Session:
         if args or not Repeat.suits(call, kwargs, lent):
             return None, call
         self._look_at_model()
-        self._repeats.insert(0, Repeat(call, kwargs, lent, self._state))
+        self._repeats[:] = Repeat(call, kwargs, lent, self._state), *self._repeats[:_REMEMBERED]
         return self._repeats[0], call
 
     def _encode(self, own: Callable[..., Any], part: Part, /, *args: Any, **kwargs: Any) -> Any:
@@ -242,8 +245,8 @@ class Session:
 
 
 @lru_cache
-def _parameters(kind: Any) -> frozenset[str]:
-    return frozenset(inspect.signature(kind.forward).parameters)
+def _parameters(forward: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(forward).parameters)
 
 
 def _copied(outputs: dict[Key, Tensor]) -> dict[str, Tensor]:
@@ -258,9 +261,8 @@ def _builder(call: BoundCall) -> Callable[[dict[str, Tensor]], Any]:
     template = executable.captured.template.children[-2]  # without the cache's shell
     names = {name: torch.empty(0) for kind, name in executable.graph.outputs if kind == "output"}
     pattern, named = unflatten(template, names), {id(x): name for name, x in names.items()}
-    if not isinstance(pattern, ModelOutput) or any(
-        x is not None and id(x) not in named for x in vars(pattern).values()
-    ):
+    flat = isinstance(pattern, ModelOutput) and all(x is None or id(x) in named for x in vars(pattern).values())
+    if not flat:
         return partial(unflatten, template)
     fields = {field: named[id(x)] for field, x in vars(pattern).items() if x is not None}
     items = [(key, named.get(id(x))) for key, x in pattern.items()]
@@ -277,10 +279,7 @@ def _builder(call: BoundCall) -> Callable[[dict[str, Tensor]], Any]:
 
 def _is_steady(kept: KeptCache, lent: Lent, call: BoundCall, added: dict[ShardedLayer, int]) -> bool:
     """Whether no layer was filled for the first time, each grows by a fixed count, and equal lengths stay equal."""
-    if any(
-        lent.layers.get(name) is None or (layer.forms and not lent.layers[name].forms)
-        for name, layer in kept.layers.items()
-    ):
+    if any(name not in lent.layers or layer.forms != lent.layers[name].forms for name, layer in kept.layers.items()):
         return False
     written: list[Any] = [x for (kind, _), x in call.bound.executable.graph.outputs.items() if kind == CACHED]
     steps = {(each.seen, added.get(kept.layers[name])) for name, each in lent.layers.items()}

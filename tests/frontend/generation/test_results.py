@@ -9,6 +9,7 @@ import transformers
 from autopar import FakeMesh
 from autopar.errors import CaptureError, ExecutionError
 from tests.frontend.generation.models import assert_generates_alike, compiled, content, prompts, slow, spread, stock
+from tests.fuzz.compare import python_control_flow
 
 ENDS = list(range(2, 14))
 
@@ -23,6 +24,7 @@ def test_two_programs_serve_every_way_of_decoding(mesh, zero):
     assert model.compiles == 2
 
 
+@slow
 def test_samples_stop_at_their_own_lengths():
     reference = stock()
     ours, _ = assert_generates_alike(compiled(reference, FakeMesh(dp=3)), reference, prompts(), eos_token_id=ENDS)
@@ -42,7 +44,7 @@ def test_the_cache_outgrows_its_buffers_and_a_window_forgets():
     [
         ("t5", FakeMesh(pp=2, tp=2)),
         ("lfm2", FakeMesh(dp=2)),  # a convolution's state beside keys and values
-        ("mixtral", FakeMesh(ep=2)),
+        pytest.param("mixtral", FakeMesh(ep=2), marks=slow),
         pytest.param("bart", FakeMesh(dp=2, tp=2), marks=slow),
         pytest.param("mistral", FakeMesh(cp=2), marks=slow),
         pytest.param("mamba", FakeMesh(dp=2), marks=slow),
@@ -82,6 +84,7 @@ def test_lora_trains_and_generates_in_turn_with_no_new_compile():
     assert not any(torch.allclose(a, b) for a, b in itertools.combinations(seen, 2))
 
 
+@slow
 def test_a_returned_cache_is_a_stock_one_that_can_be_continued():
     reference = stock("mistral")
     model = compiled(reference, FakeMesh(pp=2, tp=2))
@@ -100,7 +103,7 @@ def test_a_returned_cache_is_a_stock_one_that_can_be_continued():
 @pytest.mark.parametrize(
     ("samples", "options"),
     [
-        (1, {"prompt_lookup_num_tokens": 2}),  # takes rejected tokens out of the cache again
+        pytest.param(1, {"prompt_lookup_num_tokens": 2}, marks=slow),  # takes rejected tokens out of the cache again
         pytest.param(1, {"assistant_model": "mistral"}, marks=slow),
         pytest.param(4, {"prefill_chunk_size": 3}, marks=slow),
         pytest.param(4, {"use_cache": False}, marks=slow),
@@ -140,11 +143,30 @@ def test_an_image_encoder_runs_as_a_program_too():
     assert model.compiles == 4
 
 
+@slow
+def test_a_branch_that_depends_on_the_length():
+    def shift(module, args, kwargs, output):
+        mask = kwargs["attention_mask"].double()
+        offset = torch.cond(mask.sum() > 0, lambda x: x.reshape(-1).mean(), lambda x: x.sum(), (mask,))
+        output.logits = output.logits + offset
+
+    reference = stock()
+    reference.register_forward_hook(shift, with_kwargs=True)
+    model = compiled(reference, FakeMesh(dp=2))
+    ours = model.generate(**prompts(), max_new_tokens=5, return_dict_in_generate=True, output_logits=True)
+    with python_control_flow():
+        theirs = reference.generate(**prompts(), max_new_tokens=5, return_dict_in_generate=True, output_logits=True)
+    torch.testing.assert_close(ours.logits, theirs.logits, rtol=1e-4, atol=1e-4)
+    assert model.compiles == 2
+
+
+@slow
 def test_half_precision_rounds_as_stock_does():
     reference = stock().bfloat16()
     assert_generates_alike(compiled(reference, FakeMesh(dp=1)), reference, prompts(), tolerance=0)
 
 
+@slow
 def test_a_change_between_two_tokens_is_seen():
     reference = stock()
 
@@ -198,6 +220,18 @@ def test_a_model_that_makes_its_own_cache(kind, options):
     reference, batch = stock(kind), prompts(1, padded=False)
     expected = reference.generate(**batch, max_new_tokens=3, **options)
     assert torch.equal(compiled(reference, FakeMesh(dp=1)).generate(**batch, max_new_tokens=3, **options), expected)
+
+
+def test_a_hand_written_generate():
+    class Bigram(torch.nn.Embedding):
+        def generate(self, ids, count):
+            for _ in range(count):
+                ids = torch.cat([ids, self(ids).cumsum(1)[:, -1:].argmax(-1)], 1)
+            return ids
+
+    reference, ids = Bigram(61, 61).double(), prompts()["input_ids"]
+    model = compiled(reference, FakeMesh(dp=2))
+    assert torch.equal(model.generate(ids, 6), reference.generate(ids, 6)) and model.compiles == 1
 
 
 def test_a_quantized_cache_is_refused():

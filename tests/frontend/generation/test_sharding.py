@@ -1,5 +1,7 @@
 """Where the cache lies, and what travels between the ranks for a token."""
 
+from functools import partial, partialmethod
+
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -9,7 +11,7 @@ from autopar.capture import without_collection
 from autopar.distributed.fake_world import FakeCommunicator
 from autopar.runtime.cache import Placement, RankCache, ShardedCache
 from autopar.runtime.gathering import Parameters
-from tests.frontend.generation.models import assert_generates_alike, compiled, prompts, stock, too_small
+from tests.frontend.generation.models import assert_generates_alike, compiled, prompts, slow, stock, too_small
 
 
 @pytest.fixture
@@ -54,7 +56,7 @@ def test_each_rank_writes_its_own_shard_in_place(monkeypatch, traffic):
     assert long - traffic_of(traffic, model, prompts(4, 20), max_new_tokens=1) == short
 
 
-@pytest.mark.parametrize("fits", [True, False])
+@pytest.mark.parametrize("fits", [True, pytest.param(False, marks=slow)])
 def test_zero_3_gathers_once_if_the_weights_fit(traffic, fits):
     reference, batch = stock(), prompts()
     model = compiled(reference, FakeMesh(dp=2), zero=3)
@@ -66,22 +68,31 @@ def test_zero_3_gathers_once_if_the_weights_fit(traffic, fits):
     assert round(traffic_of(traffic, model, batch, max_new_tokens=5) / weights) == (1 if fits else 5)
 
 
+@slow
 def test_nothing_is_held_once_generate_returns(monkeypatch):
     model, references = compiled(stock(), FakeMesh(dp=2), zero=3), []
     model.generate(**prompts(), max_new_tokens=2)
     assert "write_cache" in model.program(1)["forward_0"].code
+
+    def recorded(function, *args):
+        references.append(StorageWeakRef((result := function(*args)).untyped_storage()))
+        return result
+
     for owner, name in ((Parameters, "get"), (RankCache, "write")):
-
-        def recorded(*args, function=getattr(owner, name)):
-            references.append(StorageWeakRef((result := function(*args)).untyped_storage()))
-            return result
-
-        monkeypatch.setattr(owner, name, recorded)
+        monkeypatch.setattr(owner, name, partialmethod(partial(recorded, getattr(owner, name))))
     with without_collection():
         model.generate(**prompts(), max_new_tokens=3)
         assert references and all(each.expired() for each in references)
 
 
+@slow
+def test_cp_shards_the_prompt_and_sends_nothing_for_a_token(traffic):
+    model, batch = compiled(stock(), FakeMesh(cp=2), zero=0), prompts(2, 16)
+    prompt, first, later = (traffic_of(traffic, model, batch, max_new_tokens=tokens) for tokens in (1, 2, 6))
+    assert 0 < prompt <= first == later
+
+
+@slow
 def test_beams_that_stay_on_their_rank_send_nothing(traffic):
     model = compiled(stock(), FakeMesh(dp=2), zero=0)
     plain = traffic_of(traffic, model, prompts(4), max_new_tokens=4)
@@ -89,6 +100,7 @@ def test_beams_that_stay_on_their_rank_send_nothing(traffic):
     assert traffic_of(traffic, model, prompts(1), max_new_tokens=4, num_beams=4) > plain
 
 
+@slow
 def test_a_slot_moves_if_the_next_program_wants_it_elsewhere(monkeypatch):
     """Between the prompt and the first token, all slots are moved to the other stage and replicated."""
     arrange, moved = ShardedCache.arrange, []
