@@ -70,7 +70,9 @@ def _analyse(context: DistributedContext) -> Padding:
     for op, rule in zip(graph.ops, context.rules):
         if rule and rule.flops != 0 and not op.backward and op.results[0] in liveness.causes:
             blamed[liveness.causes[op.results[0]]] += 0 if op in liveness.packed else graph.hint(rule.flops)
-    obstacle = "".join(_needs_all(cause) for cause, _ in (+blamed).most_common(1))
+    # An op that reads every token also gives each a gradient, for which the backward ops before it are not to blame.
+    causes = sorted((cause for cause, _ in (+blamed).most_common()), key=lambda x: isinstance(x, Op) and x.backward)
+    obstacle = "".join(map(_needs_all, causes[:1]))
     share = graph.hint(sum((flops := liveness.flops()).values())) / max(graph.hint(total_flops(context)), 1)
     if share < _LEAST_SHARE:
         obstacle = obstacle or "few matmuls treat all tokens alike"
@@ -93,4 +95,6 @@ def _named(op: Op) -> str:
 
 
 def _needs_all(cause: Op | str) -> str:
-    return f"{cause} holds every token" if isinstance(cause, str) else f"{_named(cause)} reads every token"
+    if isinstance(cause, str):
+        return f"{cause} holds every token"
+    return f"{_named(cause)} reads every token{' in the backward pass' * cause.backward}"

@@ -96,12 +96,12 @@ class Liveness:
             return self._pack(op, found)
         wanted = self._of_attention(op, attention) if attention else self._of_dense(op)
         for operand, where in zip(op.operands, wanted):
-            self._want(operand, where, op if op.backward else self._cause(op))
+            self._want(operand, where, op if op.backward else self._cause(op, found is not None))
 
-    def _cause(self, op: Op) -> Op | str:
-        """An op whose results are needed in full passes on why. Its further results may only serve its backward."""
+    def _cause(self, op: Op, tokenwise: bool) -> Op | str:
+        """An op whose results are needed in full passes on why. If it mixes tokens, its own backward is no reason."""
         first, *others = (self.causes.get(result) for result in op.results)
-        return first or next((x for x in others if x and (isinstance(x, str) or not x.backward)), op)
+        return first or next((x for x in others if x and (tokenwise or isinstance(x, str) or not x.backward)), op)
 
     def _needed(self, value: Value) -> list[Where]:
         """The elements that are needed and may not be zero."""
