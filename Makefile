@@ -40,6 +40,7 @@ bench: $(READY)
 	$(BENCH).attention_masks
 	$(BENCH).padding
 	$(BENCH).context
+	$(BENCH).experts
 	$(BENCH).generation
 	$(BENCH).memory
 	$(BENCH).compile_time
@@ -49,5 +50,6 @@ bench: $(READY)
 	$(BENCH).prediction
 	$(BENCH).gpu_prediction
 	$(BENCH).plans
+	$(BENCH).runners_up
 	$(BENCH).survey
 	$(BIN)/python -m tests.rules.test_opinfo
