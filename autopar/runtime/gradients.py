@@ -47,8 +47,8 @@ class Buckets:
         self.shapes = [[_unscattered(storage[name], b.scattered, at) for name in b.names] for b in buckets]
         self.offsets = [offsets_of(list(map(math.prod, shapes))) for shapes in self.shapes]
         self.periods = [b.contributions // b.rounds for b in buckets]  # the terms between two reductions
-        # Equal for the buckets of other programs that can use the same memory.
-        self.keys = [(b.names, b.dtype, b.scattered) for b in buckets]
+        # Equal for the buckets of other programs that can use the same memory. A new plan may shard them anew.
+        self.keys = [(b.names, b.dtype, b.scattered, *shapes) for b, shapes in zip(buckets, self.shapes)]
 
 
 def _unscattered(storage: Storage, axes: Sequence[int], at: Coordinates) -> tuple[int, ...]:
