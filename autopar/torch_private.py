@@ -36,6 +36,7 @@ parameters_of, buffers_of, children_of = map(attrgetter, ("_parameters", "_buffe
 unsaved_buffers_of = attrgetter("_non_persistent_buffers_set")
 is_zero_tensor = methodcaller("_is_zerotensor")
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
+scheduler_steps = attrgetter("_step_count")
 DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"  # the first attribute that DDP asks a model for
 active_ddp = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module  # the one whose forward is running
 CALL_OVERRIDE = "_compiled_call_impl"  # a module that has this attribute calls it, in place of its hooks and forward

@@ -23,8 +23,15 @@ from autopar.frontend.interrupts import uninterrupted
 from autopar.frontend.launcher import Launcher
 from autopar.frontend.padding import skip_padding
 from autopar.frontend.per_rank import PerRankDispatcher, PerRankLauncher
+from autopar.frontend.replicas import Replicas
 from autopar.frontend.shape_variants import Bound
-from autopar.frontend.wrappers import WithOriginalSignature, check_asked_for, check_outside_ddp
+from autopar.frontend.wrappers import (
+    WithOriginalSignature,
+    check_asked_for,
+    check_assigned,
+    check_outside_ddp,
+    is_for_lightning,
+)
 from autopar.ir.graph import Source
 from autopar.planner.plan import Plan
 from autopar.runtime.executable import Executable
@@ -247,15 +254,18 @@ class CompiledModel(nn.Module):
         """Gives a deferred model its values now. Before the first plan, real ranks share them out evenly."""
         self.compiler.weights.materialize()
 
+    @property
+    def _replicas(self) -> Replicas | None:
+        """What keeps the data ranks' buffers equal, with `inputs="per_rank"` on real ranks."""
+        return getattr(self._dispatcher, "replicas", None)
+
     def no_sync(self) -> AbstractContextManager[None]:
         """As DDP's, but it saves no communication: gradients are averaged in every backward pass."""
-        replicas = getattr(self._dispatcher, "replicas", None)
-        return replicas.no_sync() if replicas else nullcontext()
+        return self._replicas.no_sync() if self._replicas else nullcontext()
 
-    def as_one_forward(self) -> AbstractContextManager[None]:
-        """With `inputs="per_rank"`, buffers come from rank 0 at the start, and not before each call within."""
-        replicas = getattr(self._dispatcher, "replicas", None)
-        return replicas.as_one_forward() if replicas else nullcontext()
+    def as_one_forward(self, broadcast: bool = True) -> AbstractContextManager[None]:
+        """With `inputs="per_rank"`, no call within gets rank 0's buffers. With `broadcast`, they come at the start."""
+        return self._replicas.as_one_forward(broadcast) if self._replicas else nullcontext()
 
     def train(self, mode: bool = True) -> Self:
         self.module.train(mode)
@@ -287,6 +297,12 @@ class CompiledModel(nn.Module):
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise CheckpointError("A compiled model cannot be pickled. Use autopar.save or autopar.full_state_dict.")
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Passes Lightning's test of the class, so that its Trainer gets an error that names the way out."""
+        module = vars(self).get("module")
+        return type(module) if module is not None and is_for_lightning(module) else type(self)
+
     def __getattr__(self, name: str) -> Any:
         if "module" not in vars(self):
             raise AttributeError(name)
@@ -304,4 +320,5 @@ class CompiledModel(nn.Module):
         elif name in vars(self):
             vars(self)[name] = value
         else:
+            check_assigned(name, self.module)
             setattr(self.module, name, value)

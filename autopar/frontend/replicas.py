@@ -24,7 +24,7 @@ from autopar.parameters.store import Weights, lasting
 class Replicas:
     def __init__(self, weights: Weights, mesh: Mesh) -> None:
         self.weights, self.group = weights, data_group(mesh, peers())
-        self._synchronising = True
+        self.broadcast_buffers, self._synchronising = True, True
         self._buffers_due, self._within_forward = True, False
         self._signature, self._state = weights.signature(), 0
         self._accumulators: list[tuple[Any, Any]] = []  # a hook lasts only while its node does
@@ -66,14 +66,15 @@ class Replicas:
             self._synchronising = before
 
     @contextmanager
-    def as_one_forward(self) -> Iterator[None]:
-        """Sends the buffers once for all calls within, as DDP does around a forward that makes them."""
-        self.before_forward(torch.is_grad_enabled())
-        self._within_forward = True
+    def as_one_forward(self, broadcast: bool) -> Iterator[None]:
+        """Sends the buffers once for all calls within, as DDP does around a forward that makes them; or not at all."""
+        if broadcast:
+            self.before_forward(torch.is_grad_enabled())
+        before, self._within_forward = self._within_forward, True
         try:
             yield
         finally:
-            self._within_forward = False
+            self._within_forward = before
 
     def before_forward(self, grad_enabled: bool) -> None:
         """As in DDP, buffers are not sent after a forward pass that had no gradients, or was under `no_sync`."""
@@ -81,7 +82,7 @@ class Replicas:
             return
         due, self._buffers_due = self._buffers_due, grad_enabled and self._synchronising
         buffers = [each for each in self.weights.buffers().values() if each.numel()]
-        if not due or not buffers or self.weights.waiting:
+        if not (due and buffers and self.broadcast_buffers) or self.weights.waiting:
             return
         with lasting():
             parts = [as_bytes(each.to(self.weights.device).contiguous()) for each in buffers]

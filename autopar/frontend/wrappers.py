@@ -20,6 +20,19 @@ _IN_ACCELERATE = (
     "and save as for a plain one. Give them the plain model: then call "
     "autopar.integrations.transformers.parallelize(trainer, mesh), or use autopar.integrations.accelerate.Accelerator."
 )
+_IN_LIGHTNING = (
+    "A compiled model was given to Lightning's Trainer, whose steps would call the original. Give it the plain module, "
+    "and pass strategy=autopar.integrations.lightning.AutoparStrategy(mesh)."
+)
+
+
+def is_for_lightning(module: nn.Module) -> bool:
+    return hasattr(type(module), "configure_optimizers") and hasattr(type(module), "trainer")
+
+
+def check_assigned(name: str, module: nn.Module) -> None:
+    if name == "trainer" and is_for_lightning(module):
+        raise ExecutionError(_IN_LIGHTNING)
 
 
 def check_asked_for(name: str, real: bool) -> None:

@@ -27,6 +27,7 @@ from autopar.frontend.module import CompiledModel
 from autopar.integrations.common import OPTIONS, DataRanks, follow_parameters, per_rank_options, replaced
 from autopar.integrations.in_place import compile_in_place, compiled_model_of
 from autopar.planner.plan import ModelIdentity
+from autopar.torch_private import scheduler_steps
 
 OPTIMIZER_FOLDER = "optimizer_shards"
 _OTHER_SHARDERS = (DistributedType.DEEPSPEED, DistributedType.FSDP, DistributedType.MEGATRON_LM, DistributedType.XLA)
@@ -74,6 +75,8 @@ class Accelerator(accelerate.Accelerator):
             super().prepare_model(model, device_placement=False, evaluation_mode=True)  # puts autocast in its forward
             self._models.remove(model)
             compiled = compile_in_place(model, self.data_ranks.mesh, self._options_for(model))
+            if compiled._replicas and self.ddp_handler:
+                compiled._replicas.broadcast_buffers = self.ddp_handler.broadcast_buffers is not False
             self.data_ranks.share_generators()
         if compiled not in self._models:
             self._models.append(compiled)
@@ -204,7 +207,7 @@ class _Scheduler(AcceleratedScheduler):
     def step(self, *args: Any, **kwargs: Any) -> None:
         repeated = self.step_with_optimizer and self.gradient_state.sync_gradients
         for _ in range(self.times if repeated else 1):
-            if not repeated or self.scheduler.last_epoch < getattr(self.scheduler, "total_steps", torch.inf):
+            if not repeated or scheduler_steps(self.scheduler) <= getattr(self.scheduler, "total_steps", torch.inf):
                 super().step(*args, **kwargs)
 
 

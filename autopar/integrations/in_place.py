@@ -28,9 +28,9 @@ def compile_in_place(
     for name, module in model.named_modules():
         if not name or (submodules and next(module.parameters(), None) is not None):
             vars(module)[CALL_OVERRIDE] = _Redirect(compiled, module, name)
+            adapt_pretrained(module)
     if hasattr(model, "generate"):
         vars(model)["generate"] = vars(compiled)["generate"] = _Generate(compiled)
-    adapt_pretrained(model)
     return compiled
 
 
@@ -55,7 +55,8 @@ class _Redirect:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if TRACING.get():
             return call_past_override(self.module, *args, **kwargs)
-        return self.compiled(*args, **kwargs, **({ENTRY: _Submodule(self.name)} if self.name else {}))
+        with self.compiled.as_one_forward(broadcast=False):  # Under DDP, this call would go past the wrapper.
+            return self.compiled(*args, **kwargs, **({ENTRY: _Submodule(self.name)} if self.name else {}))
 
 
 class _Generate:
@@ -69,7 +70,8 @@ class _Generate:
             return self.original(*args, **kwargs)  # type: ignore[operator]
         self.running = True
         try:
-            return CompiledModel.generate(self.compiled, *args, **kwargs)
+            with self.compiled.as_one_forward(broadcast=False):
+                return CompiledModel.generate(self.compiled, *args, **kwargs)
         finally:
             self.running = False
 

@@ -6,7 +6,7 @@
 with parameters, runs a compiled program.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,6 +25,16 @@ from autopar.integrations.common import DataRanks, follow_parameters, per_rank_o
 from autopar.integrations.in_place import compile_in_place, compiled_model_of
 from autopar.parameters.sharded import ShardedTensor
 from autopar.torch_private import tree_map_only
+
+
+def _as_one_forward(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Under DDP a whole step is the forward pass, before which buffers come from rank 0."""
+
+    def run(strategy: "AutoparStrategy", *args: Any, **kwargs: Any) -> Any:
+        with strategy.compiled.as_one_forward():
+            return step(strategy, *args, **kwargs)
+
+    return run
 
 
 class AutoparStrategy(DDPStrategy):
@@ -102,9 +112,10 @@ class AutoparStrategy(DDPStrategy):
         with self.compiled.no_sync():
             yield
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self.compiled.as_one_forward():
-            return super().training_step(*args, **kwargs)
+    training_step = _as_one_forward(DDPStrategy.training_step)
+    validation_step = _as_one_forward(DDPStrategy.validation_step)
+    test_step = _as_one_forward(DDPStrategy.test_step)
+    predict_step = _as_one_forward(DDPStrategy.predict_step)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         assert self.lightning_module is not None

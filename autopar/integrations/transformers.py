@@ -36,7 +36,7 @@ def parallelize(trainer: Trainer, mesh: Any, **options: Any) -> None:
     `trainer.model` stays the same object, with sharded parameters. `trainer.model_wrapped` is the `CompiledModel`.
     """
     _check(trainer, options)
-    options = per_rank_options(options)
+    options = per_rank_options(options) | {"loss_fn": _own_loss}
     data_ranks, accelerator = DataRanks.of(mesh, options.get("timeout")), trainer.accelerator
     seeded_apart = data_ranks.size < data_ranks.processes and _seeded_apart(trainer.args.seed)
     check_settings(accelerator, data_ranks)
@@ -81,6 +81,11 @@ def _check(trainer: Trainer, options: dict[str, Any]) -> None:
     for name, (used, advice) in unsupported.items():
         if used:
             raise PlanError(f"{name} cannot be used with parallelize(). {advice}.")
+
+
+def _own_loss(output: Any, _: None) -> Tensor:
+    """Where `Trainer` looks for it."""
+    return output["loss"] if isinstance(output, dict) else output[0]
 
 
 def _with_recomputation(trainer: Trainer, options: dict[str, Any]) -> dict[str, Any]:
@@ -155,7 +160,8 @@ class _OnMesh(Trainer):
         labelled = self.label_names and all(inputs.get(name) is not None for name in self.label_names)
         if compiled and prediction_loss_only and labelled and self._has_own_loss(inputs):
             model = _Calling(model, lambda **arguments: {"loss": compiled.evaluate(**arguments)})
-        return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+        with self.model_wrapped.as_one_forward(broadcast=False):  # `Trainer` evaluates without DDP.
+            return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 
     def _has_own_loss(self, inputs: Any) -> bool:
         return getattr(self.compute_loss, "__func__", None) is Trainer.compute_loss and self._is_plain(inputs)

@@ -3,11 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import autopar
-from tests.integrations.scripts import MESHES, assert_same, on_two_ranks, per_device, weights
+from tests.integrations.scripts import MESHES, assert_same, on_two_ranks, per_device, slowly_on_two_ranks, weights
 
 
 def classifier():
@@ -48,6 +49,8 @@ def script(mesh, save=None, load=None):
             found["rates"].append(scheduler.get_last_lr())
         if save and not epoch:
             accelerator.save_state(save)
+    if save:
+        accelerator.save_model(model, f"{save}/final")
     with torch.no_grad():
         batches = [(accelerator.unwrap_model(model)(x), y) for x, y in test]
         found["logits"] = torch.cat([accelerator.gather_for_metrics(model(x)) for x, _ in test])
@@ -59,12 +62,19 @@ def script(mesh, save=None, load=None):
 
 @on_two_ranks
 def test_a_loop_matches_ddp_and_resumes_on_another_mesh(folder):
-    expected = script(None, save=f"{folder}/ddp")
+    expected = script(None)
     assert len(expected[0]["labels"]) == 7
-    for name, mesh in MESHES.items():
-        assert_same(script(mesh, save=f"{folder}/{name}"), expected)
-    for saved, mesh in (("tp", "pp"), ("ddp", "dp")):
-        assert_same(script(MESHES[mesh], load=f"{folder}/{saved}")[1], expected[1])
+    assert_same(script(MESHES["tp"], save=folder), expected)
+    assert_same(script(MESHES["pp"], load=folder)[1], expected[1])
+
+
+@slowly_on_two_ranks
+def test_a_loop_under_zero_resumes_from_its_own_state_and_from_ddps(folder):
+    expected = script(None, save=f"{folder}/ddp")
+    assert_same(script(MESHES["dp"], save=f"{folder}/dp"), expected)
+    for saved in ("dp", "ddp"):
+        assert_same(script(MESHES["dp"], load=f"{folder}/{saved}")[1], expected[1])
+    assert_same(load_file(f"{folder}/dp/final/model.safetensors"), expected[1])
 
 
 @on_two_ranks

@@ -1,11 +1,13 @@
 """`AutoparStrategy` against the same script under Lightning's DDP."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
 
-from tests.integrations.scripts import MESHES, assert_same, on_two_ranks, per_device, weights
+import autopar
+from tests.integrations.scripts import MESHES, assert_same, on_two_ranks, per_device, slowly_on_two_ranks, weights
 from tests.integrations.test_accelerate import classifier, data
 
 
@@ -51,7 +53,8 @@ def script(folder, mesh, resume=None, norm=False):
         accumulate_grad_batches=2,
         gradient_clip_val=0.1,
         callbacks=ModelCheckpoint(folder, "{epoch}", save_top_k=-1),
-        **dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False),
+        logger=False,
+        enable_progress_bar=False,
     )
     model, (train, test) = module(norm), (DataLoader(data(count), per_device(mesh)) for count in (16, 8))
     trainer.fit(model, train, test, ckpt_path=resume)
@@ -61,8 +64,23 @@ def script(folder, mesh, resume=None, norm=False):
 @on_two_ranks
 def test_fit_validate_and_checkpoints_match_ddp(folder):
     expected = script(f"{folder}/ddp", None)
-    for name, mesh in MESHES.items():
-        assert_same(script(f"{folder}/{name}", mesh), expected)
-    assert_same(script(f"{folder}/resumed", MESHES["tp"], f"{folder}/dp/epoch=0.ckpt")[1:], expected[1:])
-    assert_same(weights(type(module()).load_from_checkpoint(f"{folder}/pp/epoch=1.ckpt")), expected[2])
+    assert_same(script(f"{folder}/dp", MESHES["dp"]), expected)
+    assert_same(weights(type(module()).load_from_checkpoint(f"{folder}/dp/epoch=1.ckpt")), expected[2])
+
+
+@slowly_on_two_ranks
+def test_a_sharded_model_resuming_on_another_mesh_and_buffers(folder):
+    expected = script(f"{folder}/ddp", None)
+    for name in ("tp", "pp"):
+        assert_same(script(f"{folder}/{name}", MESHES[name]), expected)
+    assert_same(script(f"{folder}/resumed", MESHES["dp"], f"{folder}/pp/epoch=0.ckpt")[1:], expected[1:])
     assert_same(*(script(f"{folder}/norm{bool(mesh)}", mesh, norm=True) for mesh in (MESHES["dp"], None)))
+
+
+@on_two_ranks
+def test_lightnings_own_strategy_refuses_a_compiled_module(folder):
+    import lightning
+
+    trainer = lightning.Trainer(default_root_dir=folder, devices=2, accelerator="cpu", logger=False, max_steps=1)
+    with pytest.raises(autopar.Error, match="AutoparStrategy"):
+        trainer.fit(autopar.compile(module(), autopar.ProcessMesh(dp=2)), DataLoader(data(4)))

@@ -24,7 +24,7 @@ def samples(count, seed):
     return [{name: tensor[index] for name, tensor in batch.items()} for index in range(count)]
 
 
-def make_trainer(folder, mesh, model=None, kind=None, **settings):
+def make_trainer(folder, mesh, model=None, kind=None, data=None, **settings):
     from transformers import Trainer, TrainingArguments
 
     from autopar.integrations.transformers import parallelize
@@ -42,7 +42,9 @@ def make_trainer(folder, mesh, model=None, kind=None, **settings):
         "save_steps": 2,
     } | settings
     args = TrainingArguments(folder, use_cpu=True, report_to=[], disable_tqdm=True, **settings)
-    trainer = (kind or Trainer)(model or small_llama(), args, train_dataset=samples(24, 0), eval_dataset=samples(8, 1))
+    trainer = (kind or Trainer)(
+        model or small_llama(), args, train_dataset=data or samples(24, 0), eval_dataset=samples(8, 1)
+    )
     if mesh:
         parallelize(trainer, mesh[0], **mesh[1])
     return trainer
@@ -76,9 +78,13 @@ def test_trainer_matches_ddp_and_resumes_on_another_mesh(folder):
         (trainer.save_model if name == "pp" else trainer.model.save_pretrained)(f"{folder}/{name}/final")
         torch.distributed.barrier()
         assert_same(weights(AutoModelForCausalLM.from_pretrained(f"{folder}/{name}/final")), expected[0]["weights"])
-    for saved, mesh in (("dp", "tp"), ("ddp", "dp")):
-        resumed = make_trainer(f"{folder}/resumed", MESHES[mesh])
-        assert_same(results(resumed, f"{folder}/{saved}/checkpoint-2"), expected[0])
+    assert_same(results(make_trainer(f"{folder}/resumed", MESHES["tp"]), f"{folder}/dp/checkpoint-2"), expected[0])
+
+
+@slowly_on_two_ranks
+def test_a_run_under_ddp_resumes_on_a_mesh(folder):
+    expected = results(make_trainer(f"{folder}/ddp", None))
+    assert_same(results(make_trainer(f"{folder}/resumed", MESHES["dp"]), f"{folder}/ddp/checkpoint-2"), expected)
 
 
 @slowly_on_two_ranks
@@ -116,6 +122,57 @@ def test_a_loss_of_the_trainers_own_and_bfloat16(folder):
     found = results(make_trainer(folder, MESHES["dp"], bf16=True))
     assert_same(found, half, 1e-3)
     assert abs(found["loss"][0] - half["loss"][0]) < abs(full["loss"][0] - half["loss"][0]) / 4
+
+
+class Tagger(torch.nn.Module):
+    """No transformers model: it returns a tuple, and its buffers differ between ranks."""
+
+    def __init__(self, norm):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.head = torch.nn.Embedding(131, 8), torch.nn.Linear(8, 131)
+        self.norm = torch.nn.BatchNorm1d(8) if norm else torch.nn.Identity()
+
+    def forward(self, input_ids, labels):
+        logits = self.head(self.norm(self.table(input_ids).mT).mT)
+        return F.cross_entropy(logits.mT, input_ids), logits
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(samples(24, 0))
+
+
+@slowly_on_two_ranks
+def test_a_plain_module_with_buffers_or_a_stream(folder):
+    def run(mesh, norm, **settings):
+        trainer = make_trainer(folder, mesh, Tagger(norm), **settings)
+        # A stock trainer that has evaluated first would train without DDP.
+        before = (trainer if mesh else make_trainer(folder, None, Tagger(norm))).evaluate()["eval_loss"]
+        return before, results(trainer), evaluated(trainer)
+
+    for settings in ({}, {"ddp_broadcast_buffers": False}):
+        assert_same(run(MESHES["dp"], True, **settings), run(None, True, **settings))
+    assert_same(run(MESHES["tp"], False, data=Stream()), run(None, False, data=Stream()))
+
+
+@slowly_on_two_ranks
+def test_predicting_with_generate(folder):
+    from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, T5Config, T5ForConditionalGeneration
+
+    from autopar.integrations.transformers import parallelize
+
+    found = []
+    for mesh in (None, MESHES["dp"]):
+        torch.manual_seed(0)
+        config = T5Config(vocab_size=131, d_model=16, d_kv=4, d_ff=16, num_layers=1, decoder_start_token_id=0)
+        args = Seq2SeqTrainingArguments(folder, use_cpu=True, predict_with_generate=True, generation_max_length=4)
+        trainer = Seq2SeqTrainer(T5ForConditionalGeneration(config), args)
+        if mesh:
+            parallelize(trainer, mesh[0], **mesh[1])
+        predicted = trainer.predict(samples(16, 1))
+        found.append((predicted.predictions, predicted.metrics["test_loss"]))
+    assert_same(*found)
 
 
 @on_two_ranks

@@ -2,7 +2,6 @@
 
 import random
 
-import pytest
 import torch
 
 from tests.integrations.scripts import (
@@ -72,8 +71,12 @@ def preferred(folder, mesh, **arguments):
 
 
 @on_two_ranks
-def test_sft_and_dpo_match_ddp(folder):
+def test_sft_matches_ddp(folder):
     assert_same(supervised(folder, MESHES["dp"])[1], supervised(folder, None)[1])
+
+
+@slowly_on_two_ranks
+def test_dpo_matches_ddp_and_shards_its_reference(folder):
     trainer, found = preferred(folder, MESHES["dp"])
     assert_same(found, preferred(folder, None)[1])
     assert all(2 * p.to_local().numel() <= p.numel() + p.shape[-1] for p in trainer.ref_model.parameters())
@@ -118,8 +121,14 @@ def test_grpo_matches_ddp_also_when_a_data_rank_has_two_processes(tmp_path):
     assert_same(run_ranks(grpo, 4, tmp_path, [({"dp": 2, "tp": 2}, {})], timeout=280)[0], [expected])
 
 
-@pytest.mark.parametrize("sparse", [False, True])
-def test_the_token_scores_are_trls(sparse):
+@on_two_ranks
+def test_the_token_scores_are_trls(_):
+    """Needs no ranks, but they have TRL imported."""
+    for sparse in (False, True):
+        compare_token_scores(sparse)
+
+
+def compare_token_scores(sparse):
     from trl.kernels import ChunkedLogProbFunction
 
     from autopar.integrations.token_scores import TokenScores
