@@ -17,7 +17,7 @@ import torch
 
 from autopar.ir.graph import Value, substitute
 from autopar.ir.instructions import Aliasing, AllReduce, Compute, CountOnce, Instruction, PlanDispatch, SendTokens
-from autopar.ir.layout import EXPERTS, PARTIAL, REPLICATED, Factor, Layout, placed
+from autopar.ir.layout import EXPERTS, PARTIAL, REPLICATED, Factor, placed
 from autopar.ir.program import LOOP, Local, Query, split_of
 from autopar.ops import routing
 from autopar.ops.experts import SORTED_KERNELS, from_pairs, to_pairs
@@ -34,7 +34,7 @@ class _Way(NamedTuple):
     stage: Any
 
     @property
-    def count(self) -> int:
+    def total(self) -> int:
         return math.prod(factor.size for factor in self.factors)
 
 
@@ -160,9 +160,9 @@ class _Sorter:
             experts, table = way.experts, self.tables[way]
             route, dispatch = _like(experts, "route"), None
             if not way.sharded:
-                self._call(routing.route_all, (experts, way.count), route)
+                self._call(routing.route_all, (experts, way.total), route)
             elif experts.layout[self.column] == REPLICATED and not self.own_tokens:
-                self._call(routing.route_own, (experts, way.count, table.start(0), table.shape), route)
+                self._call(routing.route_own, (experts, way.total, table.start(0), table.shape), route)
             else:
                 dispatch, plan = (
                     _like(experts, "dispatch"),
@@ -175,8 +175,8 @@ class _Sorter:
 
     def _travelling(self, tokens: Local, way: _Way) -> Local:
         """The tokens' copies: one for each member that holds any of a token's experts, if all are as likely."""
-        k, foreign = way.experts.value.shape[1], way.count - way.count // self.members
-        copies = math.ceil(self.members * (1 - math.comb(foreign, k) / max(math.comb(way.count, k), 1)) - 1e-9)
+        k, foreign = way.experts.value.shape[1], way.total - way.total // self.members
+        copies = math.ceil(self.members * (1 - math.comb(foreign, k) / max(math.comb(way.total, k), 1)) - 1e-9)
         copies = max(min(copies, k), 1)
         value = Value(tokens.value.name, (*tokens.value.shape, copies), tokens.dtype)
         return Local(value, (*tokens.dims, (Factor(copies),)), tokens.layout, tokens.dtype)
@@ -248,6 +248,6 @@ def _like(local: Local, name: str) -> Local:
     return Local(Value(name, local.value.shape, local.dtype), local.dims, local.layout, local.dtype)
 
 
-def _row_sharding(local: Local) -> Layout:
+def _row_sharding(local: Local) -> tuple[Factor | None, ...]:
     """By axis, the factor of the first dimension that it shards, if any."""
-    return tuple([0 <= placement < len(local.dims[0]) and local.dims[0][placement] for placement in local.layout])
+    return tuple([local.dims[0][each] if 0 <= each < len(local.dims[0]) else None for each in local.layout])

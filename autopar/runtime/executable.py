@@ -57,7 +57,7 @@ class Executable:
     def preview(self) -> "Executable | None":
         """The forward pass that comes first, if the micro-batches need statistics of the whole batch."""
         lowered, captured = self.lowered.preview, replace(self.captured, differentiated=())
-        return lowered and Executable(captured, lowered, self.table, self.costs, self.backend)
+        return Executable(captured, lowered, self.table, self.costs, self.backend) if lowered else None
 
     @cached_property
     def digest(self) -> int:

@@ -120,9 +120,9 @@ def routed_experts(
             f"routed_experts got the shapes {shapes}. It needs x (..., width), whole numbers in experts (..., k), "
             "weights (..., k), up (count, hidden, width), down (count, out, hidden), and biases (count, hidden or out)."
         )
-    flat = (each.reshape(-1, each.shape[-1]) for each in (x, experts, weights))
-    layers = [tuple(map(_autocast, layer)) for layer in ((up, up_bias), (down, down_bias))]
-    return _mixture(*flat, *layers, activation, True).reshape(*x.shape[:-1], -1)  # type: ignore[call-arg]
+    tokens, experts, weights = (each.reshape(-1, each.shape[-1]) for each in (x, experts, weights))
+    first, second = (tuple(map(_autocast, layer)) for layer in ((up, up_bias), (down, down_bias)))
+    return _mixture(tokens, experts, weights, first, second, activation, True).reshape(*x.shape[:-1], -1)
 
 
 def _autocast(x: Tensor | None) -> Any:
@@ -180,14 +180,14 @@ def stock_experts() -> AbstractContextManager[None]:
             usual = ordered and len(given) == 3 and all(isinstance(each, Tensor) and each.ndim == 2 for each in given)
             if not usual or getattr(module, "_is_expert_parallel", False):
                 return stock(module, *args, **kwargs)
-            return _stock_mixture(module, *given, autocast=stock is default)
+            return _stock_mixture(module, given[0], given[1], given[2], autocast=stock is default)
 
         return forward if stock is default or stock in plain else stock
 
     return patched(interface, "get_interface", get_interface)
 
 
-def _stock_mixture(module: Any, *tensors: Tensor, autocast: bool) -> Tensor:
+def _stock_mixture(module: Any, x: Tensor, experts: Tensor, weights: Tensor, autocast: bool) -> Tensor:
     """Reads the attributes that the interface promises. Its grouped matmuls ignore autocast, and its loop does not."""
     gated = getattr(module, "has_gate", True)
     layers = [
@@ -197,4 +197,4 @@ def _stock_mixture(module: Any, *tensors: Tensor, autocast: bool) -> Tensor:
     up, down = (tuple(map(_autocast, layer)) for layer in layers) if autocast else layers
     norm = module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None
     activation = module._apply_gate if gated else module.act_fn
-    return _mixture(*tensors, up, down, activation, not module.is_transposed, norm)  # type: ignore[call-arg]
+    return _mixture(x, experts, weights, up, down, activation, not module.is_transposed, norm)
