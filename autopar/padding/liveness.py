@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from autopar.ir.factoring import Choice
-from autopar.ir.graph import Op, Value
+from autopar.ir.graph import DENSE_VIEWS, Op, Value
 from autopar.ir.layout import PARTIAL, Size
 from autopar.padding.attention import OF_KEYS, OF_QUERIES, Attention, attention_of, keys_seen
 from autopar.padding.known import Known, name_of
@@ -58,6 +58,17 @@ class Liveness:
             self._want(term, True, "a gradient")
         for op in reversed(self.graph.ops):
             self._visit(op)
+        self._leave_views_dense()
+
+    def _leave_views_dense(self) -> None:
+        """Those next to a dense op. Tokens then move where they are whole rows, and no reshape copies them twice."""
+        views = [op for op in self.graph.ops if op.target in DENSE_VIEWS and op in self.packed]
+        for op in views:
+            if op.operands[0].producer not in self.packed and op.operands[0] not in self.context.input_only:
+                del self.packed[op]
+        for op in reversed(views):
+            if self.packed.keys().isdisjoint(op.results[0].users):
+                self.packed.pop(op, None)
 
     def flops(self) -> dict[int, Size]:
         """Of the packed ops, by sequence."""
