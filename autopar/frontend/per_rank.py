@@ -47,7 +47,6 @@ class PerRankDispatcher(Dispatcher):
         self._alike = [self.leaders[index] for index in data_ranks(mesh)] if self.real else None
         self.seed_rank = self.leaders[self.data_rank]
         self.replicas = Replicas(self.compiler.weights, mesh) if self.real else None
-        self._opening = False
         self._stated: WeakKeyDictionary[Executable, dict[tuple[bool, bool], _Stated]] = WeakKeyDictionary()
         self._agendas: dict[int, Agenda] = {}  # by checksum. Ranks learn them together, so all have the same.
         self._joints: dict[tuple[frozenset[int], int], dict[int, Joint]] = {}
@@ -55,19 +54,16 @@ class PerRankDispatcher(Dispatcher):
         self.held: set[tuple[int, str, Any]] = set()  # during a `generate`, the weights that it has gathered for good
 
     def open(
-        self, what: str, arguments: CallArguments, mode: Mode, factors: Sequence[Tensor] = (), **kwargs: Any
+        self, what: str, arguments: CallArguments, mode: Mode, factors: Sequence[Tensor] = (), checked: bool = False
     ) -> BoundCall:
-        if self._opening:  # the same call, with some numbers as tensors
-            return super().open(what, arguments, mode, factors, **kwargs)
-        self._opening = True
+        if checked:  # the same call, with some numbers as tensors
+            return super().open(what, arguments, mode, factors, checked)
         try:
-            call = super().open(what, arguments, mode, factors, **kwargs)
+            call = super().open(what, arguments, mode, factors, checked)
         except Exception as error:
             with suppress(ExecutionError):
                 self._report(_kind(what, mode), error)
             raise
-        finally:
-            self._opening = False
         return self._meet(what, call, mode, factors, forward=True, backward=what != "forward")
 
     def confirm(self, call: BoundCall, mode: Mode, cotangents: Sequence[Tensor]) -> BoundCall:
@@ -205,9 +201,8 @@ class PerRankDispatcher(Dispatcher):
         used = sum(bool(value.users) for value in executable.graph.parameters.values())
         loads = peers().objects((used, compiler.plan.cost.compute_seconds))
         busiest = loads.index(max(loads))
-        plan = Plan.model_validate_json(
-            peers().objects(self.rank == busiest and compiler.plan.model_dump_json())[busiest]
-        )
+        text = peers().objects(compiler.plan.model_dump_json() if self.rank == busiest else "")[busiest]
+        plan = Plan.model_validate_json(text)
         same, compiler.plan = plan.digest() == compiler.plan.digest(), plan
         if not same:
             weights.storage, compiler.compiles = {}, compiles

@@ -40,7 +40,7 @@ def saved_weights(model: Any) -> dict[str, Any]:
         if not adapters:
             return full_state_dict(model)
         meet(peers(), "save_pretrained")
-    fulls = {id(x): x.detach().full_tensor().cpu() for x in sharded}
+    fulls = {id(x): x.full_tensor().detach().cpu() for x in sharded}
     return {} if sharded and peers().rank else {name: fulls.get(id(x), x).detach() for name, x in state.items()}
 
 

@@ -30,7 +30,7 @@ from autopar.integrations.pretrained import saved_weights
 _KEYWORDS_OF_STEP = {"target", "losses", "return_output", "loss_scale"}
 
 
-def parallelize(trainer: Trainer, mesh: Any, **options: Any) -> None:
+def parallelize(trainer: Any, mesh: Any, **options: Any) -> None:
     """Changes `trainer` in place to run on `mesh`, with `autopar.compile`'s options. All ranks call it.
 
     `trainer.model` stays the same object, with sharded parameters. `trainer.model_wrapped` is the `CompiledModel`.
@@ -88,7 +88,7 @@ def _own_loss(output: Any, _: None) -> Tensor:
     return output["loss"] if isinstance(output, dict) else output[0]
 
 
-def _with_recomputation(trainer: Trainer, options: dict[str, Any]) -> dict[str, Any]:
+def _with_recomputation(trainer: Any, options: dict[str, Any]) -> dict[str, Any]:
     """Gradient checkpointing becomes the plan's. TRL turns the model's off and on in each step, which would compile."""
     args, model, strategy = trainer.args, trainer.model, options["strategy"]
     enabled = getattr(model, "is_activation_checkpointing", False)
@@ -137,20 +137,24 @@ class _Calling:
 class _OnMesh(Trainer):
     accelerator: _TrainerAccelerator
     model_wrapped: CompiledModel
+    model: Any
+    optimizer: Any
+    lr_scheduler: Any
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """Uses `step` for the model's own loss: that runs the schedule's micro-batches, and gathers no logits."""
         compiled, calls = compiled_model_of(model), list[dict[str, Any]]()
         if compiled and trl.has_own_loss(self, inputs, num_items_in_batch) and self._is_plain(inputs):
             stepping = trl.SupervisedStep(self, compiled, num_items_in_batch)
-            loss = super().training_step(_Calling(model, stepping), inputs, num_items_in_batch)
+            model = _Calling(model, stepping)
+            loss = super().training_step(model, inputs, num_items_in_batch)
             stepping.check()
             return loss
         if not (compiled and self._has_own_loss(inputs)):
             return super().training_step(model, inputs, num_items_in_batch)
         # `Trainer` scales the loss for accumulation, for the data ranks and for float16. A loss of 1 shows by how much.
         one = torch.ones((), device=self.args.device, requires_grad=True)
-        probe = _Calling(model, lambda **kwargs: calls.append(kwargs) or {"loss": one.clone()})  # type: ignore[func-returns-value]
+        probe: Any = _Calling(model, lambda **kwargs: calls.append(kwargs) or {"loss": one.clone()})  # type: ignore[func-returns-value]
         factor = super().training_step(probe, inputs, num_items_in_batch)
         with self.compute_loss_context_manager():
             return compiled.step(**calls[0], loss_scale=one.grad).reshape(()) * factor

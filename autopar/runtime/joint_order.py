@@ -50,7 +50,8 @@ class Agenda(NamedTuple):
 
     @property
     def size(self) -> int:
-        return sum(len(each.names) for packed in (*self.groups, *self.buckets) for each in packed)
+        read = sum(len(group.names) for groups in self.groups for group in groups)
+        return read + sum(len(bucket.names) for buckets in self.buckets for bucket in buckets)
 
     @staticmethod
     def idle(pipeline_ranks: int) -> "Agenda":
@@ -72,7 +73,7 @@ def agenda_of(executable: Executable, forward: bool, backward: bool) -> Agenda:
 def _events(executable: Executable, forward: bool, backward: bool) -> Iterator[Event]:
     """A program may put a term off until its next `Reshard`, so the term counts from there."""
     held, terms = set[str](), list[str]()
-    for part in filter(None, (forward and executable.preview, executable)):
+    for part in filter(None, (executable.preview if forward else None, executable)):
         groups = [group.names for each in part.lowered.groups.values() for group in each]
         group_of = {name: names for names in groups for name in names}
         for program in _programs(part, forward, backward):
@@ -163,7 +164,8 @@ class _Need(NamedTuple):
 
 def _needs(agenda: Agenda, groups: Sequence[Group], buckets: Sequence[Bucket]) -> deque[_Need]:
     """An agenda's events in the joint groups and buckets. The first entry has only the terms that precede all needs."""
-    group_of, bucket_of = ({name: i for i, x in enumerate(each) for name in x.names} for each in (groups, buckets))
+    group_of = {name: index for index, group in enumerate(groups) for name in group.names}
+    bucket_of = {name: index for index, bucket in enumerate(buckets) for name in bucket.names}
     needs = deque([_Need(-1, (), Counter())])
     for event in agenda.events:
         if isinstance(event, str):

@@ -71,7 +71,7 @@ class Follower(GradientAccumulator):
         super().__init__(joint.buckets, communicator, kept)
         self.joint, self.stored, self.layers = joint, stored, layers
         self._parameters = Parameters(joint.gatherer, stored, communicator)
-        self._steps, self._gathers, self._reductions = map(deque[Any], (joint.steps, joint.gathers, joint.reductions))
+        self._steps, self._gathers, self._reductions = deque(joint.steps), deque(joint.gathers), deque(joint.reductions)
         self._copies: dict[str, deque[Tensor]] = defaultdict(deque)
         self._terms = Counter[int]()
 

@@ -13,6 +13,7 @@ from tests.integrations.test_accelerate import classifier, data
 
 def module(norm=False):
     import lightning
+    from torchmetrics import SumMetric
 
     class Classifier(lightning.LightningModule):
         """Its step calls two children, uses a parameter by itself, and keeps numbers."""
@@ -20,13 +21,14 @@ def module(norm=False):
         def __init__(self):
             super().__init__()
             self.body, self.head = classifier(), nn.BatchNorm1d(3) if norm else nn.Linear(3, 3)
-            self.temperature, self.losses = nn.Parameter(torch.ones(3)), []
+            self.temperature, self.losses, self.seen = nn.Parameter(torch.ones(3)), [], SumMetric()
 
         def loss(self, x, y):
             return F.cross_entropy(self.head(self.body(x)) * self.temperature, y)
 
         def training_step(self, batch, index):
             self.losses.append(self.all_gather((loss := self.loss(*batch)).detach()).mean().item())
+            self.seen.update(len(batch[0]))
             return loss
 
         def validation_step(self, batch, index):
@@ -58,6 +60,8 @@ def script(folder, mesh, resume=None, norm=False):
     )
     model, (train, test) = module(norm), (DataLoader(data(count), per_device(mesh)) for count in (16, 8))
     trainer.fit(model, train, test, ckpt_path=resume)
+    assert not mesh or trainer.strategy.compiled.compiles <= 4, "two children, with and without gradients"
+    assert resume or model.seen.compute() == 32
     return model.losses, trainer.validate(model, test, verbose=False), weights(model), dict(model.named_buffers())
 
 

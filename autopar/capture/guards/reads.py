@@ -216,8 +216,11 @@ class Reads:
             code = frame.f_code
             if id(code) in ignored or asides:
                 return None
-            if code is _LOG or (code.co_name == "<module>" and frame.f_back.f_code.co_filename.startswith("<frozen")):
-                asides.append(_aside(importing=code is not _LOG))
+            importing = code.co_name == "<module>" and frame.f_back.f_code.co_filename.startswith("<frozen")
+            # torch hashes modules to list each once, and a metric's hash reads all of its state.
+            listing = code.co_name == "__hash__" and frame.f_back.f_code.co_filename == _SET_ATTRIBUTE.co_filename
+            if code is _LOG or importing or listing:
+                asides.append(_aside(importing))
                 frame.f_trace_lines = False
                 return on_aside
             if code is _SET_ATTRIBUTE:
@@ -245,7 +248,7 @@ class Reads:
         def on_aside(frame: Any, event: str, argument: Any) -> Any:
             if event == "return":
                 asides.pop().close()
-                if frame.f_code is not _LOG:
+                if frame.f_code.co_name == "<module>":
                     for module in list(sys.modules.values()):
                         self.record_python_module(module)
             return on_aside
