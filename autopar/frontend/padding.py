@@ -49,7 +49,9 @@ class CellGrid(Grid):
     cells: Mapping[Coordinates, Mapping[Any, int]] = field(default_factory=dict)
 
     def of(self, at: Coordinates) -> "CellGrid":
-        return replace(self, symbols={**self.symbols, **self.cells[at]}, cells={at: {}})
+        """One cell's. Another process's rank, whose programs are only shown, gets the lengths of one here."""
+        own = self.cells[at] if at in self.cells else next(iter(self.cells.values()))
+        return replace(self, symbols={**self.symbols, **own}, cells={at: {}})
 
 
 class _PackedExecutable(Executable):
@@ -61,9 +63,9 @@ class _PackedProgram(RankProgram):
     """Its sizes are remembered by micro-batch, since few batches have the same lengths in all."""
 
     def modules(self, grid: Grid) -> dict[Place, list[tuple[fx.GraphModule, list[Any]]]]:
-        """For one micro-batch: that of the grid's only cell, or else the first."""
+        """For one micro-batch: the first of this rank's that the grid has a cell for."""
         assert isinstance(grid, CellGrid)
-        at = next(iter(grid.cells)) if len(grid.cells) == 1 else self.at
+        at = next((each for each in grid.cells if each[:-1] == self.at[:-1]), self.at)
         programs = {place: program for place in self.places if (program := self.executable.program(place))}
         return {place: program.specialise(grid.of(at), at, 1) for place, program in programs.items()}
 

@@ -144,7 +144,7 @@ class TokenMap:
         """The reverse. It is widened to all where it would depend on other ranks' samples, or on no position."""
         if isinstance(where, bool):
             return where
-        names = {None: None, **{link: index for index, link in enumerate(self.links(op)[position])}}
+        names: dict[Any, Any] = {None: None, **{link: index for index, link in enumerate(self.links(op)[position])}}
         links = [axis for axis in where.axes if isinstance(axis, Link)]
         if any(link.batch and link not in names for link in links) or all(x.batch or x not in names for x in links):
             return True

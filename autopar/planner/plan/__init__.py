@@ -193,7 +193,7 @@ def make_plan(
         fallbacks=sorted({op.name for op, rule in zip(graph.ops, context.rules) if rule is None}),
         repeated=tuple(repeated_work(context)),
         statistics=tuple(sorted({value.producer.where for value in context.state.statistics if value.producer})),
-        padding=explain_padding(context, getattr(strategy, "skip_padding", False)),
+        padding=explain_padding(context, strategy.skip_padding),
         stages=_stages(context, problem.pins.aliases),
         tensors=tensors | {alias: tensors[name] for alias, name in problem.pins.aliases.items()},
         collectives=collectives,
