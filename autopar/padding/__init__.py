@@ -14,6 +14,7 @@ from typing import NamedTuple
 from autopar.ir.context import DistributedContext
 from autopar.ir.graph import Op
 from autopar.ir.layout import Size
+from autopar.padding.experts import with_whole_experts
 from autopar.padding.liveness import Liveness
 from autopar.padding.tokens import TokenMap
 
@@ -66,7 +67,7 @@ def _analyse(context: DistributedContext) -> Padding:
             return Padding(f"{_named(op)} is in a branch or a loop")
         if not context.state.statistics.isdisjoint(op.results):
             return Padding(f"{_named(op)} takes an extra forward pass")
-    liveness, blamed = Liveness(tokens), Counter[Op | str]()
+    liveness, blamed = with_whole_experts(tokens), Counter[Op | str]()
     for op, rule in zip(graph.ops, context.rules):
         if rule and rule.flops != 0 and not op.backward and op.results[0] in liveness.causes:
             blamed[liveness.causes[op.results[0]]] += 0 if op in liveness.packed else graph.hint(rule.flops)

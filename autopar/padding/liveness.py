@@ -11,6 +11,7 @@ needs of its operands. So that zeros cannot turn into NaN, that is all of an ope
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -42,7 +43,7 @@ class Packed(NamedTuple):
 
 
 class Liveness:
-    def __init__(self, tokens: TokenMap) -> None:
+    def __init__(self, tokens: TokenMap, dense: Iterable[Op] = ()) -> None:
         self.tokens, self.context, self.graph, self.patterns = tokens, tokens.context, tokens.graph, tokens.patterns
         self.known = Known(tokens)
         self.needed: dict[tuple[int, Node], None] = {}  # sets of a sequence's tokens that must be live
@@ -51,7 +52,7 @@ class Liveness:
         self.causes: dict[Value, Op | str] = {}  # of being needed at all tokens: an op, or a result of the call
         self.batch_axes = [axis for axis in self.context.grid.batch_axes if self.context.axes[axis].size > 1]
         self._wanted: dict[Value, dict[Where, None]] = defaultdict(dict)
-        self._dense = set(self.zeros.masking)
+        self._dense = {*self.zeros.masking, *dense}
         for (kind, name), value in self.graph.outputs.items():
             self._want(value, True, f"the {kind.replace('_', ' ')} {name!r}" if name else f"the {kind}")
         for term in self.graph.gradient_terms:
@@ -236,6 +237,10 @@ class Liveness:
                 wanted.append(self.patterns.renamed(rows, dict(zip(attention.queries.axes, tokens.tokens(x).axes))))  # type: ignore[union-attr]
         return wanted
 
+    def _may_be_zeros(self, index: Value) -> bool:
+        """Whether an index is 0 where it is not needed. A dense op could make one from zeros that is out of range."""
+        return index.producer is not None and self._tokenwise(index.producer) is not None
+
     def _of_dense(self, op: Op) -> list[Where]:
         """What it needs of each operand."""
         tokens, zeros, patterns, name, count = self.tokens, self.zeros, self.patterns, name_of(op), len(op.operands)
@@ -262,7 +267,9 @@ class Liveness:
         sets, choice, wanted = vanishing(tokens, op), branches(op), list[Where]()
         for position in range(count):
             parts = [anywhere, zeros.outside_zeros(op, tuple(x for x in sets[0] if position not in x))]
-            if len(set(sets)) > 1 or not (name in _FINITE or any(position in each for each in sets[0])):
+            if name == "scatter_add" and position == 1 and self._may_be_zeros(op.operands[1]):
+                parts = [zeros.of_operand(op, 2)]  # A zero may be added anywhere.
+            elif len(set(sets)) > 1 or not (name in _FINITE or any(position in each for each in sets[0])):
                 parts = []
             elif choice:
                 parts[1:] = [
