@@ -230,8 +230,10 @@ class _Sorter:
     def _row_wise(self, each: Instruction, way: _Way, rows: list[Local]) -> None:
         queries: list[Query] = []
         substitute(each.arguments if isinstance(each, Compute) else (), Query, queries.append)
-        own = [x.shape for x in (*rows, *each.results)]
-        if way.sharded and any(query not in own for query in queries):  # It may speak of the number of rows.
+        tensors = *rows, *each.results
+        shapes = [x.shape for x in tensors]
+        # Any other may speak of the number of rows. One about the columns, which `tp` may shard, does not.
+        if way.sharded and not all(query in shapes or any(x.asked_dim(query) for x in tensors) for query in queries):
             self.instructions.append(each)
             return
         again = copy(each)
@@ -239,8 +241,13 @@ class _Sorter:
         if isinstance(again, Compute) and way.sharded:
             again.sized_by_data, route = True, self._route(way)[0]
             shape = Local(Value("shape", (), None), (), (REPLICATED,) * len(route.layout), None)
-            details = {"aliasing": Aliasing.OPERAND}
-            again.rewire(lambda query: self._call(routing.sorted_shape, (query, route), copy(shape), **details), Query)
+
+            def resized(query: Query) -> Any:
+                if query not in shapes:
+                    return query
+                return self._call(routing.sorted_shape, (query, route), copy(shape), aliasing=Aliasing.OPERAND)
+
+            again.rewire(resized, Query)
         self._give(again, way, each.results)
 
 

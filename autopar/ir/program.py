@@ -80,6 +80,11 @@ class Local:
         """`size` times the share of `dim` that is local."""
         return Query(_scaled, (self.dims, self.layout, dim, size))
 
+    def asked_dim(self, query: "Query") -> int | None:
+        """The dimension for which `start`, `runs` or `scaled` has made this query, if one of them has."""
+        own = query.function in (_start, _runs, _scaled) and query.args[:2] == (self.dims, self.layout)
+        return query.args[2] % len(self.dims) if own else None
+
 
 class Call(NamedTuple):
     """A function to call on local tensors. One inside another's arguments is computed once a program, and shared."""

@@ -115,6 +115,17 @@ def test_tokens_travel_twice_a_pass_and_the_backward_pass_reuses_the_counts():
     assert "plan_dispatch" not in compiled.program(0)["backward_0"].code
 
 
+def sliced(rows):
+    return F.silu(rows[:, :4]) * rows[:, 4:]
+
+
+@pytest.mark.parametrize(("activation", "tp"), [(swiglu, 2), (sliced, 3)])
+def test_a_gate_whose_width_is_sharded_stays_with_its_expert(activation, tp):
+    pins = {"up": ("ep", "tp", None), "down": ("ep", None, "tp")}
+    compiled = check(mixture(activation=activation), FakeMesh(ep=2, tp=tp), samples(), samples(5, 4), shardings=pins)
+    assert len(all_to_alls(compiled)) == 7
+
+
 def test_later_batches_of_other_sizes_and_of_one_sample():
     compiled = check(mixture(), FakeMesh(ep=2), samples(), samples(3, 5), samples(1, 4), samples(1, 1), samples(7, 2))
     assert compiled.plan.tensors["up"].spec[0] == "ep"
