@@ -75,7 +75,7 @@ def test_sft_matches_ddp(folder):
     assert_same(supervised(folder, MESHES["dp"])[1], supervised(folder, None)[1])
 
 
-@slowly_on_two_ranks
+@on_two_ranks
 def test_dpo_matches_ddp_and_shards_its_reference(folder):
     trainer, found = preferred(folder, MESHES["dp"])
     assert_same(found, preferred(folder, None)[1])

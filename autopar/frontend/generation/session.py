@@ -222,7 +222,7 @@ class Session:
         tensors = {name: x for name, x in given.items() if name in self._accepted and isinstance(x, Tensor)}
         if self._encoder_decoder:
             first = tensors.get(main, next(iter(tensors.values())))
-            tensors = {name: x for name, x in tensors.items() if not name.startswith("decoder_")}
+            tensors = {name: x for name, x in tensors.items() if not name.startswith(("decoder_", "labels"))}
             tensors["decoder_input_ids"] = torch.zeros(len(first), _PLANNED_TOKENS, dtype=torch.int64)
         with self._redirects.lifted():
             arguments = self._dispatcher.arguments((), tensors | {"use_cache": False})
