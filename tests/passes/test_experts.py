@@ -169,6 +169,12 @@ def test_dropout_among_the_experts_is_that_of_any_mesh():
     torch.testing.assert_close(*losses)
 
 
+@pytest.mark.parametrize("sizes", [{"ep": 2, "tp": 2}, {"tp": 2, "ep": 2}], ids=str)
+@pytest.mark.parametrize("both", [False, True])
+def test_a_pin_may_shard_the_experts_by_tp(sizes, both):
+    check(mixture(), FakeMesh(**sizes), shardings={"up": (tuple(sizes) if both else "tp", None, None)})
+
+
 def test_a_pin_may_keep_the_experts_replicated():
     compiled = check(mixture(), FakeMesh(ep=2), shardings={"up": (None,) * 3, "down": (None,) * 3})
     assert not all_to_alls(compiled)

@@ -135,7 +135,13 @@ class BlockLowering:
         return versions[layout]
 
     def _moves(self, source: Local, layout: Layout, place: Place, op: Op) -> list[Instruction]:
-        return list(moves(source, (*layout, source.layout[-1]), (*self.axes, _BATCH), place, op))
+        axes, (*own, last) = (*self.axes, _BATCH), source.layout
+        if last == REPLICATED or last not in (*own, *layout) or self.folded.context.factoring.has_batch(source.value):
+            return list(moves(source, (*layout, last), axes, place, op))
+        # Another axis shards the experts too. Only the finest can come or go, so the move is priced without `ep`.
+        found = [alias_of(source).at(place, op, [full := source.laid_out((*own, REPLICATED))])]
+        found += moves(full, (*layout, REPLICATED), axes, place, op)
+        return [*found, alias_of(found[-1].results[0]).at(place, op, [source.laid_out((*layout, last))])]
 
     def _reshard(self, value: Value, have: Layout, need: Layout, op: Op) -> None:
         if have != need and self.folded.with_batch(value, need) not in self._versions.get(value, ()):
