@@ -30,6 +30,7 @@ from autopar.frontend.wrappers import (
     check_asked_for,
     check_assigned,
     check_outside_ddp,
+    config_kept,
     is_for_lightning,
 )
 from autopar.ir.graph import Source
@@ -307,7 +308,8 @@ class CompiledModel(nn.Module):
         if "module" not in vars(self):
             raise AttributeError(name)
         try:
-            return getattr(self.module, name)
+            found = getattr(self.module, name)
+            return config_kept(self.module)(found) if name == "save_pretrained" else found
         except AttributeError:
             pass
         check_asked_for(name, self._dispatcher.real)

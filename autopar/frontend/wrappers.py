@@ -1,7 +1,8 @@
 """What a compiled model shows to code that wraps it: the original's signature, and an error for DDP and its like."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
@@ -66,3 +67,14 @@ class WithOriginalSignature:
         first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
         forward.__signature__ = signature.replace(parameters=[first, *signature.parameters.values()])  # type: ignore[attr-defined]
         return forward
+
+
+@contextmanager
+def config_kept(model: nn.Module) -> Iterator[None]:
+    """`save_pretrained` notes the dtype in the config, often on one rank, which alone would then compile again."""
+    settings = getattr(getattr(model, "config", None), "__dict__", {})
+    before = dict(settings)
+    try:
+        yield
+    finally:
+        settings.update(before)

@@ -12,6 +12,7 @@ from autopar.checkpoint import full_state_dict
 from autopar.distributed.agreement import meet
 from autopar.distributed.peers import peers
 from autopar.errors import CheckpointError
+from autopar.frontend.wrappers import config_kept
 from autopar.parameters.sharded import ShardedTensor
 
 _ADAPTER_FILE = "adapter_model.safetensors"
@@ -47,13 +48,9 @@ def saved_weights(model: Any) -> dict[str, Any]:
 def _save_pretrained(model: Any, original: Any, *args: Any, **kwargs: Any) -> None:
     given = inspect.signature(original).bind(*args, **kwargs).arguments.get("state_dict", kwargs.get("state_dict"))
     weights = saved_weights(model) if given is None else given
-    settings = getattr(getattr(model, "config", None), "__dict__", {})
-    before = dict(settings)
-    try:
-        if weights:
+    if weights:
+        with config_kept(model):
             original(*args, **kwargs | ({"state_dict": weights} if given is None else {}))
-    finally:  # It notes the dtype in the config, on this rank alone, which would then want another program.
-        settings.update(before)
 
 
 def _load_adapter(model: Any, folder: Any, adapter_name: str, *_: Any, **__: Any) -> None:

@@ -149,3 +149,16 @@ def test_greedy_decoding_matches_one_device():
     assert torch.equal(ids, expected) and model.compiles == 2
     assert torch.equal(model.generate(prompt, max_new_tokens=5, do_sample=False), expected)
     assert 2 < model.compiles <= 4
+
+
+def export_between_steps(folder):
+    model = autopar.compile(llama(1), autopar.ProcessMesh(dp=2))
+    first = model.step(**text_batch())
+    if weights := autopar.full_state_dict(model):
+        model.save_pretrained(folder, state_dict=weights)
+    assert model.step(**text_batch()) == first and model.compiles == 1
+
+
+def test_training_goes_on_after_one_rank_has_exported(tmp_path):
+    run_ranks(export_between_steps, 2, str(tmp_path))
+    assert '"dtype": "float64"' in (tmp_path / "config.json").read_text()
