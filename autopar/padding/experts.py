@@ -6,7 +6,7 @@ saved activation back to its token's rank, and out again.
 
 import networkx as nx
 
-from autopar.ir.graph import Op
+from autopar.ir.graph import Op, Value
 from autopar.ir.layout import EXPERTS
 from autopar.ops.experts import from_pairs, to_pairs
 from autopar.padding.liveness import Liveness
@@ -25,7 +25,7 @@ def with_whole_experts(tokens: TokenMap) -> Liveness:
 
 def _layers(tokens: TokenMap) -> list[set[Op]]:
     """For each layer, the ops that make or read a row for each token and expert."""
-    rows, links = set(), nx.Graph()
+    rows, links = set[Value](), nx.Graph()
     for op in tokens.graph.ops:
         given = rows.intersection(op.operands)
         links.add_edges_from((op, value.producer) for value in given)

@@ -139,8 +139,8 @@ class BlockLowering:
         if last == REPLICATED or last not in (*own, *layout) or self.folded.context.factoring.has_batch(source.value):
             return list(moves(source, (*layout, last), axes, place, op))
         # Another axis shards the experts too. Only the finest can come or go, so the move is priced without `ep`.
-        found = [alias_of(source).at(place, op, [full := source.laid_out((*own, REPLICATED))])]
-        found += moves(full, (*layout, REPLICATED), axes, place, op)
+        full = source.laid_out((*own, REPLICATED))
+        found = [alias_of(source).at(place, op, [full]), *moves(full, (*layout, REPLICATED), axes, place, op)]
         return [*found, alias_of(found[-1].results[0]).at(place, op, [source.laid_out((*layout, last))])]
 
     def _reshard(self, value: Value, have: Layout, need: Layout, op: Op) -> None:
