@@ -82,5 +82,5 @@ def test_a_write_to_overlapping_windows_of_the_batch_is_refused():
     model = autopar.compile(Model(lambda self, x: x.mul_(2) * self.weight), autopar.FakeMesh(dp=2))
     windows = randn(9).unfold(0, 6, 1)
     model(windows.clone())
-    with pytest.raises(autopar.errors.CaptureError, match="input 'x', whose elements share memory"):
+    with pytest.raises(autopar.errors.CaptureError, match="mul_ to a tensor whose elements share memory"):
         model(windows)

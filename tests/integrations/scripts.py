@@ -68,7 +68,7 @@ def small_llama(**config):
 
 
 def per_device(mesh, size=2):
-    return size if mesh is None or "dp" in mesh[0] else 2 * size
+    return size if mesh is None or {"dp", "ep"} & mesh[0].keys() else 2 * size
 
 
 def weights(model):

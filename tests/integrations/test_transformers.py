@@ -17,6 +17,7 @@ from tests.integrations.scripts import (
     weights,
 )
 from tests.reference import text_batch
+from tests.test_stock_experts import stock
 
 
 def samples(count, seed):
@@ -85,6 +86,21 @@ def test_trainer_matches_ddp_and_resumes_on_another_mesh(folder):
 def test_a_run_under_ddp_resumes_on_a_mesh(folder):
     expected = results(make_trainer(f"{folder}/ddp", None))
     assert_same(results(make_trainer(f"{folder}/resumed", MESHES["dp"]), f"{folder}/ddp/checkpoint-2"), expected)
+
+
+@slowly_on_two_ranks
+def test_experts_are_read_back_from_their_published_form(folder):
+    from transformers import AutoModelForCausalLM
+
+    def trainer_on(name, mesh, **settings):
+        return make_trainer(f"{folder}/{name}", mesh, stock("mixtral").float(), **settings)
+
+    expected, mesh = results(trainer_on("ddp", None)), ({"ep": 2}, {})
+    assert_same(results(trainer_on("resumed", mesh), f"{folder}/ddp/checkpoint-2"), expected)
+    worst = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 1, "greater_is_better": True}
+    found = results(trainer := trainer_on("best", mesh, save_steps=1, **worst))
+    assert not trainer.state.best_model_checkpoint.endswith("-3")
+    assert_same(found["weights"], weights(AutoModelForCausalLM.from_pretrained(trainer.state.best_model_checkpoint)))
 
 
 @slowly_on_two_ranks

@@ -175,20 +175,23 @@ def test_losses_are_each_micro_batchs_share():
 
 
 @pytest.mark.parametrize(
-    "loss_fn",
+    ("loss_fn", "divisible"),
     [
-        lambda y, t: (y - t).square().mean().sqrt(),
-        lambda y, t: (y * t).sum() / y.square().sum(),
-        lambda y, t: (y - t).abs().max(),
-        lambda y, t: y.flatten().logsumexp(0),
+        (lambda y, t: (y - t).square().mean().sqrt(), True),
+        (lambda y, t: (y * t).sum() / y.square().sum(), True),
+        (lambda y, t: (y - t).abs().max(), False),  # its gradient counts the ties with the maximum
+        (lambda y, t: y.flatten().logsumexp(0), False),
     ],
     ids=["root", "ratio", "max", "logsumexp"],
 )
-def test_a_loss_that_is_not_linear_in_the_batch_mean(loss_fn):
+def test_a_loss_that_is_not_linear_in_the_batch_mean(loss_fn, divisible):
     def train(**options):
         model = chain(2, lambda m, x: m.layers[1](m.layers[0](x).tanh()))
         return assert_trains_alike(model, FakeMesh(pp=2, dp=2), (randn(8, 4),), target=randn(8, 4), **options)
 
+    if divisible:
+        assert train(loss_fn=loss_fn, microbatches=2).plan.statistics
+        return
     assert train(loss_fn=loss_fn).plan.strategy.microbatches == 1
     with pytest.raises(autopar.Error, match="microbatches=2 would change the result"):
         train(loss_fn=loss_fn, microbatches=2)

@@ -86,7 +86,7 @@ def test_a_wrong_rule_is_named_where_it_first_shows(function, phase, dropout):
     pins = {"0.weight": ("tp", None), "4.weight": (None, "tp")}
     with pytest.raises(autopar.Error, match=r"first value that differs .* verification\.centre") as caught:
         check(network(Middle(lambda x: function(x)), nn.Dropout(dropout)), shardings=pins, strategy=PINS_ALONE)
-    line = inspect.currentframe().f_lineno - 1 if phase == "forward" else OnlyGradient.forward.__code__.co_firstlineno
+    line = inspect.currentframe().f_lineno - 1 if phase == "forward" else OnlyGradient.backward.__code__.co_firstlineno
     assert f"the {phase} of module '1' at {__file__}:{line}" in str(caught.value)
 
 

@@ -112,7 +112,7 @@ def cross_entropy(body):
     body.add("forward", f"loss = loss + F.cross_entropy({arguments})")
 
 
-@statement()
+@statement(4)
 def grouped_attention(body):
     x = body.value(lambda x: x.ndim == 3 and x.shape[-1] and x.batch_dims == [0])
     heads = body.pick(1, 2)
@@ -122,7 +122,7 @@ def grouped_attention(body):
         return f"{layer}({x}).unflatten(-1, ({count}, 2)).transpose(1, 2)"
 
     spread = "[:, :, None].expand(-1, -1, 2, -1, -1)", "[:, None].expand(-1, 2, -1, -1, -1)"
-    key, value = (f"{projected(heads)}{body.pick(spread[0], *spread)}.flatten(1, 2)" for _ in "kv")
+    key, value = (f"{projected(heads)}{body.pick(*[spread[0]] * 4, *spread)}.flatten(1, 2)" for _ in "kv")
     mixed = body.let(f"F.scaled_dot_product_attention({projected(2 * heads)}, {key}, {value}, is_causal=True)")
     body.assign(f"{body.layer(f'nn.Linear({4 * heads}, {x.shape[-1]})')}({mixed}.transpose(1, 2).flatten(2))")
 
