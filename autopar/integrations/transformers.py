@@ -9,7 +9,6 @@ of `Trainer` among its base classes, for what `Trainer` does without its acceler
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -204,22 +203,18 @@ class _OnMesh(Trainer):
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        with self._converting(resume_from_checkpoint):
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        self._loading = resume_from_checkpoint
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_best_model(self) -> None:
-        with self._converting(str(self.state.best_model_checkpoint)):
-            super()._load_best_model()
+        self._loading = str(self.state.best_model_checkpoint)
+        super()._load_best_model()
 
-    def _converting(self, folder: str) -> AbstractContextManager[None]:
-        """`Trainer` writes some weights, such as experts', in their published form, and would skip them on loading."""
-
-        def check(result: Any) -> None:
-            if result.missing_keys and result.unexpected_keys:
-                result = load(folder, self.model_wrapped, strict=False)
-            Trainer._issue_warnings_after_load(self, result)
-
-        return replaced(self, "_issue_warnings_after_load", check)
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        """`Trainer` writes some weights, such as experts', in their published form, and has just skipped them."""
+        if load_result.missing_keys and load_result.unexpected_keys:
+            load_result = load(self._loading, self.model_wrapped, strict=False)
+        super()._issue_warnings_after_load(load_result)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint and load_optimizers(checkpoint, [self.model], [self.optimizer]):

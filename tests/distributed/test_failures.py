@@ -163,7 +163,7 @@ def test_four_ranks_train_as_two_torchrun_nodes():
         for node in nodes:
             node.terminate()
     assert [(node.returncode, output.count("matches")) for node, output in zip(nodes, outputs)] == [(0, 2)] * 2, outputs
-    assert not any(noise in output for output in outputs for noise in ("terminate called", "Traceback"))
+    assert not any(noise in output for output in outputs for noise in ("terminate called", "Traceback")), outputs
 
 
 if __name__ == "__main__":
