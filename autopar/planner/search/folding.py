@@ -41,6 +41,7 @@ class FoldedGraph:
             if not self.differentiable.isdisjoint(op.operands):
                 self.differentiable.update(v for v in op.results if v.dtype and v.dtype.is_floating_point)
         self.experts = expert_families(context)
+        self._twins: dict[Hashable, Op] = {}
         self._batches: dict[Value, int] = {}
         self._mirrors: dict[Hashable, tuple[Choice, ...]] = {}
         self.lowered: dict[Hashable, Any] = {}  # instructions for ops and blocks, which serve many meshes
@@ -66,6 +67,15 @@ class FoldedGraph:
         if value.producer is None:
             return self.like[value]  # type: ignore[return-value]
         return self.like[value.producer].results[value.producer.results.index(value)]  # type: ignore[union-attr]
+
+    def twin(self, op: Op) -> Op:
+        """The first op that was asked for of those that cost the same as this one, in any layout."""
+        if op not in self._twins:
+            context, values = self.context, (*op.operands, *op.results)
+            tensors = [(context.dims(x), self.with_batch(x, ()), x in context.input_only) for x in values]
+            key = context.rules[op.index], op.signature, op.backward, op in self.deferrable, *tensors
+            self._twins[op] = self._twins.setdefault(key, op)
+        return self._twins[op]
 
     def mirror(self, op: Op, choices: tuple[Choice, ...], other: Op) -> tuple[Choice, ...]:
         """How a backward op or a helper runs when `op` runs as `choices`, one an axis."""

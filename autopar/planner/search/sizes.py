@@ -17,6 +17,7 @@ class Sizes:
         self, folded: FoldedGraph, op_costs: OpCostModel, axes: Sequence[Axis], data_ranks: int, microbatches: int = 1
     ):
         self.folded, self.op_costs, self.axes = folded, op_costs, tuple(axes)
+        self._seconds: dict[tuple[Op, Choices], float] = {}
         self.batch_parts = data_ranks * microbatches
         sizes = [*(axis.size for axis in axes), self.batch_parts]
         self.expert_ranks = op_costs.mesh.size(EXPERTS)
@@ -35,11 +36,16 @@ class Sizes:
         folded = self.folded
         if op in folded.views:
             return 0.0
-        if (key := (op, choices, *[axis.name for axis in self.axes])) not in folded.lowered:
+        op = folded.twin(op)
+        if (found := self._seconds.get((op, choices))) is not None:
+            return found
+        # Only an algorithm's collectives name an axis.
+        rule = folded.context.rules[op.index]
+        if (key := (op, choices, *[axis.name for axis in self.axes if rule and rule.algorithms])) not in folded.lowered:
             layouts = layouts_of(folded, op, choices)
             operands = [local(folded, value, layout) for value, layout in zip(op.operands, layouts)]
             folded.lowered[key] = [each.instructions for each in options(folded, self.axes, op, layouts, operands, {})]
-        return min(map(self.costs.seconds, folded.lowered[key]))
+        return self._seconds.setdefault((op, choices), min(map(self.costs.seconds, folded.lowered[key])))
 
     def with_backward(self, op: Op, choices: Choices) -> float:
         others = (*self.folded.helpers[op], *self.folded.backward[op])
