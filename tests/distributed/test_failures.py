@@ -148,9 +148,9 @@ def test_a_rank_is_killed():
             process.join()
 
 
-def test_four_ranks_train_as_two_torchrun_nodes():
+def test_four_ranks_train_as_two_torchrun_nodes(tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--redirects=2", f"--log-dir={tmp_path}"]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     options = {"cwd": Path(__file__).parents[2], "env": environment, "stdout": subprocess.PIPE, "text": True}
     nodes = [
@@ -162,8 +162,10 @@ def test_four_ranks_train_as_two_torchrun_nodes():
     finally:
         for node in nodes:
             node.terminate()
-    assert [(node.returncode, output.count("matches")) for node, output in zip(nodes, outputs)] == [(0, 2)] * 2, outputs
-    assert not any(noise in output for output in outputs for noise in ("terminate called", "Traceback")), outputs
+    errors = [log.read_text() for log in tmp_path.rglob("stderr.log")]  # of the ranks, without torchrun's own
+    assert [(node.returncode, output.count("matches")) for node, output in zip(nodes, outputs)] == [(0, 2)] * 2, errors
+    assert len(errors) == 4
+    assert not any(noise in text for text in errors for noise in ("terminate called", "Traceback")), errors
 
 
 if __name__ == "__main__":
