@@ -47,6 +47,7 @@ def timed(model: Any, prompt: torch.Tensor, tokens: int, clock: Any) -> tuple[fl
 
 
 def main(options: argparse.Namespace) -> None:
+    torch.backends.mkldnn.enabled = False  # so that all sides use the same matrix kernel
     clock = time.process_time if options.cpu_time else time.perf_counter
     columns = "model", "batch", "first call, s", "stock, ms a token", "autopar, ms a token", "speed-up", "compiles"
     row([*columns, "equal tokens"], header=True)
