@@ -39,9 +39,10 @@ bench: $(READY)
 	$(BENCH).head
 	$(BENCH).attention_masks
 	$(BENCH).padding
-	$(BENCH).context
+	$(BENCH).context 512 4096
 	$(BENCH).experts
 	$(BENCH).generation
+	$(BENCH).generation --models smollm2 --batches 1 --tokens 32
 	$(BENCH).memory
 	$(BENCH).compile_time
 	$(BENCH).interfaces

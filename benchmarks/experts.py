@@ -94,6 +94,7 @@ def plan(config: Any, mesh: FakeMesh, samples: int, **fields: Any) -> autopar.Pl
 
 def plans() -> None:
     columns = ["Model", "Mesh", "Strategy", "Peak, GiB", "Simulated tokens/s a GPU", "Published", "Planned in, s"]
+    print()
     row(columns, header=True)
     for name, (config, devices, samples, published) in PLANS.items():
         start = time.perf_counter()
