@@ -110,8 +110,24 @@ def test_the_demo_runs(tmp_path):
     assert float(last[0]) == pytest.approx(float(last[1]), abs=1e-3) and float(last[0]) < float(first[0])
 
 
+def _prose(page):
+    return _BLOCK.sub("", page.read_text())
+
+
+def _leads_somewhere(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    if not (anchor and target.exists()):
+        return target.exists()
+    headings = re.findall(r"^#+ (.*)", _prose(target), re.MULTILINE)
+    return anchor in {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
-    links = [
-        (page, link) for page in PAGES for link in re.findall(r"\]\(([^)#: ]+)[)#]", _BLOCK.sub("", page.read_text()))
-    ]
-    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+    pages = [*PAGES, ROOT / "CHANGELOG.md"]
+    links = [(page, link) for page in pages for link in re.findall(r"]\(([^): ]+)\)", _prose(page))]
+    assert [(page.name, link) for page, link in links if not _leads_somewhere(page, link)] == []
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"](docs/{page.name}) |" not in PAGES[0].read_text()] == []

@@ -3,6 +3,11 @@
 >>> print(lower(Schedule(["0F0 0B0", "1F0 1B0"]), gathers=True))
 0UNSHARD 0F0 0SEND_F0 0RECV_B0 0B0 0RESHARD
 1UNSHARD 1RECV_F0 1F0 1B0 1SEND_B0 1RESHARD
+
+Under NCCL a send ends only with its receive, all of a rank's messages may share one queue, and a compute action may
+wait for the whole device: a kernel's first launch does, as do the allocator's retry and Inductor's autotuner. So a
+table must finish even if every SEND and RECV blocks until its other end comes. Stages on one rank exchange no messages.
+Tied weights' gradients and lent parameters are not in the table, but also travel in one order that all ranks share.
 """
 
 from collections import Counter, defaultdict, deque
