@@ -191,6 +191,11 @@ def is_view(op: Op) -> bool:
     return aliased(op.target) and not copies
 
 
+def name_of(op: Op) -> str:
+    """An ATen op's name without its overload; empty for any other op."""
+    return op.target.overloadpacket.__name__ if getattr(op.target, "namespace", None) == "aten" else ""
+
+
 def made_by(value: Any, *targets: Any) -> Op | None:
     op = value.producer if isinstance(value, Value) else None
     return op if op is not None and op.target in targets else None

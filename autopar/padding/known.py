@@ -16,7 +16,7 @@ from torch import Tensor
 
 from autopar.ir.factoring import Choice
 from autopar.ir.geometry import Coordinates, Grid, Split
-from autopar.ir.graph import Op, Source, Value, ancestors
+from autopar.ir.graph import Op, Source, Value, ancestors, name_of
 from autopar.ir.instructions import Instruction, Output, ReadSource
 from autopar.ir.layout import REPLICATED, Layout, Role
 from autopar.ir.program import EVERYWHERE, Local, Place, Section
@@ -33,11 +33,6 @@ _EXACT |= {"full", "where", "masked_fill", "tril", "triu", "neg", "eq", "ne", "l
 _ARITHMETIC = {"add", "sub", "rsub", "mul"}
 # Ties and repeated indices are for each device's kernel to settle.
 _UNORDERED = {"sort", "topk", "kthvalue", "median", "mode", "index_put", "index_copy", "scatter", "put", "empty"}
-
-
-def name_of(op: Op) -> str:
-    """An ATen op's name without its overload; empty for any other op."""
-    return op.target.overloadpacket.__name__ if getattr(op.target, "namespace", None) == "aten" else ""
 
 
 class Known:

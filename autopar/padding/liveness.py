@@ -17,16 +17,17 @@ from typing import Any, NamedTuple
 import torch
 
 from autopar.ir.factoring import Choice
-from autopar.ir.graph import DENSE_VIEWS, Op, Value
+from autopar.ir.graph import DENSE_VIEWS, Op, Value, name_of
 from autopar.ir.layout import PARTIAL, Size
 from autopar.padding.attention import OF_KEYS, OF_QUERIES, Attention, attention_of, keys_seen
-from autopar.padding.known import Known, name_of
+from autopar.padding.known import Known
 from autopar.padding.patterns import Node, Where
-from autopar.padding.tokens import ATTENTION, ATTENTION_BACKWARD, Link, TokenMap, Tokens, is_selective
-from autopar.padding.zeros import SOFTMAXES, Zeros, branches, vanishing
+from autopar.padding.tokens import ATTENTION, Link, TokenMap, Tokens, is_selective
+from autopar.padding.zeros import SOFTMAXES, Zeros, branches
 from autopar.rules.pointwise import checked, pointwise
 from autopar.rules.random import random_bits, random_keys
 from autopar.rules.registry import rule_function
+from autopar.rules.zeros import ATTENTION_BACKWARD
 
 DRAWS = (random_bits, random_keys)
 # Beside the ops that are linear in an operand, these give finite results for any finite one.
@@ -188,7 +189,7 @@ class Liveness:
         def is_sparse(value: Value) -> bool:
             return (own := self.tokens.tokens(value)) is not None and is_selective(self.zeros[value], own)
 
-        sets = [] if name_of(op) == "mean" else [vanishing(self.tokens, op)[number] for number in summed]
+        sets = [] if name_of(op) == "mean" else [self.tokens.vanishing(op)[number] for number in summed]
         common = [each for each in next(iter(sets), ()) if all(each in others for others in sets)]
         suited = [each for each in common if all(is_sparse(op.operands[position]) for position in each)]
         # A gradient's support is live already, where that of another operand could be wider.
@@ -264,7 +265,7 @@ class Liveness:
             gradient, weights = (zeros[operand] for operand in op.operands)
             return [patterns.both([rows, weights]), patterns.both([rows, zeros.in_row(gradient, axis)])]
         anywhere = patterns.either(tokens.into(op, count + number, where) for number, where in enumerate(needed))
-        sets, choice, wanted = vanishing(tokens, op), branches(op), list[Where]()
+        sets, choice, wanted = tokens.vanishing(op), branches(op), list[Where]()
         for position in range(count):
             parts = [anywhere, zeros.outside_zeros(op, tuple(x for x in sets[0] if position not in x))]
             if name == "scatter_add" and position == 1 and self._may_be_zeros(op.operands[1]):

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from autopar.ir.graph import Op, Value
+from autopar.ir.graph import Op, Value, name_of
 from autopar.ir.layout import Size
-from autopar.padding.known import Known, name_of
+from autopar.padding.known import Known
 from autopar.padding.patterns import Evaluation, Pattern, Where
 from autopar.padding.tokens import Link, TokenMap
 

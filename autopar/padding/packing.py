@@ -30,9 +30,9 @@ from autopar.ops import token_attention as kernels
 from autopar.ops.tokens import clear_fillers, dealt, pack, token_slots, unpack
 from autopar.padding.attention import OF_KEYS, OF_QUERIES, Attention
 from autopar.padding.liveness import DRAWS, Liveness, Packed
-from autopar.padding.tokens import ATTENTION_BACKWARD, Tokens
-from autopar.padding.zeros import vanishing
+from autopar.padding.tokens import Tokens
 from autopar.rules.rule import Rule, unshardable
+from autopar.rules.zeros import ATTENTION_BACKWARD
 
 ORDER = ".order"  # The names of the new inputs begin with a dot, as no argument's can.
 _SAMPLES = -1  # the family of the new inputs' samples
@@ -337,7 +337,7 @@ class Packer:
         if packed.summed:
             return packed.summed
         zeros, best = self.liveness.zeros, ((), 0)
-        for positions in vanishing(self.tokens, op)[-1]:
+        for positions in self.tokens.vanishing(op)[-1]:
             members = [x for x in map(op.operands.__getitem__, positions) if zeros[x] is not False]
             if members and all(map(self.tokens.tokens, members)):
                 score = 2 * any(self.packed.get(x) in self.cleared for x in members)
@@ -346,7 +346,7 @@ class Packer:
         return best[0]
 
     def _pack(self, op: Op, packed: Packed) -> None:
-        linear, sets = self._linear_in(op, packed), vanishing(self.tokens, op)
+        linear, sets = self._linear_in(op, packed), self.tokens.vanishing(op)
         operands, needs = [], dict[int, Layout]()
         for position, value in enumerate(op.operands):
             if self.tokens.tokens(value):

@@ -14,16 +14,15 @@ from autopar.ir.context import DistributedContext
 from autopar.ir.factoring import Choice
 from autopar.ir.graph import Op, Value
 from autopar.ir.layout import Factor, Size
-from autopar.ops.attention import attention, attention_backward
+from autopar.ops.attention import attention
 from autopar.ops.cross_entropy import class_log_prob, class_log_prob_backward
-from autopar.ops.dropout_attention import dropout_attention, dropout_attention_backward
-from autopar.ops.head import linear_log_prob, linear_log_prob_backward
-from autopar.ops.masked_attention import masked_attention, masked_attention_backward
+from autopar.ops.dropout_attention import dropout_attention
+from autopar.ops.head import linear_log_prob
+from autopar.ops.masked_attention import masked_attention
 from autopar.padding.patterns import Node, Pattern, Patterns, Where, everything, live
+from autopar.rules.zeros import ATTENTION_BACKWARD, HEADS, Sets, vanishing
 
 aten = torch.ops.aten
-HEADS = (linear_log_prob, linear_log_prob_backward)
-ATTENTION_BACKWARD = (attention_backward, masked_attention_backward, dropout_attention_backward)
 ATTENTION = (attention, masked_attention, dropout_attention, *ATTENTION_BACKWARD)
 # An algorithm may communicate to shard what is not independent. These do so for no token's sake.
 _INDEPENDENT = (*HEADS, class_log_prob, class_log_prob_backward)
@@ -102,6 +101,9 @@ class TokenMap:
         """The index of the factor that is all of a dimension, if one is."""
         dims = self.context.dims(value)
         return sum(map(len, dims[:dim])) if len(dims[dim]) == 1 else None
+
+    def vanishing(self, op: Op) -> list[Sets]:
+        return vanishing(op, self.context.rules[op.index])
 
     def ties(self, op: Op) -> list[Choice]:
         """The choices along whose factor each element of a result depends on the same element of the operands alone."""

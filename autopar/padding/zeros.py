@@ -13,44 +13,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopar.ir.graph import Op, Source, Value, made_by
-from autopar.ops.cross_entropy import class_log_prob_backward
-from autopar.ops.experts import expert_matmul, expert_outer, expert_sums
-from autopar.ops.library import pin
+from autopar.ir.graph import Op, Source, Value, made_by, name_of
 from autopar.padding.attention import attention_of, keys_seen
-from autopar.padding.known import Known, name_of
+from autopar.padding.known import Known
 from autopar.padding.moves import Moves, by_factor
 from autopar.padding.patterns import Evaluation, Node, Pattern, Unfit, Where
-from autopar.padding.tokens import ATTENTION, ATTENTION_BACKWARD, HEADS, TokenMap, Tokens, is_selective
+from autopar.padding.tokens import ATTENTION, TokenMap, Tokens, is_selective
 from autopar.rewrites.attention_masks import HIDING
+from autopar.rules.zeros import ATTENTION_BACKWARD, Sets
 
-Sets = tuple[tuple[int, ...], ...]
 SOFTMAXES = ("_softmax", "_safe_softmax")
 _COPIES = ("reshape", "permute", "expand", "clone", "_to_copy")
-# Zero in any one operand gives zero, for integers, masks and complex numbers too.
-_PRODUCTS = {"mul", "bitwise_and", "logical_and", "native_dropout_backward", "_to_copy", "clone", "neg", "_conj"}
-_PRODUCTS |= {"view_as_real", "view_as_complex"}
-# These are linear too. Their rules do not say so, since no partial sum should pass them.
-_LINEAR: dict[Any, Sets] = {expert_outer: ((0,), (1,)), torch.ops.aten.scatter.src: ((0, 2),)}
-_LINEAR |= dict.fromkeys((pin, class_log_prob_backward, expert_matmul, expert_sums, *ATTENTION_BACKWARD), ((0,),))
 _MODERATE = 1e15  # A score below this size does not undo a mask, or act as one.
-
-
-def vanishing(tokens: TokenMap, op: Op) -> list[Sets]:
-    """For each result, the sets of operands that make it zero when all of their members are."""
-    rule, name = tokens.context.rules[op.index], name_of(op)
-    if op.target in HEADS:
-        names = [name for name, argument in op.arguments.items() if isinstance(argument, Value)]
-        counted, weighted = (tuple((i,) for i, x in enumerate(names) if x == y) for y in ("counted", "token_weights"))
-        slopes = sum(op.arguments["wanted"])
-        return [counted + weighted * (number >= len(op.results) - slopes) for number in range(len(op.results))]
-    sets = _LINEAR.get(op.target, rule.linear if rule else ())
-    if name in _PRODUCTS:
-        sets = tuple((position,) for position in range(len(op.operands)))
-    elif not sets and name.endswith("_backward"):  # A derivative is linear in the gradient that it is given.
-        given = [x for key, x in op.arguments.items() if key.startswith("grad") and isinstance(x, Value)]
-        sets = ((0,),) * (len(given) == 1 and op.args[0] is given[0])
-    return [sets if rule else ()] * len(op.results)
 
 
 def branches(op: Op) -> tuple[int, list[tuple[int | None, Any]]] | None:
@@ -156,7 +130,7 @@ class Zeros:
             return [tokens.out_of(op, 0, picked) if same and self[op.operands[0]] is False else True]
         return [
             tokens.out_of(op, first + number, self.outside_zeros(op, sets))
-            for number, sets in enumerate(vanishing(tokens, op))
+            for number, sets in enumerate(tokens.vanishing(op))
         ]
 
     def outside_zeros(self, op: Op, sets: Sets) -> Where:

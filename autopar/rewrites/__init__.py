@@ -19,6 +19,7 @@ from autopar.rewrites.cross_entropy import cross_entropy
 from autopar.rewrites.editor import Editor
 from autopar.rewrites.grouped_queries import grouped_queries
 from autopar.rewrites.head import fuse_head
+from autopar.rewrites.unread import WINDOWS, unread_positions
 
 # In order, each with the op at which its pattern is looked for.
 REWRITES: list[tuple[Any, Callable[[Editor, Op], None]]] = [
@@ -26,6 +27,7 @@ REWRITES: list[tuple[Any, Callable[[Editor, Op], None]]] = [
     *((target, attention_masks) for target in MASKED_OPS),
     (torch.ops.aten._log_softmax.default, cross_entropy),
     (class_log_prob, fuse_head),
+    *((target, unread_positions) for target in WINDOWS),
 ]
 
 

@@ -67,7 +67,7 @@ def _refuse_if_random(op: Op) -> None:
         raise CaptureError(drawing_refusal(op))
 
 
-def _rule_of(op: Op) -> Rule | None:
+def rule_of(op: Op) -> Rule | None:
     _refuse_if_random(op)
     function = rule_function(op)
     if function is None or not all(value.dtype for value in (*op.operands, *op.results)):
@@ -85,5 +85,5 @@ def rules_of(ops: list[Op]) -> list[Rule | None]:
     keys = [op if op.target in CONTEXTUAL else op.signature for op in ops]
     for op, key in zip(ops, keys):
         if key not in known:
-            known[key] = _rule_of(op)
+            known[key] = rule_of(op)
     return [known[key] for key in keys]

@@ -51,9 +51,11 @@ def test_a_transposed_parameter_keeps_its_strides_on_real_ranks():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("script", [torch.jit.script, lambda module: torch.jit.trace(module, X)])
-def test_torchscript_is_refused(script):
-    scripted = script(nn.Linear(4, 4).double())
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.parametrize("traced", [False, True])
+def test_torchscript_is_refused(traced):
+    layer = nn.Linear(4, 4).double()
+    scripted = torch.jit.trace(layer, X) if traced else torch.jit.script(layer)
     for model, name in ((nn.Sequential(nn.Tanh(), scripted), "The module '1'"), (scripted, "The model")):
         with pytest.raises(autopar.Error, match=rf"{name} \(Linear\) is TorchScript"):
             autopar.compile(model, autopar.FakeMesh(dp=2))

@@ -127,6 +127,24 @@ def grouped_attention(body):
     body.assign(f"{body.layer(f'nn.Linear({4 * heads}, {x.shape[-1]})')}({mixed}.transpose(1, 2).flatten(2))")
 
 
+@statement(4)
+def pooled_position(body):
+    x = body.value(lambda x: x.ndim == 3 and x.shape[-1] and x.batch_dims == [0])
+    width, hidden = x.shape[-1], x.text
+    if body.chance(0.5):
+        heads = (f"{body.layer(f'nn.Linear({width}, 4)')}({x}).unflatten(-1, (2, 2)).transpose(1, 2)" for _ in "qkv")
+        mixed = f"F.scaled_dot_product_attention({', '.join(heads)}, is_causal={body.chance(0.3)})"
+        hidden = body.let(f"{x} + {body.layer(f'nn.Linear(4, {width})')}({mixed}.transpose(1, 2).flatten(2))")
+    for _ in range(body.pick(1, 2)):
+        y = body.let(f"{body.layer(f'nn.Linear({width}, {width})')}({hidden})")
+        tokenwise = [f"{hidden} + F.gelu({y})", f"{y} * {y}.square().mean(-1, keepdim=True).add(1).rsqrt()"]
+        tokenwise += [f"F.layer_norm({y}, [{width}]) * {x}", f"{y}.softmax(-1)", f"{y}.sin() * {x}[:, :1]"]
+        mixing = [f"{y}.cumsum(1)", f"{y}.softmax(1)", f"{y} - {y}.mean(1, keepdim=True)", f"{y}.roll(1, 1)"]
+        hidden = body.let(body.pick(*tokenwise * 3, *mixing))
+    read = body.pick("[:, 0]", "[:, -1]", "[:, 1]", "[:, :1]", "[:, -2:]", "[:, 1:3]", ".transpose(0, 1)[0]")
+    body.assign(f"{hidden}{read}")
+
+
 @statement()
 def log_probability(body):
     x = body.value(lambda x: x.ndim > 1 and x.shape[-1] and x.ndim - 1 not in x.batch_dims)
