@@ -4,11 +4,13 @@ An embedding's gradient is a few rows of a large table, and with few tokens a ma
 Gathering those costs each data rank the full matmul, or under ZeRO just its stored part, and saves the reduction.
 """
 
+from collections.abc import Sequence
+
 import torch
 
 from autopar.ir.context import DistributedContext, Reason
-from autopar.ir.graph import Op, Value
-from autopar.ir.layout import PARTIAL, REPLICATED
+from autopar.ir.graph import Graph, Op, Value
+from autopar.ir.layout import PARTIAL, REPLICATED, Size
 from autopar.passes.lowered import Lowered
 
 aten = torch.ops.aten
@@ -16,6 +18,8 @@ aten = torch.ops.aten
 _SMALLEST = 1 << 20  # bytes of a gradient that is worth collectives of its own
 # A matmul over this many rows takes about as long as all-reducing its result, on Gloo and on NVLink alike.
 _MOST_ROWS = 256
+_OUTGROWN = 8
+_MAKERS = (aten.mm.default, aten.embedding_dense_backward.default)
 
 
 def gathered_gradients(lowered: Lowered) -> None:
@@ -28,19 +32,33 @@ def gathered_gradients(lowered: Lowered) -> None:
             stored = context.state.storage[name].layout[axis]
             if all(context.layout(term)[axis] == PARTIAL for term in terms):
                 for chain in chains:
+                    note_limit(context.graph, *_traffic(chain[-1]))
                     _redirect(context, axis, chain, stored if len(context.state.batch_axes) == 1 else REPLICATED)
 
 
 def pays(context: DistributedContext, op: Op) -> bool:
     """Whether the gradient that `op` makes is better gathered than reduced."""
+    return op.target in _MAKERS and has_few_tokens(context, *_traffic(op))
+
+
+def _traffic(op: Op) -> tuple[Value, list[Value], Size | None]:
+    return op.results[0], op.operands, op.operands[0].shape[1] if op.target is aten.mm.default else None
+
+
+def has_few_tokens(context: DistributedContext, weight: Value, moved: Sequence[Value], rows: Size | None) -> bool:
+    """Whether some tensors are better moved than a weight or its gradient. `rows` are a matmul's."""
+    graph, size = context.graph, context.graph.nbytes(weight)
     # Ranks with inputs of their own may have padded them apart, and then their samples cannot be gathered.
-    apart = context.local_inputs or context.per_rank
-    if op.target not in (aten.mm.default, aten.embedding_dense_backward.default) or apart:
+    if context.local_inputs or context.per_rank or size < _SMALLEST:
         return False
-    graph = context.graph
-    few = op.target is not aten.mm.default or graph.hint(op.operands[0].shape[1]) <= _MOST_ROWS
-    size = graph.nbytes(op.results[0])
-    return few and size >= _SMALLEST and 2 * sum(map(graph.nbytes, op.operands)) <= size
+    return (rows is None or graph.hint(rows) <= _MOST_ROWS) and 2 * sum(map(graph.nbytes, moved)) <= size
+
+
+def note_limit(graph: Graph, weight: Value, moved: Sequence[Value], rows: Size | None) -> None:
+    """Has a trace of symbolic sizes give way to a new one when its tokens are no longer few by far."""
+    size, most = (moved[0].numel, graph.hint(weight.numel) // 2) if rows is None else (rows, _MOST_ROWS)
+    if not isinstance(size, int):
+        graph.limit(size, _OUTGROWN * max(most, graph.hint(size)))
 
 
 def _chain(term: Value) -> list[Op]:

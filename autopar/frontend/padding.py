@@ -191,7 +191,8 @@ class _Skipper:
         """None if it cannot be made, which all ranks find alike."""
         try:
             context = Packer(self._padding.liveness, self._reordered if deals else set()).run()
-            lowered, captured = lower(context, dense.lowered.settings), replace(dense.captured, graph=context.graph)
+            lowered = lower(context, replace(dense.lowered.settings, moves_tokens=False))
+            captured = replace(dense.captured, graph=context.graph)
             packed = _PackedExecutable(captured, lowered, dense.table, dense.costs, dense.backend)
             packed.variable_length = dense.variable_length and dense.variable_length.again(lowered)
         except Exception as error:  # The dense program is right, and is there already.

@@ -126,6 +126,9 @@ class Graph:
             return size
         return int(size.xreplace({symbol: (symbols or self.hints).get(symbol, 1) for symbol in size.free_symbols}))
 
+    def limit(self, size: Size, value: int) -> None:
+        self.limits[size] = min(self.limits.get(size, value), value)
+
     def is_outgrown(self, symbols: dict[Any, int]) -> bool:
         return any(self.hint(size, symbols) >= limit for size, limit in self.limits.items())
 

@@ -62,9 +62,8 @@ def fuse_head(editor: Editor, pick: Op) -> None:
 
 def _leave(editor: Editor, count: Size, width: int, classes: int) -> None:
     """A head that is too small now. Longer inputs get a program of their own before their logits take much memory."""
-    limits, tokens = editor.graph.limits, max(-(-max(FEWEST_LOGITS, FEWEST_RECOMPUTED) // classes), width)
-    limit = tokens * editor.batch_parts
-    limits[count] = min(limits.get(count, limit), limit)
+    tokens = max(-(-max(FEWEST_LOGITS, FEWEST_RECOMPUTED) // classes), width)
+    editor.graph.limit(count, tokens * editor.batch_parts)
 
 
 def _options(found: Logits, pick: Op) -> tuple[float, float, torch.dtype] | None:

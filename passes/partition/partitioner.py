@@ -29,6 +29,7 @@ from autopar.passes.lowered import STATISTIC, Lowered
 from autopar.passes.partition.algorithms import cheapest, lowerings
 from autopar.passes.partition.outline import outline
 from autopar.passes.partition.shares import loss_shares, steps_to
+from autopar.passes.partition.stationary import stationary_weights
 from autopar.passes.partition.versions import Versions
 from autopar.rules.control_flow import MARKS, carried
 
@@ -72,6 +73,7 @@ class _Partitioner:
         self.early = self.state.early if self.state.microbatches > 1 else frozenset()
         self.keys, self.shared = 0, dict[Any, Local]()
         self.guards = self.versions.guards
+        self.stationary, self.ways = stationary_weights(lowered)
         self.known = frozenset() if lowered.settings.previews else self.state.statistics
 
     def run(self) -> None:
@@ -124,8 +126,12 @@ class _Partitioner:
             return self.close(op, place)
         guarded = op.guard and op.target not in MARKS and op.results[0] not in self.context.weights
         guard = self.fetch(op.guard, self.replicated, place, op) if op.guard and guarded else None
-        operands = [self.fetch(value, need, place, op) for value, need in zip(op.operands, self.context.needs(op))]
-        results = [self.versions.new(value, self.context.layout(value)) for value in op.results]
+        if way := self.ways.get(op):
+            operands = [self.moved(*each, place, op) for each in zip(op.operands, way.needs(self.context, op))]
+            results = list(map(self.versions.new, op.results, way.gives(self.context, op)))
+        else:
+            operands = [self.fetch(value, need, place, op) for value, need in zip(op.operands, self.context.needs(op))]
+            results = [self.versions.new(value, self.context.layout(value)) for value in op.results]
         rule = self.context.rules[op.index]
         options = lowerings(op, rule, operands, results, place, self.axes, self.shared)
         lowering = cheapest(options, self.lowered.settings.price)
@@ -137,10 +143,21 @@ class _Partitioner:
             self.emit(Call(expect_shape, (unchecked, unchecked.shape, op.where)), results, place, op)
             own.append(self.lowered.instructions[-1])
         self.guards.update(dict.fromkeys(own, guard) if guard else {})
+        if way and op.results[0] not in self.context.weights:
+            results = [self.versions.reshard(x, self.context.layout(x.value), place, op) for x in results]
         for result in (each for each in results if each.value not in self.known):
             self.versions.offer(result, place)
             if result.dtype or place.stage != EVERYWHERE or op in self.state.late:
                 self.made[result.value] = result
+
+    def moved(self, value: Value, layout: Layout, place: Place, op: Op) -> Local:
+        """An operand for a stationary weight. The forward pass's is not saved, as it holds all data ranks' tokens."""
+        if op.backward or value in self.context.weights or value in self.context.input_only:
+            return self.fetch(value, layout, place, op)
+        if (key := (value, layout, place)) not in self.shared:
+            usual = self.fetch(value, self.context.needs(op)[op.operands.index(value)], place, op)
+            self.shared[key] = self.versions.reshard(usual, layout, place, op)
+        return self.shared[key]
 
     def close(self, op: Op, place: Place) -> None:
         """A carried value ends each trip laid out as it began."""
@@ -216,7 +233,10 @@ class _Partitioner:
     def read(self, value: Value, place: Place, op: Op | None) -> Local:
         assert value.source is not None
         if value.source is Source.PARAMETER:
-            local = self.versions.new(value, self.context.layout(value))
+            stays = value in self.stationary
+            local = self.versions.new(
+                value, self.state.storage[value.name].layout if stays else self.context.layout(value)
+            )
             return self.emit(ReadParameter(value.name), [local], place, op)[0]
         layout = self.context.input_layout(value) if value.source is Source.INPUT else self.replicated
         return self.emit(ReadSource(value.source.value, value.name), [self.versions.new(value, layout)], place, op)[0]
