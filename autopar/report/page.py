@@ -85,7 +85,7 @@ def _figures(plan: Plan) -> dict[str, Any]:
         "exposed communication": format_seconds(cost.exposed_seconds),
         f"peak memory, of {format_bytes(cost.memory_limit)}": format_bytes(cost.peak_bytes),
     }
-    basis = "rates measured on this cluster" if plan.cluster.measured else "the cluster's nominal rates"
+    basis = "rates measured on this cluster" if plan.cluster.measured else "estimated rates for this cluster"
     notes = [f"Times and memory are simulated, from {basis}.", _MFU]
     if cost.host_ratio > 1 and not plan.strategy.cuda_graphs:
         notes.append(describe_host(cost))

@@ -128,7 +128,7 @@ def explain_tensor(plan: "Plan", name: str) -> str:
 
 def explain_plan(plan: "Plan") -> str:
     cost, cluster, pipelined = plan.cost, plan.cluster, len(plan.cost.memory) > 1
-    figures = "were measured by `autopar calibrate`" if cluster.measured else "are nominal, not measured"
+    figures = "were measured by `autopar calibrate`" if cluster.measured else "are estimates, not measured on it"
     lines = [
         f"{plan.model.name} on the mesh ({plan.mesh}): {describe_strategy(plan.strategy, pipelined)}",
         f"Step: {format_seconds(cost.step_seconds)}, bubble {cost.bubble:.1%}, MFU {cost.utilisation:.1%} ({_MFU})",
