@@ -12,6 +12,7 @@ from torch._decomp import get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._dynamo.source import ConstantSource
+from torch._higher_order_ops.associative_scan import generic_associative_scan
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
@@ -46,6 +47,7 @@ BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 foreach_add_, foreach_norm, is_all_true = torch._foreach_add_, torch._foreach_norm, torch._is_all_true
 truncated_normal = torch.nn.init._no_grad_trunc_normal_
 onednn_enabled = torch._C._get_mkldnn_enabled
+mark_dynamic = torch._dynamo.maybe_mark_dynamic  # asks torch.compile for a kernel that takes any size there
 
 # Autograd.
 next_sequence_number, sequence_number = torch.autograd._get_sequence_nr, methodcaller("_sequence_nr")

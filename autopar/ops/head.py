@@ -21,6 +21,7 @@ from torch import Tensor
 from autopar.ops.host import may_use_values, reads_values
 from autopar.ops.library import define
 from autopar.ops.matmul import matmul, matmul_into, matmul_with_bias, writes_directly
+from autopar.torch_private import mark_dynamic
 
 TOTALS = 3
 BLOCKS = 8  # of a chunk. Only one at a time is held in float32.
@@ -145,14 +146,22 @@ def _exponentiate(head: Head, logits: Tensor, labels: Tensor) -> _Block:
     return _Block(exponentials.mul_(derivative), totals, column, mine, derivative.gather(1, column))
 
 
-def _differentiate(head: Head, block: _Block, totals: Tensor, weights: Tensor, out: Tensor) -> None:
-    """Writes the slopes of a block's logits, weights * (one_hot - softmax). `totals` are over all ranks' classes."""
+def _differentiate(head: Head, block: _Block, totals: Tensor, weights: Tensor, out: Tensor) -> Tensor:
+    """Writes the slopes of a block's logits, weights * (one_hot - softmax). `totals` are over all ranks' classes.
+
+    Those for `block.column` are returned, for the caller to scatter. Inductor would copy the block twice for that.
+    """
     weights = weights.unsqueeze(1) * (head.scale * (head.cap or 1))
-    share = (block.totals[:, :1] - totals[:, :1]).exp() / totals[:, 1:2]
-    torch.mul(block.exponentials, -weights * share, out=out)
+    share = 1.0 if totals is block.totals else (block.totals[:, :1] - totals[:, :1]).exp()
+    factor = -weights * share / totals[:, 1:2]
     # The label's own comes from the totals: 1 - softmax would cancel after a rounding to half precision.
     own = -weights * log_prob_of(totals).unsqueeze(1).expm1() * block.derivative
-    out.scatter_(1, block.column, torch.where(block.mine, own.to(out.dtype), out.gather(1, block.column)))
+    own = torch.where(block.mine, own, block.exponentials.gather(1, block.column) * factor).to(out.dtype)
+    if torch.compiler.is_compiling():  # Dynamo would end its graph at an `out=` with gaps, as padding leaves them.
+        out.copy_(block.exponentials * factor)
+    else:
+        torch.mul(block.exponentials, factor, out=out)
+    return own
 
 
 def _token_weights(head: Head) -> Tensor:
@@ -187,12 +196,18 @@ def _add_slopes(head: Head, chunk: Chunk, x: Tensor, slopes: list[Tensor]) -> li
     return result
 
 
-def _finish_block(head: Head, logits: Tensor, labels: Tensor, weights: Tensor, totals: Tensor | None = None) -> Tensor:
-    """Returns a block's totals, and leaves the slopes of its logits in their place."""
+def _finish_block(
+    head: Head, logits: Tensor, labels: Tensor, weights: Tensor, totals: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    """Leaves the slopes of a block's logits in their place. Returns its totals, and what `_differentiate` leaves."""
     block = _exponentiate(head, logits, labels)
-    if any(head.wanted):
-        _differentiate(head, block, block.totals if totals is None else totals, weights, logits)
-    return block.totals
+    if not any(head.wanted):
+        return (block.totals,)
+    return (
+        block.totals,
+        block.column,
+        _differentiate(head, block, block.totals if totals is None else totals, weights, logits),
+    )
 
 
 def _start_block(head: Head, logits: Tensor, labels: Tensor) -> tuple[Any, ...]:
@@ -204,10 +219,23 @@ def _start_block(head: Head, logits: Tensor, labels: Tensor) -> tuple[Any, ...]:
 
 @cache
 def _kernel(function: Callable[..., Any], compiled: bool) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=True) if compiled else function
+    """Compiled for any number of tokens, but for one number of classes: only then does a GPU read rows in vectors."""
+    if not compiled:
+        return function
+    kernel = torch.compile(function)
+
+    def run(head: Head, *tensors: Tensor) -> Any:
+        for each in tensors:
+            mark_dynamic(each, 0)
+        return kernel(head, *tensors)
+
+    return run
 
 
-def _blocks(head: Head, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+def _blocks(head: Head, compiled: bool, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """A compiled kernel on a GPU holds nothing in float32, so there the chunk is one block."""
+    if compiled and not reads_values(head.x.device):
+        return iter([tensors])
     return zip(*(each.split(block_length(*head.weight.shape)) for each in tensors))
 
 
@@ -222,8 +250,10 @@ def sweep(
     for tokens in _chunks(head, on_host):
         x, others = head.x[tokens], [each[tokens] for each in (head.labels, weights, given) if each is not None]
         chunk = Chunk(tokens, _logits(x, weight, bias), weight, [])
-        blocks = _blocks(head, chunk.logits[:, : len(head.weight)], *others)
-        totals[tokens] = torch.cat([kernel(head, *block) for block in blocks])
+        blocks = _blocks(head, compiled, chunk.logits[:, : len(head.weight)], *others)
+        totals[tokens], *at_labels = map(torch.cat, zip(*[kernel(head, *block) for block in blocks]))
+        if at_labels:
+            chunk.logits.scatter_(1, *at_labels)
         slopes = _add_slopes(head, chunk, x, slopes)
         del chunk, blocks  # before the next chunk's logits are made
     return [totals, *slopes]
@@ -251,7 +281,7 @@ def start_chunk(
     head, kernel = Head(*arguments), _kernel(_start_block, compiled)
     tokens, totals, (weight, bias) = _chunks(head, on_host, count)[number], _no_totals(head), _aligned(head)
     logits = _logits(head.x[tokens], weight, bias)
-    parts = _blocks(head, logits[:, : len(head.weight)], head.labels[tokens])
+    parts = _blocks(head, compiled, logits[:, : len(head.weight)], head.labels[tokens])
     blocks = [_Block(part, *kernel(head, part, labels)) for part, labels in parts]
     totals[tokens] = torch.cat([block.totals for block in blocks])
     return totals, Chunk(tokens, logits, weight, blocks)
@@ -264,9 +294,11 @@ COMPILABLE = (sweep, totals_of, start_chunk)
 def finish_chunk(arguments: Sequence[Any], chunk: Chunk, spread: Tensor, slopes: list[Tensor]) -> list[Tensor]:
     """The chunk's totals over all ranks, from their sum in `spread`, and the slopes with the chunk's part added."""
     head, totals = Head(*arguments), merge_totals(spread)
-    rows = _blocks(head, totals[chunk.tokens], _token_weights(head)[chunk.tokens])
-    for block, (known, weights) in zip(chunk.blocks, rows):
-        _differentiate(head, block, known, weights, block.exponentials)
+    lengths = [len(block.totals) for block in chunk.blocks]
+    rows = (each[chunk.tokens].split(lengths) for each in (totals, _token_weights(head)))
+    for block, known, weights in zip(chunk.blocks, *rows):
+        own = _differentiate(head, block, known, weights, block.exponentials)
+        block.exponentials.scatter_(1, block.column, own)
     return [totals, *_add_slopes(head, chunk, head.x[chunk.tokens], slopes)]
 
 
