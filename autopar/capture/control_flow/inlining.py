@@ -19,7 +19,14 @@ from autopar.capture.patches import patched
 from autopar.capture.provenance import Provenance
 from autopar.ir.graph import where
 from autopar.rules.control_flow import carried, carry, element, stacked
-from autopar.torch_private import control_flow_op, is_folded, tensor_of, tree_flatten, tree_leaves
+from autopar.torch_private import (
+    control_flow_op,
+    generic_associative_scan,
+    is_folded,
+    tensor_of,
+    tree_flatten,
+    tree_leaves,
+)
 
 aten = torch.ops.aten
 Function = Callable[..., Any]
@@ -211,4 +218,6 @@ def control_flow(provenance: Provenance) -> Iterator[None]:
         stack.enter_context(patched(torch.autograd, "grad", inliner.grad))
         for name in ("cond", "while_loop", "scan"):
             stack.enter_context(patched(*control_flow_op(name), getattr(inliner, name)))
+        # Its "pointwise" mode, which models pick on a GPU, is traced as the plain ops of its generic one.
+        stack.enter_context(patched(*control_flow_op("associative_scan"), generic_associative_scan))
         yield

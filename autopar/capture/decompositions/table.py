@@ -25,6 +25,7 @@ _FROM_TORCH = [
     *(aten.glu, aten.glu_backward),
     *(aten._unsafe_masked_index, aten._unsafe_masked_index_put_accumulate, aten.cudnn_batch_norm_backward),
 ]
+_CUDNN_SAMPLING = 0, 0, True  # bilinear, zeros outside, aligned corners: the one case that torch gives to cuDNN
 _VIEWS = "alias diagonal expand narrow permute split_with_sizes squeeze t transpose unbind unfold unsqueeze view"
 
 
@@ -78,6 +79,14 @@ def _native_attention(kernel: Any, count: int) -> Callable[..., Any]:
     return decomposition
 
 
+def _cudnn_grid_sampler(x: Tensor, grid: Tensor) -> Tensor:
+    return aten.grid_sampler_2d(x, grid, *_CUDNN_SAMPLING)
+
+
+def _cudnn_grid_sampler_backward(x: Tensor, grid: Tensor, gradient: Tensor) -> Any:
+    return aten.grid_sampler_2d_backward(gradient, x, grid, *_CUDNN_SAMPLING, [True, True])
+
+
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     return {
@@ -94,6 +103,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         aten.repeat.default: _repeat,
         aten.addbmm.default: _addbmm,
         aten._trilinear.default: _trilinear,
+        aten.cudnn_grid_sampler.default: _cudnn_grid_sampler,
+        aten.cudnn_grid_sampler_backward.default: _cudnn_grid_sampler_backward,
         aten._scaled_dot_product_flash_attention_for_cpu.default: _native_attention(attention, 3),
         aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _native_attention(attention_backward, 6),
     }
