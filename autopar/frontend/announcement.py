@@ -42,7 +42,8 @@ def announce(
 
 def check_later(arguments: "CallArguments", alike: Sequence[int] | None) -> None:
     """Has the next exchange compare the values of the inputs that are on a GPU."""
-    if late := {name: tensor for name, tensor in arguments.tensors.items() if _on_a_device(tensor)}:
+    late = {name: tensor for name, tensor in arguments.tensors.items() if _on_a_device(tensor)}
+    if late and peers().size > 1:
         peers().late = LateValues(late, alike, _FEED_LOCAL if alike else _FEED_GLOBAL)
 
 

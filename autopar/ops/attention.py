@@ -31,12 +31,18 @@ def _unit_stride(*tensors: Tensor) -> list[Tensor]:
     return [x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format) for x in tensors]
 
 
+def _is_aligned(bias: Tensor) -> bool:
+    *strides, last = bias.stride()
+    return last == 1 and all(each % _ALIGNMENT == 0 for each in (*strides, bias.storage_offset()))
+
+
 def _efficient_operands(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> list[Any]:
     """CUDA's memory-efficient kernel takes one key head a query head, and a full, aligned bias."""
     group = query.shape[1] // key.shape[1]
     if bias is not None:
         bias = bias.expand(*bias.shape[:-1], key.shape[2])
-        bias = torch.nn.functional.pad(bias, (0, -key.shape[2] % _ALIGNMENT)).contiguous()[..., : key.shape[2]]
+        if not _is_aligned(bias):
+            bias = torch.nn.functional.pad(bias, (0, -key.shape[2] % _ALIGNMENT)).contiguous()[..., : key.shape[2]]
         bias = bias.expand(*query.shape[:3], key.shape[2])
     return [query, *(x.repeat_interleave(group, 1) if group > 1 else x for x in (key, value)), bias]
 
@@ -146,6 +152,8 @@ def attend_backward(
     of_query, of_key, of_value, _ = aten._scaled_dot_product_efficient_attention_backward(
         gradient, *operands, output, logsumexp, unused, unused, 0.0, wanted, causal, scale=scale
     )
+    if key.shape[1] == query.shape[1]:
+        return of_query, of_key, of_value
     return of_query, of_key.unflatten(1, (key.shape[1], -1)).sum(2), of_value.unflatten(1, (key.shape[1], -1)).sum(2)
 
 

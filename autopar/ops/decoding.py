@@ -6,10 +6,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from autopar.ops.attention import additive_mask
+from autopar.ops.host import reads_values
 from autopar.ops.masks import ALL, Band, Tile, untiled_mask
+
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float | None) -> Tensor:
+    """From Hopper on, torch would pick cuDNN, which builds a kernel for each number of keys, and so for each token."""
+    if reads_values(query.device):
+        return scaled_dot_product_attention(query, key, value, bias, scale=scale)
+    with sdpa_kernel(_WITHOUT_CUDNN):
+        return scaled_dot_product_attention(query, key, value, bias, scale=scale)
 
 
 def attend_one(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float | None) -> Tensor:
@@ -17,11 +29,11 @@ def attend_one(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, s
     samples, heads, _, width = query.shape
     shared = key.shape[1]
     if shared == heads:
-        return scaled_dot_product_attention(query, key, value, bias, scale=scale)
+        return _attend(query, key, value, bias, scale)
     if bias is not None and bias.shape[1] != 1:
         bias = bias.reshape(len(bias), shared, heads // shared, -1)
     rows = query.reshape(samples, shared, -1, width)
-    return scaled_dot_product_attention(rows, key, value, bias, scale=scale).reshape(samples, heads, 1, -1)
+    return _attend(rows, key, value, bias, scale).reshape(samples, heads, 1, -1)
 
 
 def bias_for_one(

@@ -13,11 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopar.ops.host import untried
 from autopar.ops.library import define
 from autopar.ops.routing import Route, route_all, side_by_side, sort_rows, unsort_rows
 
 aten = torch.ops.aten
 _ALIGNMENT = 16  # bytes, of the rows that a grouped matmul's kernel reads
+_MOST_GROUPS = 1023  # that the kernel takes
+_HOPPER, _BLACKWELL = 9, 10
 
 
 def _aligned(x: Tensor) -> Tensor:
@@ -35,16 +38,32 @@ def grouped_matmul(left: Tensor, right: Tensor, *options: object) -> Tensor:
     return aten._grouped_mm.default(_aligned(left), _aligned(right), *options)
 
 
-def _has_grouped_kernel(left: Tensor, right: Tensor) -> bool:
-    """Elsewhere torch would loop over the experts too, and read their sizes again for each matmul."""
-    usable = left.is_cuda and left.dtype is torch.bfloat16 and left.numel() > 0 and right.numel() > 0
-    return usable and torch.cuda.get_device_capability(left.device)[0] in (9, 10)
+def _generation(x: Tensor) -> int:
+    """Of the GPU that holds `x`, or 0."""
+    return torch.cuda.get_device_capability(x.device)[0] if x.is_cuda else 0
+
+
+def _has_grouped_kernel(left: Tensor, right: Tensor, route: Route) -> bool:
+    """Elsewhere torch would loop over the experts too, and read their sizes again for each matmul.
+
+    The calls that have run on a GPU are those of torch's own forward and backward: on Hopper, and with no padding.
+    """
+    usable = left.dtype is torch.bfloat16 and left.numel() > 0 and right.numel() > 0 and route.count <= _MOST_GROUPS
+    if not usable or (generation := _generation(left)) not in (_HOPPER, _BLACKWELL):
+        return False
+    padded = any(x.shape[-1] * x.itemsize % _ALIGNMENT for x in (left, right))
+    return (generation == _HOPPER and not padded) or untried("grouped")
+
+
+def _by_row(rows: Tensor) -> Tensor:
+    """By column, an expert's rows would not start at an aligned address, and the kernel would abort."""
+    return _aligned(rows.contiguous())
 
 
 def sorted_matmul(rows: Tensor, route: Route, weight: Tensor, transposed: bool) -> Tensor:
     weight = weight.mT if transposed else weight
-    if _has_grouped_kernel(rows, weight):
-        return grouped_matmul(rows, weight, route.ends)
+    if _has_grouped_kernel(rows, weight, route):
+        return grouped_matmul(_by_row(rows), weight, route.ends)
     result = rows.new_empty(len(rows), weight.shape[2])
     for own, matrix, place in zip(rows.split(route.sizes), weight, result.split(route.sizes)):
         torch.mm(own, matrix, out=place)
@@ -52,18 +71,19 @@ def sorted_matmul(rows: Tensor, route: Route, weight: Tensor, transposed: bool) 
 
 
 def sorted_outer(left: Tensor, right: Tensor, route: Route) -> Tensor:
-    if _has_grouped_kernel(left, right):
-        # On Blackwell the kernel does not write the result of an expert that has no rows.
-        idle = route.ends.diff(prepend=route.ends.new_zeros(1)) == 0
-        result = grouped_matmul(left.t(), right, route.ends)
-        return result.masked_fill_(idle[:, None, None], 0) if torch.cuda.get_device_capability()[0] > 9 else result
+    if _has_grouped_kernel(left, right, route):
+        result = grouped_matmul(_by_row(left).t(), _by_row(right), route.ends)
+        if _generation(left) == _BLACKWELL:  # There the kernel does not write the result of an expert that has no rows.
+            idle = route.ends.diff(prepend=route.ends.new_zeros(1)) == 0
+            result.masked_fill_(idle[:, None, None], 0)
+        return result
     result = left.new_empty(route.count, left.shape[1], right.shape[1])
     outer_into(left, right, route, result, overwrite=True)
     return result
 
 
 def outer_into(left: Tensor, right: Tensor, route: Route, total: Tensor, overwrite: bool) -> None:
-    if total.dtype != left.dtype or _has_grouped_kernel(left, right):
+    if total.dtype != left.dtype or _has_grouped_kernel(left, right, route):
         (total.copy_ if overwrite else total.add_)(sorted_outer(left, right, route))
         return
     for own, other, place in zip(left.split(route.sizes), right.split(route.sizes), total):

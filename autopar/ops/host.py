@@ -17,7 +17,7 @@ from autopar.errors import ExecutionError, nearest
 
 HOST_DEVICES = {"cpu"}
 # The paths that only a GPU can run and that have not been run on one. `AUTOPAR_UNTRIED` turns them on.
-UNTRIED = ("flash", "cudnn", "flex", "matmul", "graphs")
+UNTRIED = ("flash", "cudnn", "flex", "matmul", "grouped", "graphs")
 _replayed = ContextVar("replayed", default=False)
 
 

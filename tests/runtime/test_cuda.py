@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import autopar
-from autopar.ops import attention, masked_attention, masks
+from autopar.ops import attention, experts, masked_attention, masks
 from tests.passes.test_experts import by_loop, mixture, samples
 from tests.reference import LLAMA_PINS, assert_trains_alike, gpt2, llama, text_batch
 from tests.runtime.test_cuda_graphs import graphed, train_alike
+from tests.test_stock_experts import stock
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -39,9 +40,11 @@ def test_half_precision(padded):
         assert (found.grad - expected.grad).norm() < 0.1 * expected.grad.norm()
 
 
+@pytest.mark.parametrize("untried", ["", "grouped"])
 @pytest.mark.parametrize("sizes", [{"dp": 1}, {"ep": 2, "tp": 2}], ids=str)
-def test_the_grouped_matmul_with_idle_experts(sizes):
-    """Every token takes all four of the first experts, so no rounding changes its choice."""
+def test_the_grouped_matmul_with_idle_experts(sizes, untried, monkeypatch):
+    """Every token takes all four of the first experts, so no rounding changes its choice. The widths need padding."""
+    monkeypatch.setenv("AUTOPAR_UNTRIED", untried)
     reference, x = mixture(count=8, k=4, favour=(0, 1, 2, 3), biased=True).float().cuda(), samples().float().cuda()
     strategy = autopar.Strategy(param_dtype=torch.bfloat16)
     model = autopar.compile(copy.deepcopy(reference), autopar.FakeMesh(**sizes), strategy=strategy)
@@ -49,6 +52,37 @@ def test_the_grouped_matmul_with_idle_experts(sizes):
     reference.run = by_loop
     reference(x).backward()
     assert not model.up.grad[4:].any()
+    for found, expected in zip(model.parameters(), reference.parameters()):
+        assert (found.grad - expected.grad).norm() < 0.1 * expected.grad.norm()
+
+
+def test_stock_experts_use_the_grouped_matmul(monkeypatch):
+    monkeypatch.setattr(experts, "grouped_matmul", grouped := mock.Mock(wraps=experts.grouped_matmul))
+    reference = stock("mixtral", num_local_experts=4, num_experts_per_tok=4).float().cuda()
+    strategy = autopar.Strategy(param_dtype=torch.bfloat16)
+    model = autopar.compile(copy.deepcopy(reference), autopar.FakeMesh(dp=1), strategy=strategy)
+    model.step(**on_gpu(True))
+    reference(**on_gpu(True)).loss.backward()
+    assert grouped.called == (torch.cuda.get_device_capability()[0] == 9)
+    for found, expected in zip(model.parameters(), reference.parameters()):
+        assert (found.grad - expected.grad).norm() < 0.1 * expected.grad.norm()
+
+
+@pytest.mark.parametrize("sizes", [{"dp": 1}, {"tp": 2}], ids=str)
+def test_the_defaults_with_a_fused_head(sizes, monkeypatch):
+    """Inductor, recomputed ops and skipped padding, with the batch on the CPU."""
+    monkeypatch.setattr("autopar.rewrites.head.FEWEST_LOGITS", 0)
+    monkeypatch.setattr("autopar.padding._FEWEST_ON_A_GPU", 0)
+    reference, batch = llama(head_dim=16).float().cuda(), text_batch(length=37)
+    strategy = autopar.Strategy(param_dtype=torch.bfloat16)
+    model = autopar.compile(
+        copy.deepcopy(reference),
+        autopar.FakeMesh(**sizes),
+        strategy=strategy,
+        shardings=LLAMA_PINS if "tp" in sizes else None,
+    )
+    model.step(**batch)
+    reference(**{name: x.cuda() for name, x in batch.items()}).loss.backward()
     for found, expected in zip(model.parameters(), reference.parameters()):
         assert (found.grad - expected.grad).norm() < 0.1 * expected.grad.norm()
 
