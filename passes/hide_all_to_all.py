@@ -6,10 +6,9 @@ The `overlap` pass then waits for the tokens only where they are used. This is d
 share, so that their collectives stay in one order.
 """
 
-from functools import cache
 from itertools import groupby
 
-from autopar.completion.stages import block_of
+from autopar.completion.stages import numbered_block
 from autopar.ir.instructions import Instruction, SendTokens
 from autopar.ir.layout import EXPERTS
 from autopar.ir.program import Local
@@ -19,14 +18,9 @@ from autopar.passes.lowered import Lowered
 def hide_all_to_all(lowered: Lowered) -> None:
     if lowered.context.mesh.size(EXPERTS) > 1:
         blocks = groupby(
-            lowered.instructions, lambda each: (each.place, _numbered_block(each.op.module) if each.op else "")
+            lowered.instructions, lambda each: (each.place, numbered_block(each.op.module) if each.op else "")
         )
         lowered.instructions = [each for _, block in blocks for each in _reordered(list(block))]
-
-
-@cache
-def _numbered_block(module: str) -> str:
-    return block if (block := block_of(module)).rpartition(".")[2].isdigit() else ""
 
 
 def _reordered(block: list[Instruction]) -> list[Instruction]:

@@ -6,7 +6,7 @@ a parameter, floats: each stage that needs it computes it.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from itertools import pairwise
 
 import numpy as np
@@ -24,9 +24,14 @@ _UNEVEN = 2  # times its share of the work that a stage may get, where memory ca
 _FLOPS_A_BYTE = 20  # how much arithmetic takes as long as moving a byte, roughly
 
 
+@cache
+def numbered_block(module: str) -> str:
+    """A module's name up to its first index, as `model.layers.3`; empty if it has none."""
+    return next((name for name in enclosing(module) if name.rpartition(".")[2].isdigit()), "")
+
+
 def block_of(module: str) -> str:
-    """A module's name up to its first index, as `model.layers.3`; without one, all of it."""
-    return next((name for name in enclosing(module) if name.rpartition(".")[2].isdigit()), module)
+    return numbered_block(module) or module
 
 
 def rough_work(context: DistributedContext, op: Op) -> float:

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from autopar.capture.derivatives import first_derivative
 from autopar.errors import ExecutionError
-from autopar.frontend.dispatch import BoundCall, Mode
+from autopar.frontend.arguments import Mode
+from autopar.frontend.dispatch import BoundCall
 from autopar.frontend.interrupts import uninterrupted
 from autopar.frontend.launcher import Launcher, Sources
 from autopar.frontend.padding import skip_padding

@@ -3,7 +3,6 @@
 Programs are keyed on everything that a trace freezes. Calls that differ in sizes alone are one `ShapeVariants`.
 """
 
-import inspect
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -15,19 +14,19 @@ from torch import Tensor
 
 from autopar.capture import capture
 from autopar.capture.guards.checks import Guards
-from autopar.capture.request import TARGET, Key, Request
-from autopar.capture.trees import Template, flatten, reordered, unflatten
+from autopar.capture.request import Request
 from autopar.compiler import Compiler
 from autopar.completion import batch_dims
 from autopar.distributed.agreement import Exchange, digest
 from autopar.distributed.peers import peers
 from autopar.errors import Error, ExecutionError, PlanError
 from autopar.frontend.announcement import announce, check_shared_inputs
+from autopar.frontend.arguments import ArgumentReader, CallArguments, Mode
 from autopar.frontend.batch_split import BatchSplit, data_ranks, split_batch
 from autopar.frontend.compile_log import LOG, Circumstances, CompileLog
-from autopar.frontend.input_strides import StridePattern, example_input, stride_pattern
+from autopar.frontend.input_strides import StridePattern, example_input
 from autopar.frontend.interrupts import interruptible
-from autopar.frontend.numbers import as_tensors, may_be_tensor, numbers_in
+from autopar.frontend.numbers import may_be_tensor, numbers_in
 from autopar.frontend.sample_order import check_sample_order
 from autopar.frontend.shape_variants import Bound, ShapeVariants
 from autopar.ir.mesh import FakeMesh
@@ -35,31 +34,8 @@ from autopar.runtime.anomalies import detecting_anomalies
 from autopar.runtime.executable import Executable
 from autopar.runtime.per_rank import Joint
 
-_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _REMEMBERED = 64
 _SIMPLIFIED = (0, 1, 2)  # Ops on these numbers may be traced as simpler ones.
-
-
-class CallArguments(NamedTuple):
-    """A call's arguments, with the keywords sorted by name. `order` is the caller's, in which the forward gets them."""
-
-    tensors: dict[str, Tensor]
-    template: Template
-    positional: tuple[str, ...]
-    named: dict[str, Any]  # as they were passed
-    order: tuple[str, ...]
-    strides: dict[str, StridePattern]  # of the tensors that are not contiguous
-
-
-class Mode(NamedTuple):
-    """What is asked of a call."""
-
-    loss: bool
-    output: bool
-    differentiate: tuple[Key, ...] | None
-    grad_enabled: bool
-    generates: bool = False
-    watched: tuple[str, ...] = ()
 
 
 class BoundCall(NamedTuple):
@@ -82,16 +58,13 @@ class Dispatcher:
     ) -> None:
         self.compiler, self.loss_fn, self.metrics = compiler, loss_fn, metrics
         module = compiler.module
-        parameters = inspect.signature(module.forward).parameters.values()
-        self._defaults = {p.name: p.default for p in parameters if p.kind in _POSITIONAL}
-        self._names = [f"{name}_" if name == TARGET else name for name in self._defaults]
+        self.arguments = ArgumentReader(module, loss_fn is not None, bool(metrics), bool(compiler.strategy.param_dtype))
         self._modules = [*module.modules(), *(loss_fn.modules() if isinstance(loss_fn, torch.nn.Module) else ())]
         self._guards = Guards(module)
         self._log = CompileLog(compiler, self._guards)
         self._variants: dict[Hashable, ShapeVariants] = {}
         self._varied: dict[Hashable, list[BatchSplit]] = {}
         self._numbers: dict[str, Any] = {}  # each numeric argument's value at the latest compile
-        self._lifted: dict[str, bool] = {}  # for those that have changed, whether they are passed as tensors
         self._strides: dict[Hashable, dict[str, StridePattern]] = {}  # of the global batch, by the ranks' checksums
         self.real = not isinstance(compiler.mesh, FakeMesh)
         ranks = data_ranks(compiler.mesh) if self.real else [0]
@@ -101,44 +74,6 @@ class Dispatcher:
         self.rank = peers().rank if self.real else compiler.mesh.process_ids[0]
         self.seed_rank = 0  # whose draw seeds this rank's random ops
         self._alike = [self.leaders[index] for index in ranks] if self.local else None
-
-    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any = None) -> CallArguments:
-        if target is not None and self.loss_fn is None:
-            args, kwargs = self._with_target(args, kwargs, target)
-        names = (*self._names[: len(args)], *(f"arg{index}" for index in range(len(self._names), len(args))))
-        named = dict(zip(names, args)) | dict(sorted(kwargs.items()))
-        if len(named) < len(args) + len(kwargs):
-            raise ExecutionError(f"{min(kwargs.keys() & names)!r} was passed both by position and by name. Drop one.")
-        if target is not None and (self.loss_fn or self.metrics):
-            named[TARGET] = self._kept_apart(target) if self.compiler.strategy.param_dtype else target
-        order = tuple(dict.fromkeys([*names, *kwargs, *named]))
-        return self._flattened(named, names, order, [name for name, lifted in self._lifted.items() if lifted])
-
-    def _kept_apart(self, target: Any) -> Any:
-        """The forward's inputs are cast to `param_dtype` and the target is not, even if it is one of them."""
-        tensors, template = flatten({TARGET: target})
-        return unflatten(template, {name: x.view_as(x) for name, x in tensors.items()})[TARGET]
-
-    def _with_target(self, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any) -> tuple[Any, Any]:
-        """Without a loss_fn, `target=` is for a forward that has an argument of that name."""
-        rest = list(self._defaults)[len(args) :]
-        if TARGET not in rest:
-            if self.metrics:
-                return args, kwargs
-            raise ExecutionError("target= is for loss_fn and metrics, but there are none. Compile with loss_fn=.")
-        kwargs = dict(kwargs)
-        between = [kwargs.pop(name, self._defaults[name]) for name in rest[: rest.index(TARGET)]]
-        return (*args, *between, target), kwargs
-
-    def _flattened(
-        self, named: dict[str, Any], positional: tuple[str, ...], order: tuple[str, ...], lifted: Sequence[str]
-    ) -> CallArguments:
-        tensors, template = flatten(as_tensors(named, lifted) if lifted else named)
-        strides = {name: pattern for name, x in tensors.items() if (pattern := stride_pattern(x))}
-        return CallArguments(tensors, template, positional, named, order, strides)
-
-    def _with_lifted(self, arguments: CallArguments, lifted: Sequence[str]) -> CallArguments:
-        return self._flattened(arguments.named, arguments.positional, arguments.order, lifted)
 
     def open(
         self, what: str, arguments: CallArguments, mode: Mode, factors: Sequence[Tensor] = (), checked: bool = False
@@ -152,11 +87,11 @@ class Dispatcher:
             mode,
             arguments.template,
             arguments.positional,
-            types := _types(tensors),
+            types := arguments.types(),
             state := self.state(),
         )
         variants = self._variants.get(key)
-        if variants and not variants.serves(self.compiler.module, arguments.order, _in_callers_order(arguments)):
+        if variants and not variants.serves(self.compiler.module, arguments.order, arguments.in_callers_order()):
             variants = self._variants.get(key := (key, arguments.order))
         variants = variants or ShapeVariants(self._varied.setdefault(types, []), self.data_rank)
         draws = what not in ("prepare", "backward")
@@ -179,7 +114,7 @@ class Dispatcher:
             if what != "backward" and not checked:
                 lifted = self._lift(arguments, mode, batch_split)
                 if set(lifted) != numbers_in(arguments.named).keys() & tensors.keys():
-                    return self.open(what, self._with_lifted(arguments, lifted), mode, factors, checked=True)
+                    return self.open(what, arguments.with_lifted(lifted), mode, factors, checked=True)
             drawn = variants.random
             now = Circumstances(mode, (arguments.template, arguments.positional), types, *state, arguments.named)
             with self._log.compiling(what, now, variants, batch_split, self.rank):
@@ -191,7 +126,7 @@ class Dispatcher:
                 seed = _draw()
                 exchange = self._announce(what, arguments, mode, factors, variants.digest, seed)
         if bound.executable.written_inputs:
-            arguments = _without_repeats(arguments)
+            arguments = arguments.without_repeats()
         return BoundCall(arguments, bound, batch_split, seed, exchange, detects_anomalies=detecting_anomalies())
 
     def state(self) -> tuple[Hashable, Hashable, int]:
@@ -202,7 +137,7 @@ class Dispatcher:
 
     def expect(self, arguments: CallArguments, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Says that such calls will also come with these shapes, so that their first program is not for one alone."""
-        if not (varied := self._varied.setdefault(_types(arguments.tensors), [])):
+        if not (varied := self._varied.setdefault(arguments.types(), [])):
             varied.append(BatchSplit((shapes,), {}))
 
     def confirm_repeat(self, call: BoundCall, mode: Mode) -> BoundCall:
@@ -259,20 +194,20 @@ class Dispatcher:
     def _lift(self, arguments: CallArguments, mode: Mode, batch_split: BatchSplit) -> list[str]:
         """The numbers to pass as tensors. Each new program is checked, as it may take another path through Python."""
         numbers, module = numbers_in(arguments.named), self.compiler.module
-        changing = [n for n, x in numbers.items() if self._lifted.get(n, self._numbers.get(n, x) != x)]
+        changing = [n for n, x in numbers.items() if self.arguments.lifted.get(n, self._numbers.get(n, x) != x)]
         self._numbers |= numbers
         if not changing:
             return []
         try:
-            plain = capture(module, self._request(self._with_lifted(arguments, []), mode, batch_split))
+            plain = capture(module, self._request(arguments.with_lifted([]), mode, batch_split))
         except Error:  # The compile raises it again, on all ranks.
             return []
         for name in changing:
-            request = self._request(self._with_lifted(arguments, [name]), mode, batch_split)
-            self._lifted[name] = may_be_tensor(module, plain, request, name, numbers[name])
-            if not self._lifted[name] and numbers[name] in _SIMPLIFIED:
-                del self._lifted[name]  # The next value is tried again.
-        return [name for name in changing if self._lifted.get(name)]
+            request = self._request(arguments.with_lifted([name]), mode, batch_split)
+            self.arguments.lifted[name] = may_be_tensor(module, plain, request, name, numbers[name])
+            if not self.arguments.lifted[name] and numbers[name] in _SIMPLIFIED:
+                del self.arguments.lifted[name]  # The next value is tried again.
+        return [name for name in changing if self.arguments.lifted.get(name)]
 
     def _outgrows_plan(self, what: str, batch_split: BatchSplit) -> bool:
         """Not in a backward pass, nor in `generate`, whose cache lies as the plan has it."""
@@ -365,24 +300,9 @@ class Dispatcher:
             name: example_input(x, batch_split.longest.get(name, x.shape), batch_split.strides.get(name, ()))
             for name, x in arguments.tensors.items()
         }
-        template, compiler = _in_callers_order(arguments), self.compiler
+        template, compiler = arguments.in_callers_order(), self.compiler
         options = self.loss_fn, self.metrics, compiler.strategy.param_dtype
         return Request(template, arguments.positional, inputs, compiler.weights.device, *mode, *options)
-
-
-def _types(tensors: Mapping[str, Tensor]) -> tuple[tuple[Any, ...], ...]:
-    return tuple([(name, x.dtype, x.ndim, x.requires_grad) for name, x in tensors.items()])
-
-
-def _in_callers_order(arguments: CallArguments) -> Template:
-    return reordered(arguments.template, arguments.order)
-
-
-def _without_repeats(arguments: CallArguments) -> CallArguments:
-    """Programs read a tensor that was passed twice by its first name, so a write to it cannot be missed."""
-    first = {id(x): name for name, x in reversed(arguments.tensors.items())}
-    tensors = {name: x if first[id(x)] == name else x.clone() for name, x in arguments.tensors.items()}
-    return arguments._replace(tensors=tensors)
 
 
 def _draw() -> int:

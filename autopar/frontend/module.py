@@ -16,9 +16,10 @@ from autopar.capture.trees import unflatten
 from autopar.compiler import Compiler
 from autopar.distributed.peers import peers
 from autopar.errors import CheckpointError, ExecutionError, PlanError
+from autopar.frontend.arguments import Mode
 from autopar.frontend.autograd import Invocation
 from autopar.frontend.batch_split import data_group
-from autopar.frontend.dispatch import BoundCall, Dispatcher, Mode
+from autopar.frontend.dispatch import BoundCall, Dispatcher
 from autopar.frontend.interrupts import uninterrupted
 from autopar.frontend.launcher import Launcher
 from autopar.frontend.padding import skip_padding

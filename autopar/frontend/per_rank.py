@@ -17,8 +17,9 @@ from autopar.distributed.agreement import CallDetail, CallHeader, Exchange, dige
 from autopar.distributed.peers import peers
 from autopar.errors import Error, ExecutionError
 from autopar.frontend.announcement import check_later, describe_call
+from autopar.frontend.arguments import CallArguments, Mode
 from autopar.frontend.batch_split import BatchSplit, data_ranks
-from autopar.frontend.dispatch import BoundCall, CallArguments, Dispatcher, Mode
+from autopar.frontend.dispatch import BoundCall, Dispatcher
 from autopar.frontend.launcher import Launcher
 from autopar.frontend.replicas import Replicas
 from autopar.frontend.shape_variants import ShapeVariants

@@ -11,7 +11,8 @@ from autopar.distributed.agreement import meet
 from autopar.distributed.communicator import Communicator
 from autopar.distributed.peers import peers
 from autopar.errors import ExecutionError
-from autopar.frontend.dispatch import BoundCall, Mode
+from autopar.frontend.arguments import Mode
+from autopar.frontend.dispatch import BoundCall
 from autopar.frontend.launcher import Launcher, agreed
 from autopar.frontend.per_rank import PerRankDispatcher, PerRankLauncher
 from autopar.ir.mesh import Mesh

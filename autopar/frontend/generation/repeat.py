@@ -11,7 +11,8 @@ from torch import Tensor
 
 from autopar.capture.entry import ENTRY
 from autopar.capture.trees import flatten
-from autopar.frontend.dispatch import BoundCall, CallArguments
+from autopar.frontend.arguments import CallArguments
+from autopar.frontend.dispatch import BoundCall
 from autopar.frontend.generation.kept import Lent
 from autopar.frontend.shape_variants import Bound
 from autopar.ops.cache import CACHED

@@ -3,8 +3,6 @@
 All of it is sums over segments' summaries, so a candidate costs far less than lowering it would.
 """
 
-import math
-import statistics
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -17,32 +15,24 @@ import numpy as np
 from autopar import schedules
 from autopar.completion.storage import zero_axes
 from autopar.errors import PlanError
-from autopar.ir.layout import EXPERTS
 from autopar.ir.mesh import PIPELINE
-from autopar.passes.lowered import CHEAP_OPS, GATHERS_IN_FLIGHT, batched
+from autopar.passes.lowered import CHEAP_OPS
 from autopar.planner.cost.ops import OpCostModel
-from autopar.planner.cost.step import ParameterFootprint, StepCostModel, Work, by_rank, combined, forward_seconds
+from autopar.planner.cost.step import StepCostModel, Work, by_rank, combined, forward_seconds
 from autopar.planner.problem import stage_ranks, table
 from autopar.planner.search.cuts import Cut, cheapest_cut, longest_stage, spans
 from autopar.planner.search.folding import Decision
-from autopar.planner.search.segments import SegmentWeights, Summary
+from autopar.planner.search.footprints import Footprints
+from autopar.planner.search.segments import Summary
 from autopar.planner.search.sizes import Sizes
-from autopar.planner.search.space import MeshCandidate, SearchSpace, Staging
+from autopar.planner.search.space import MeshCandidate, PipelineConfig, SearchSpace, Staging
 from autopar.planner.search.tables import FanoutNode, JointChoice
 from autopar.planner.strategy import Strategy
 from autopar.schedules import Costs, Schedule
-from autopar.schedules.lowering import RESIDENT_STAGES, gather_counts
+from autopar.schedules.lowering import RESIDENT_STAGES
 
 _ACTIVATIONS, _WORKING, _MESSAGE = map(Work._fields.index, ("activations", "working", "message"))
 _OVERFLOW = 20  # how much slower a stage is taken to be for each share of the limit by which it does not fit
-
-
-class PipelineConfig(NamedTuple):
-    microbatches: int
-    schedule: str | Schedule
-    chunks: int
-    zero: int
-    reduce_every: str = "step"
 
 
 class _Budget(NamedTuple):
@@ -119,7 +109,11 @@ class PipelineSearch:
         self._summaries: dict[tuple[int, int], Summary] = {}
         self._stage_ranks: dict[tuple[str | Schedule, int], tuple[int, ...]] = {}
         self._even: dict[tuple[int, tuple[int, ...]], Cut] = {}
-        self._footprint = cache(self._measure_footprint)  # stages repeat, within a cut and between cuts
+        footprints = Footprints(op_costs, self._batch, self._zero, self.ranks, mesh_candidate.data_ranks)
+        # Stages repeat, within a cut and between cuts.
+        self._footprint = cache(
+            lambda held, config: footprints.of(held, config, self._step_costs(config), len(self.stage_ranks(config)))
+        )
 
     def settings(self, microbatches: int) -> list[PipelineConfig]:
         """The valid configurations, simplest first. ZeRO 1 and 2 run alike, as does 3 if all chunks stay gathered."""
@@ -260,7 +254,7 @@ class PipelineSearch:
             peaks = [_single_peak(rows, to_come) - totals[0].working]
         seconds += max(step_costs.exposed(each, work) + step_costs.update(each) for each, work in zip(held, totals))
         seconds += self._closing
-        if self.search_space.previews and config.microbatches > 1:
+        if config.microbatches > 1 and self.search_space.previews:
             seconds += forward_seconds([work.forward for work in works], ranks, config.microbatches)
         peak = max(sum(step_costs.memory(each, saved, work.working)) for each, saved, work in zip(held, peaks, totals))
         return Candidate(self, config, cut, recomputed, seconds, peak, peak <= limit)
@@ -290,60 +284,6 @@ class PipelineSearch:
         short = min(count, 2 * self.ranks + count % self.ranks)
         idle, flights = _named(schedule, self.ranks, config.chunks, short)
         return idle, tuple(f * count / short if f == short * config.chunks > 1 else f for f in flights)
-
-    def _measure_footprint(self, held: tuple[SegmentWeights, ...], config: PipelineConfig) -> ParameterFootprint:
-        found = self._footprint_of(held[0], config, "")
-        for experts in (self._footprint_of(each, config, EXPERTS) for each in held[1:] if each.stored):
-            largest = {name: max(getattr(found, name), getattr(experts, name)) for name in ("largest", "bucket")}
-            found = ParameterFootprint._make(map(sum, zip(found, experts)))._replace(**largest)
-        return found
-
-    def _footprint_of(self, weights: SegmentWeights, config: PipelineConfig, sharded_by: str) -> ParameterFootprint:
-        batch = [axis for axis in self._batch if axis.name != sharded_by]
-        sharding = [axis for axis in self._zero if config.zero and axis in batch]
-        parts = math.prod(axis.size for axis in sharding)
-
-        def run(total: float) -> float:
-            return max(total / _runs(int(total), int(weights.tensors)), weights.largest * total / (weights.stored or 1))
-
-        def calls(total: float, kind: str, others: str, rounds: int = 1) -> float:
-            count = _runs(int(total), int(weights.tensors)) if total else 0
-            seconds, size = 0.0, total / max(count, 1)
-            for axis in sharding:
-                seconds, size = seconds + self.op_costs.collective(kind, size, axis.name), size / axis.size
-            rest = (axis for axis in batch if others and axis not in sharding)
-            return count * (rounds * seconds + sum(self.op_costs.collective(others, size, axis.name) for axis in rest))
-
-        copies, gathers, step_costs = weights.used if sharding else weights.cast, 1.0, self._step_costs(config)
-        group = run(copies)
-        if step_costs.layerwise:
-            copies, gathers = min(copies, GATHERS_IN_FLIGHT * group), 2 * config.microbatches
-        elif step_costs.regathers and (chunks := len(self.stage_ranks(config)) / self.ranks) > RESIDENT_STAGES:
-            copies *= RESIDENT_STAGES / chunks
-            gathers = _gathers(config.schedule, self.ranks, config.chunks, config.microbatches)
-        copies += min(group, copies / GATHERS_IN_FLIGHT) if sharding else 0
-        shared = weights.shared and self.op_costs.collective("send", weights.shared / parts, PIPELINE)
-        reducing = calls(weights.gradients - weights.thin, "reduce_scatter", "all_reduce", step_costs.rounds)
-        size = weights.thin_operands / max(weights.thin_gathers, 1)
-        for axis in self._batch if weights.thin else ():
-            size *= axis.size
-            reducing += (
-                config.microbatches * weights.thin_gathers * self.op_costs.collective("all_gather", size, axis.name)
-            )
-        if not sharding or len(self._batch) > 1:
-            reducing += config.microbatches * weights.thin_seconds * (self.mesh_candidate.data_ranks - 1)
-        return ParameterFootprint(
-            stored=weights.stored / parts,
-            trained=weights.trained / parts,
-            trained_elements=weights.trained_elements / parts,
-            tensors=weights.tensors,
-            largest=weights.largest / parts,
-            copies=copies,
-            gradients=weights.gradients - weights.thin * (1 - 1 / parts),
-            bucket=run(weights.gradients - weights.thin) if sharding else 0.0,
-            gather_seconds=gathers * calls(weights.used, "all_gather", ""),
-            reduce_seconds=reducing + weights.reduce_seconds + shared,
-        )
 
 
 def _blocks_to_recompute(summary: Summary, rows: np.ndarray, budget: _Budget) -> tuple[float, float, list[int]]:
@@ -394,23 +334,8 @@ def _scaled_seconds(costs: Costs, ranks: tuple[int, ...], microbatches: int, idl
 
 
 @lru_cache(maxsize=1024)
-def _runs(total: int, tensors: int) -> int:
-    """Into how many buckets or groups the passes would put that many equal tensors."""
-    return len(batched(dict.fromkeys(map(str, range(tensors)), total // max(tensors, 1)), total)) or 1
-
-
-@lru_cache(maxsize=1024)
 def _named(name: str, ranks: int, chunks: int, microbatches: int) -> tuple[float, tuple[float, ...]]:
     return _played(schedules.build(name, ranks, chunks, microbatches))
-
-
-@lru_cache(maxsize=1024)
-def _gathers(schedule: str | Schedule, ranks: int, chunks: int, microbatches: int) -> float:
-    """How often ZeRO-3 gathers a stage, on average. A named schedule's count is scaled up from a few rounds."""
-    if isinstance(schedule, Schedule):
-        return statistics.mean(gather_counts(schedule))
-    short = min(microbatches, 4 * ranks)
-    return statistics.mean(gather_counts(schedules.build(schedule, ranks, chunks, short))) * microbatches / short
 
 
 def _played(schedule: Schedule) -> tuple[float, tuple[float, ...]]:

@@ -9,7 +9,8 @@ import numpy as np
 
 from autopar.planner.search.cuts import Cut, neighbours
 from autopar.planner.search.elimination import minimise
-from autopar.planner.search.pipelines import Candidate, PipelineConfig, PipelineSearch
+from autopar.planner.search.pipelines import Candidate, PipelineSearch
+from autopar.planner.search.space import PipelineConfig
 from autopar.planner.search.tables import Pairwise
 from autopar.planner.strategy import Strategy
 

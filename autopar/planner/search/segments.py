@@ -3,7 +3,7 @@
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,7 +63,7 @@ class Segment:
 
 
 def describe_segments(folded: FoldedGraph, runs: Sequence[Sequence[Op]], recompute: Any) -> list[Segment]:
-    context, region, block = folded.context, regions_of(recompute, folded.graph.modules), cache(block_of)
+    context, region = folded.context, regions_of(recompute, folded.graph.modules)
     ends = {
         v: max((u.index for u in v.users if not u.backward), default=0)
         for run in runs
@@ -84,7 +84,7 @@ def describe_segments(folded: FoldedGraph, runs: Sequence[Sequence[Op]], recompu
         alive = [v for v in (*alive, *(v for op in run for v in op.results)) if ends[v] > run[-1].index]
         regions = tuple(map(region, ops))
         own, borrowed = tuple(v for v in used if v not in seen), tuple(v for v in used if v in seen)
-        parts.append(Segment(ops, own, borrowed, tuple(alive), block(run[0].module), regions))
+        parts.append(Segment(ops, own, borrowed, tuple(alive), block_of(run[0].module), regions))
         seen.update(used)
     parts = parts or [Segment((), (), (), (), "", ())]
     unused = tuple(value for value in folded.graph.parameters.values() if value not in seen)

@@ -12,7 +12,7 @@ from autopar.completion.pins import pin_shardings, pin_stages
 from autopar.completion.stages import Limits, rough_work, segments, stage_limits
 from autopar.errors import PlanError
 from autopar.ir.context import DistributedContext
-from autopar.ir.graph import Op
+from autopar.ir.graph import Op, Value
 from autopar.ir.layout import Role
 from autopar.ir.mesh import PIPELINE, Mesh
 from autopar.ops.library import pin
@@ -58,6 +58,14 @@ class Staging(NamedTuple):
     limits: Limits
 
 
+class PipelineConfig(NamedTuple):
+    microbatches: int
+    schedule: str | Schedule
+    chunks: int
+    zero: int
+    reduce_every: str = "step"
+
+
 class SearchSpace:
     def __init__(self, problem: Problem) -> None:
         self.problem, self._errors = problem, list[PlanError]()
@@ -65,7 +73,6 @@ class SearchSpace:
         self.base = self._first_context()
         self._shapes[1:1] = list(expert_shapes(self.base, self._shapes, problem.cluster.devices_per_host))
         self._shapes[1:1] = list(context_shapes(self.base, self._shapes, problem.cluster.devices_per_host))
-        self.previews = False  # whether several micro-batches need an extra forward pass; see `divisible`
         self._stagings: dict[object, Staging] = {}
         self._segments: dict[tuple[int, ...], list[Segment]] = {}
         self.folded = FoldedGraph(self.base, problem.trainable)
@@ -144,13 +151,19 @@ class SearchSpace:
         return sum(self.folded.flops) / max(self.problem.cluster.flops.values())
 
     @cached_property
+    def _interaction(self) -> tuple[Op | None, frozenset[Value]]:
+        return interaction(self.base)
+
+    @property
+    def previews(self) -> bool:
+        """Whether several micro-batches need an extra forward pass."""
+        return bool(self._interaction[1])
+
+    @cached_property
     def divisible(self) -> bool:
         """Whether several micro-batches keep the promise. Refuses a demand for them where they do not."""
-        if self.base.batch_size > 1:
-            found, statistics = interaction(self.base)
-            self.previews = bool(statistics)
-            if found is None:
-                return True
+        if self.base.batch_size > 1 and self._interaction[0] is None:
+            return True
         if self.problem.strict and (count := self.problem.strategy.demanded_microbatches):
             complete_microbatches(self.context(self.base.mesh), count)
         return False
