@@ -39,6 +39,7 @@ class Settings:
     reduce_every: str = "step"  # or "microbatch"
     late_checks: bool = True  # whether a GPU's checks on values may be read late, as all ranks have the same
     generates: bool = False  # whether the programs run for token after token, on weights that stay as they are
+    alternates: bool = False  # whether each micro-batch's backward pass comes before the next one's forward pass
     moves_tokens: bool = True  # whether data ranks may exchange their tokens, of which each must know the others' count
     previews: bool = False  # whether the programs are the forward pass that makes the batch's statistics
 

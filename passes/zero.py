@@ -1,13 +1,18 @@
 """Groups the parameters for gathering, and under ZeRO-3 gives each gathered copy its lifetime.
 
-A group is gathered while the one before it is in use, and dropped after its last read.
+A group is gathered while the one before it is in use, and dropped after its last read. The forward pass keeps its
+last groups if the backward pass begins with them, where nothing could hide a second gather.
 """
 
+import itertools
 from collections import defaultdict
 from typing import Any
 
 from autopar.ir.instructions import Instruction, ReadParameter, Reshard, Unshard
-from autopar.passes.lowered import Group, Lowered, batched
+from autopar.ir.program import Place, Section
+from autopar.passes.lowered import GATHERS_IN_FLIGHT, Group, Lowered, batched
+
+FORWARD, BACKWARD = Place(Section.FORWARD, 0), Place(Section.BACKWARD, 0)
 
 
 def zero(lowered: Lowered) -> None:
@@ -28,7 +33,19 @@ def zero(lowered: Lowered) -> None:
         lowered.groups[rank] = [Group(run, *kind) for kind, sizes in found.items() for run in batched(sizes, total)]
     if lowered.gathers_in_programs:
         groups = {name: index for index, group in enumerate(lowered.groups.get(0, [])) for name in group.names}
-        lowered.instructions = [each for place in sorted(programs) for each in _bracketed(programs[place], groups)]
+        bracketed = {place: _bracketed(programs[place], groups) for place in sorted(programs)}
+        if lowered.settings.alternates and FORWARD in bracketed and BACKWARD in bracketed:
+            _keep_over_the_turn(bracketed[FORWARD], bracketed[BACKWARD])
+        lowered.instructions = [each for program in bracketed.values() for each in program]
+
+
+def _keep_over_the_turn(forward: list[Instruction], backward: list[Instruction]) -> None:
+    last = [each for each in forward if isinstance(each, Reshard)][-GATHERS_IN_FLIGHT:]
+    first = [each for each in backward if isinstance(each, Unshard)][:GATHERS_IN_FLIGHT]
+    for drop, gather in itertools.product(last, first):
+        if drop.group == gather.group:
+            forward.remove(drop)
+            backward.remove(gather)
 
 
 def _bracketed(program: list[Instruction], groups: dict[str, int]) -> list[Instruction]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import pairwise
 
 from autopar import schedules
 from autopar.completion import Guidance, Pins, complete, make_context
@@ -93,6 +94,7 @@ def settings(cluster: Cluster, strategy: Strategy, context: DistributedContext, 
         strategy.fuses,
         reduce_every,
         strategy.inputs != "per_rank",
+        alternates=not any(a.kind is b.kind is Kind.F for a, b in pairwise(schedule.rows[0])),
     )
 
 

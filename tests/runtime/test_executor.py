@@ -55,6 +55,19 @@ def test_few_gathers_run_at_once(gathered):
     assert max(running for _, running in gathered) == 2
 
 
+@pytest.mark.parametrize("schedule", ["1f1b", "fthenb"])
+def test_the_backward_pass_finds_the_last_layers_gathered(gathered, monkeypatch, schedule):
+    gather, started = Parameters._gather, []
+    monkeypatch.setattr(Parameters, "_gather", lambda *args: started.append(args[1]) or gather(*args))
+    model = chain(autopar.FakeMesh(dp=2), zero=3, microbatches=2, schedule=schedule, recompute=False)
+    model.step(torch.ones(512, 512))
+    planned = [each for each in model.plan.collectives if each.kind == "all_gather"]
+    assert len(started) == 2 * len(planned)
+    reads = [each.weights for each in planned if each.phase == "backward"]
+    assert any("7.weight" in each for each in reads) == (schedule == "fthenb")
+    assert max(size for size, _ in gathered) <= model.plan.cost.memory[0].gathered
+
+
 def test_pipelined_zero_3_keeps_two_chunks(gathered):
     layer, peaks = 4 * 513 * 512, {}
     for zero in 2, 3:
