@@ -101,12 +101,13 @@ class Symbols(ShapeEnv):
             for name in ("expr", "maybe_as_int", "answers"):
                 vars(node).pop(name, None)
 
-    def evaluate_sym_node(self, sym_node: Any, size_oblivious: bool = False, fallback_value: Any = None) -> Any:
+    def evaluate_sym_node(self, sym_node: Any, *options: Any, **named: Any) -> Any:
+        """Its options differ between torch's versions."""
         if type(sym_node) is not SharedNode:
-            return super().evaluate_sym_node(sym_node, size_oblivious, fallback_value)
-        if (key := (size_oblivious, fallback_value)) in sym_node.answers:
+            return super().evaluate_sym_node(sym_node, *options, **named)
+        if (key := (*options, *named.items())) in sym_node.answers:
             return sym_node.answers[key]
-        return sym_node.remember(key, super().evaluate_sym_node(sym_node, size_oblivious, fallback_value))
+        return sym_node.remember(key, super().evaluate_sym_node(sym_node, *options, **named))
 
 
 class _Guards(list[Any]):

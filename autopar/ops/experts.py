@@ -34,8 +34,9 @@ def _aligned(x: Tensor) -> Tensor:
     return x.new_empty(*x.shape[:-1], -(-x.shape[-1] // step) * step)[..., : x.shape[-1]].copy_(x)
 
 
-def grouped_matmul(left: Tensor, right: Tensor, *options: object) -> Tensor:
-    return aten._grouped_mm.default(_aligned(left), _aligned(right), *options)
+def grouped_matmul(left: Tensor, right: Tensor, ends: Tensor | None, *options: object) -> Tensor:
+    ends = ends if ends is None else ends.contiguous()
+    return aten._grouped_mm.default(_aligned(left), _aligned(right), ends, *options)
 
 
 def _generation(x: Tensor) -> int:

@@ -31,13 +31,14 @@ def bert(kind=transformers.BertForMaskedLM, dropout=0.0):
 
 @pytest.fixture
 def flops(monkeypatch):
-    """Each rank's matmul operations in the latest step."""
+    """Each rank's matmul operations in the latest step. Only newer versions of torch would count attention's."""
     found, step = {}, StepExecutor.step
 
     def counted(self):
         with FlopCounterMode(display=False) as counter:
             result = step(self)
-        found[self.program.rank] = counter.get_total_flops()
+        counts = counter.get_flop_counts().get("Global", {})
+        found[self.program.rank] = sum(count for op, count in counts.items() if "attention" not in str(op))
         return result
 
     monkeypatch.setattr(StepExecutor, "step", counted)

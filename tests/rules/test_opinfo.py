@@ -96,6 +96,7 @@ def test_a_seeded_part(part):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="samples and traces differ between versions")
 @pytest.mark.parametrize("name", sorted(REFUSED | SIZED_BY_DATA))
 def test_a_listed_function_still_needs_its_listing(name):
     info = next(info for info in op_db if name_of(info) == name)

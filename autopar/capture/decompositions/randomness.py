@@ -96,7 +96,7 @@ class Randomness:
         if arguments.get("generator") is not None:
             raise NotImplementedError(
                 f"{op} is given a torch.Generator, whose state a compiled step would not advance. "
-                "Leave generator= out and call torch.manual_seed before the step, or draw outside and pass the numbers in"
+                "Leave generator= out and call torch.manual_seed before the step, or pass the numbers in"
             )
         tensors = [argument for argument in arguments.values() if isinstance(argument, Tensor)]
         shape = arguments["size"] if "size" in arguments else torch.broadcast_shapes(*(x.shape for x in tensors))
