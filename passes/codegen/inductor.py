@@ -6,6 +6,7 @@ Inductor would call the same libraries for the rest. Runs with equal code, as in
 
 import operator
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from autopar.ir.instructions import AccumulateTensor, Compute, Instruction, Rest
 from autopar.ops.head import COMPILABLE
 from autopar.passes.codegen.in_place import op_name
 from autopar.rules.random import hashed_bits
-from autopar.torch_private import inductor_compile
+from autopar.torch_private import inductor_compile, mark_dynamic
 
 _STATIC_SHAPES = 2  # that a run is compiled for, before it is compiled once more for any
 _VIEWS = {"reshape", "permute", "expand", "slice", "select", "split_with_sizes", "unbind", "alias"}
@@ -40,9 +41,10 @@ class _Kernel:
 
     def _compile(self, key: Any, args: tuple[Any, ...]) -> Callable[..., Any]:
         if len(self.variants) >= self.static_shapes:
-            if self.dynamic is None:  # a compiled module has no truth value
-                self.dynamic = torch.compile(self.module, dynamic=True)
-            return self.dynamic
+            if self.dynamic is not None:  # a compiled module has no truth value
+                return self.dynamic
+            self.dynamic = dynamic = torch.compile(self.module)
+            return lambda *each: dynamic(*map(_marked, each, *self.variants))
         numbers = {index: x for index, x in enumerate(args) if not isinstance(x, Tensor)}
         graph, positions = fx.Graph(), [index for index in range(len(args)) if index not in numbers]
         inputs = self.module.graph.find_nodes(op="placeholder")
@@ -54,6 +56,25 @@ class _Kernel:
         compiled = inductor_compile(fx.GraphModule({}, graph), examples)
         self.variants[key] = (lambda *each: compiled(*[each[i] for i in positions])) if numbers else compiled
         return self.variants[key]
+
+
+def _marked(x: Any, *earlier: Any) -> Any:
+    """Only the sizes that have changed become symbols, or else the rows. A GPU reads vectors only at a known width."""
+    if isinstance(x, Tensor):
+        x = x.detach()  # The mark stays on the tensor, which may be the user's.
+        for dim, size in enumerate(x.shape):
+            if any(shape[dim] != size for shape, *_ in earlier) if earlier else dim == 0:
+                mark_dynamic(x, dim)
+    return x
+
+
+@cache
+def _stream_on(device: torch.device, stream: int) -> Tensor:
+    return torch.full((), stream, device=device)
+
+
+def _stream_like(seed: Tensor, stream: int) -> Tensor:
+    return _stream_on(seed.device, stream)
 
 
 _KERNELS: dict[Any, Callable[..., Any]] = {}
@@ -185,8 +206,13 @@ def _call_kernel(nodes: list[fx.Node], results: list[fx.Node], graph: fx.Graph, 
     inputs = list({each: None for node in nodes for each in node.all_input_nodes if each not in members})
     for node in inputs:
         inner[node] = body.placeholder(f"x{len(inner)}")
+    # Each draw has a number of its own. Written into the code, it would make every layer's kernel a new one.
+    draws = [node for node in nodes if node.target is hashed_bits and node.args[0] not in members]
+    streams = {node: body.placeholder(f"stream{index}") for index, node in enumerate(draws)}
     for node in nodes:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), inner.__getitem__)
+        if node in streams:
+            args = (args[0], streams[node], *args[2:])
         inner[node] = body.create_node("call_function", node.target, args, kwargs, f"x{len(inner)}")
     body.output([inner[node] for node in results])
     code = body.python_code("self").src
@@ -194,7 +220,8 @@ def _call_kernel(nodes: list[fx.Node], results: list[fx.Node], graph: fx.Graph, 
     key = (code, varies, tuple((x.dims, x.layout, x.dtype) for node in inputs if (x := node.meta.get("local"))))
     if key not in _KERNELS:
         _KERNELS[key] = _Kernel(fx.GraphModule({}, body), 0 if varies else _STATIC_SHAPES).function(len(_KERNELS))
-    call = graph.call_function(_KERNELS[key], tuple(copies[node] for node in inputs))
+    given = [graph.call_function(_stream_like, (copies[node.args[0]], node.args[1])) for node in draws]  # type: ignore[index]
+    call = graph.call_function(_KERNELS[key], (*(copies[node] for node in inputs), *given))
     call.meta["op"] = getattr(results[0].meta.get("instruction"), "op", None) if results else None  # for a profile
     for index, node in enumerate(results):
         copies[node] = graph.create_node("call_function", operator.getitem, (call, index), name=node.name)
