@@ -2,13 +2,15 @@
 
 import copy
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import autopar
+from autopar.capture.decompositions import recurrent
 from autopar.torch_private import control_flow_op
-from tests.reference import prepared
+from tests.reference import assert_trains_alike, prepared
 
 
 class Model(nn.Module):
@@ -53,3 +55,18 @@ def test_cudnns_grid_sampler():
     assert_traced_as(
         lambda x: torch.cudnn_grid_sampler(*operands(x)), lambda x: F.grid_sample(*operands(x), align_corners=True)
     )
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_recurrent_cells(bias):
+    x, hidden, state = torch.randn(3, 4, 5, dtype=torch.float64)
+    lstm, gru = (prepared(kind(5, 5, bias)) for kind in (nn.LSTMCell, nn.GRUCell))
+    torch.testing.assert_close(recurrent.lstm_cell(x, (hidden, state), *lstm.parameters()), lstm(x, (hidden, state)))
+    torch.testing.assert_close(recurrent.gru_cell(x, hidden, *gru.parameters()), gru(x, hidden))
+
+
+def test_a_trace_does_not_flatten_an_rnns_weights(monkeypatch):
+    """On CUDA that reads their addresses."""
+    rnn, x = prepared(nn.GRU(8, 8, batch_first=True)), torch.randn(4, 3, 8, dtype=torch.float64)
+    monkeypatch.setattr(nn.RNNBase, "flatten_parameters", lambda self: self.weight_ih_l0.data_ptr())
+    assert_trains_alike(rnn, autopar.FakeMesh(dp=2), (x,), steps=1, loss_fn=lambda output, _: output[0].sin().sum())

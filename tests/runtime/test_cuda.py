@@ -173,3 +173,10 @@ def test_cuda_graphs_draw_anew():
         losses.append(torch.stack([(model.zero_grad(), model.step(**on_gpu(True)))[1] for _ in range(6)]))
     torch.testing.assert_close(*losses, rtol=1e-4, atol=1e-4)
     assert len(losses[0].unique()) == 6
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN", "LSTMCell", "GRUCell"])
+def test_recurrent_layers(kind):
+    layer, x = getattr(torch.nn, kind)(8, 8).double().cuda(), torch.randn(4, 8).double().cuda()
+    options = {"backend": "eager", "steps": 1, "loss_fn": lambda output, _: output[0].sin().sum()}
+    assert_trains_alike(layer, autopar.FakeMesh(dp=1), (x,), **options)

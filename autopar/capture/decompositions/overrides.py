@@ -14,6 +14,7 @@ from autopar.capture.decompositions.encoders import encoder_forward
 from autopar.capture.decompositions.experts import stock_experts
 from autopar.capture.decompositions.flex import flex_attention, native_flex_attention
 from autopar.capture.decompositions.losses import cross_entropy, ctc_loss, gaussian_nll_loss
+from autopar.capture.decompositions.recurrent import CELLS
 from autopar.capture.decompositions.statistics import batch_norm_forward
 from autopar.capture.patches import patched
 from autopar.errors import CaptureError
@@ -93,6 +94,7 @@ OVERRIDES: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.dropout: lambda input, p, train: _dropout(input, p, train),
     F.embedding_bag: _embedding_bag,
     torch.lstm: _lstm,
+    **CELLS,
 }
 
 
@@ -105,6 +107,8 @@ class Overrides(TorchFunctionMode):
         self._patches.enter_context(patched(torch.nn.TransformerEncoder, "forward", encoder_forward))
         # Its own kernels have no backward on a CPU, and none on the meta device, but they are not what will run.
         self._patches.enter_context(patched(*FLEX_DEVICE_CHECK, lambda *_: None))
+        # On a GPU it would move the weights into one block of memory for cuDNN, whose kernel no program calls.
+        self._patches.enter_context(patched(torch.nn.RNNBase, "flatten_parameters", lambda _: None))
         self._patches.enter_context(stock_experts())
         return super().__enter__()
 
