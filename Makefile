@@ -30,8 +30,9 @@ lint: $(READY)
 	cd build/installed && $(BIN)/lint-imports --no-cache --config ../../pyproject.toml
 
 bench: $(READY)
+	$(BIN)/pip install --quiet --editable ".[dev,bench]"
 	$(BENCH).steps
-	$(BENCH).steps --no-onednn
+	$(BENCH).steps --onednn
 	$(BENCH).steps --backend inductor
 	$(BENCH).steps 192,3,1024 640,2,256 64,10,128
 	$(BENCH).schedules

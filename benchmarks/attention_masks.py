@@ -13,7 +13,7 @@ import torch
 from transformers import MistralConfig, MistralForCausalLM
 
 import autopar
-from benchmarks.harness import row
+from benchmarks.harness import level_ground, row
 
 
 def cases(tokens: int) -> dict[str, tuple[int | None, dict[str, Any]]]:
@@ -50,7 +50,7 @@ def timed(tokens: int, window: int | None, arguments: dict[str, Any]) -> tuple[f
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
+    level_ground()
     tokens, first = int(sys.argv[1]) if sys.argv[1:] else 2048, 0.0
     row(["Mask", "Eager, ms", "autopar, ms", "Over one document"], header=True)
     for name, case in cases(tokens).items():

@@ -96,7 +96,6 @@ def sample(tokens: int) -> dict[str, torch.Tensor]:
 
 
 def main(lengths: list[int]) -> None:
-    torch.backends.mkldnn.enabled = False  # so that all sides use the same matrix kernel
     mesh, refusals = init_device_mesh("cpu", (dist.get_world_size(),)), dict[str, str]()
     peers: dict[str, Sharding] = {"torch's context_parallel": partial(by_torch, mesh), "all-to-all": by_all_to_all}
     row(["model", "tokens", *(f"cp / {name}" for name in peers)], header=True)

@@ -67,7 +67,6 @@ def stock(mixture: Mixture, **sizes: Any) -> Step:
 
 
 def steps() -> None:
-    torch.backends.mkldnn.enabled = False
     transformers.logging.disable_progress_bar()
     names = ["FSDP2", "transformers, all-to-all", "transformers, all-reduce", "autopar dp=2"]
     row(["Width, expert's width", "Experts, a token", "Tokens", "autopar ep=2, ms", *names], header=True)

@@ -18,7 +18,7 @@ import torch.distributed as dist
 import transformers
 
 import autopar
-from benchmarks.harness import row
+from benchmarks.harness import level_ground, row
 
 _LLAMA = {"num_attention_heads": 4, "num_key_value_heads": 2}
 MODELS: dict[str, Any] = {
@@ -47,7 +47,6 @@ def timed(model: Any, prompt: torch.Tensor, tokens: int, clock: Any) -> tuple[fl
 
 
 def main(options: argparse.Namespace) -> None:
-    torch.backends.mkldnn.enabled = False  # so that all sides use the same matrix kernel
     clock = time.process_time if options.cpu_time else time.perf_counter
     columns = "model", "batch", "first call, s", "stock, ms a token", "autopar, ms a token", "speed-up", "compiles"
     row([*columns, "equal tokens"], header=True)
@@ -73,7 +72,7 @@ if __name__ == "__main__":
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--cpu-time", action="store_true", help="times by the process's clock, for a busy machine")
     arguments = parser.parse_args()
-    torch.set_num_threads(1)
+    level_ground()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group(
         "nccl" if arguments.device == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1

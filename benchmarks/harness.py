@@ -14,9 +14,15 @@ import torch.multiprocessing
 Step = Callable[[], Any]
 
 
+def level_ground() -> None:
+    """One thread, and MKL's matmuls on all sides. On some processors autopar would pick oneDNN's, which are faster."""
+    torch.set_num_threads(1)
+    torch.backends.mkldnn.enabled = False
+
+
 def _rank(rank: int, ranks: int, folder: str, main: Callable[..., None], args: tuple[Any, ...]) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
-    torch.set_num_threads(1)
+    level_ground()
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=ranks)
     main(*args)
     dist.barrier()

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import autopar
-from benchmarks.harness import Step, row
+from benchmarks.harness import Step, level_ground, row
 
 
 class Bigram(nn.Module):
@@ -41,7 +41,7 @@ if __name__ == "__main__":
     for flag, default in {"width": 256, "classes": 32000, "tokens": 2048}.items():
         parser.add_argument(f"--{flag}", type=int, default=default)
     given = parser.parse_args()
-    torch.set_num_threads(1)
+    level_ground()
     eager, ids = Bigram(given.width, given.classes), torch.randint(given.classes, (4, given.tokens // 4))
     ours, full = autopar.compile(copy.deepcopy(eager), autopar.FakeMesh(dp=1)), 0.0
     row(["tokens with a label", "eager mode, ms", "autopar, ms", "over autopar with all labels"], header=True)

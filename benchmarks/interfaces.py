@@ -19,6 +19,7 @@ import torch.distributed.checkpoint as checkpoint
 
 import autopar
 from autopar.planner.plan.explain import format_seconds
+from benchmarks.harness import level_ground
 from examples.transformer import build
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -92,7 +93,7 @@ def process_seconds(*arguments: str) -> str:
 
 
 def main() -> None:
-    torch.set_num_threads(1)
+    level_ground()
     warnings.filterwarnings("ignore", module="torch.distributed.checkpoint")  # It warns of every call in one process.
     with tempfile.TemporaryDirectory() as folder:
         print("| Call | Model | autopar | Beside | Its time | Ratio |\n|---|---|--:|---|--:|--:|")

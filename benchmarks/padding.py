@@ -17,7 +17,7 @@ import torch
 import transformers
 
 import autopar
-from benchmarks.harness import row
+from benchmarks.harness import level_ground, row
 
 SAMPLES, LENGTH, VOCABULARY = 8, 256, 4096
 _SIZES = {"hidden_size": 384, "num_hidden_layers": 2, "num_attention_heads": 6, "vocab_size": VOCABULARY}
@@ -58,7 +58,7 @@ def measure(model_type: str) -> dict[Any, float]:
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
+    level_ground()
     torch.manual_seed(0)
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()

@@ -56,6 +56,12 @@ CASES = {
             "FSDP × TP8, SP × PP": ({"pp": 4, "dp": 8, "tp": 8}, {"microbatches": 32, "schedule": "1f1b"}),
         },
     ),
+    "405B": Case(
+        {"hidden_size": 16384, "intermediate_size": 53248, "num_attention_heads": 128, "num_hidden_layers": 126},
+        8192,
+        2048,
+        {},
+    ),
 }
 
 

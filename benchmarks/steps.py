@@ -1,6 +1,6 @@
 """A training step on two ranks, style for style beside PyTorch's own.
 
-python -m benchmarks.steps [--backend inductor] [--no-onednn] [MODEL ...]
+python -m benchmarks.steps [--backend inductor] [--onednn] [MODEL ...]
 
 MODEL is a workload's name, or WIDTH,LAYERS,TOKENS.
 """
@@ -38,7 +38,7 @@ def compiled_step(workload: Workload, mesh: Any, **strategy: Any) -> Step:
 
 
 def main(options: argparse.Namespace) -> None:
-    torch.backends.mkldnn.enabled = not options.no_onednn
+    torch.backends.mkldnn.enabled = options.onednn
     styles = {style: entry for style, entry in STYLES.items() if style.startswith(tuple(options.styles))}
     row(["model", *styles, "`compile(model, 2)` / best peer"], header=True)
     ratios: dict[str, list[float]] = {style: [] for style in [*styles, "searched"]}
@@ -69,5 +69,7 @@ if __name__ == "__main__":
     parser.add_argument("models", nargs="*", default=[*WORKLOADS, *STOCK])
     parser.add_argument("--backend", choices=["eager", "inductor"], default="eager")
     parser.add_argument("--styles", nargs="*", default=list(STYLES), help="prefixes, such as dp or ZeRO")
-    parser.add_argument("--no-onednn", action="store_true", help="keep both sides on MKL's matmuls")
+    parser.add_argument(
+        "--onednn", action=argparse.BooleanOptionalAction, default=False, help="lets autopar pick kernels"
+    )
     on_ranks(main, parser.parse_args())

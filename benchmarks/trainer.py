@@ -52,7 +52,6 @@ STYLES = {"DDP": lambda trainer: None, "FSDP2": fsdp2, "autopar": lambda trainer
 
 
 def measure(style, options, folder):
-    torch.backends.mkldnn.enabled = False  # so that all sides use the same matrix kernel
     model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32, num_hidden_layers=options.layers)
     settings = {"max_steps": options.steps, "gradient_accumulation_steps": options.accumulate, "save_strategy": "no"}
     settings |= {"activation_checkpointing": options.checkpointing, "ddp_find_unused_parameters": False}
