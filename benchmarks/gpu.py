@@ -111,6 +111,7 @@ def ours(model: Any, batch: Batch, untried: str = "") -> Step:
     os.environ["AUTOPAR_UNTRIED"] = untried
     strategy = autopar.Strategy(param_dtype=torch.bfloat16, backend="inductor")
     model = autopar.compile(model, autopar.ProcessMesh(dp=1), strategy=strategy)
+    batch = {name: tensor.cpu() for name, tensor in batch.items()}  # as a loader gives it, so each step uploads it
     return training(lambda: model.step(**batch), model.parameters())
 
 
@@ -159,7 +160,7 @@ if __name__ == "__main__":
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 result = process.submit(measure, CASES[name], setup, given.tiny)
             if error := result.exception():
-                row([name, setup, f"failed: {str(error).strip().splitlines()[0][:100]}", "", "", ""])
+                row([name, setup, f"failed: {(str(error).strip() or repr(error)).splitlines()[0][:100]}", "", "", ""])
                 continue
             seconds, first, peak = result.result()
             own = seconds if setup == "autopar" else own
