@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from autopar.compiler import Compiler
 from autopar.completion import Pins
 from autopar.distributed.devices import local_device
-from autopar.distributed.mesh import DEFAULT_TIMEOUT, ProcessMesh
+from autopar.distributed.mesh import ProcessMesh
 from autopar.distributed.peers import peers
 from autopar.errors import PlanError
 from autopar.frontend.batch_split import data_dims
@@ -73,7 +73,7 @@ def compile(
 
 
 def mesh_of(mesh: Any, timeout: float | None) -> Mesh:
-    limit = getattr(mesh, "timeout", DEFAULT_TIMEOUT) if timeout is None else timeout
+    limit = getattr(mesh, "timeout", None) if timeout is None else timeout
     if isinstance(mesh, int):
         return ProcessMesh(mesh, timeout=limit)
     if isinstance(mesh, DeviceMesh):

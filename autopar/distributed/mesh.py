@@ -8,15 +8,18 @@ import torch.distributed as dist
 
 from autopar.distributed.environment import start_process_group
 from autopar.errors import PlanError
-from autopar.ir.mesh import Mesh, describe_mesh
+from autopar.ir.mesh import PIPELINE, Mesh, describe_mesh
 
 DEFAULT_TIMEOUT = 600.0
+# In a first step, each pipeline rank compiles its kernels only when its input comes, while all the others wait.
+_FOR_A_STAGE = 120.0
 
 
 class ProcessMesh(Mesh):
     """A mesh of real ranks. It starts the process group if there is none.
 
-    `timeout` is how many seconds a rank waits for the others before it gives up.
+    `timeout` is how many seconds a rank waits for the others before it gives up: by default 600, or 120 for each
+    pipeline rank if that is more.
     """
 
     def __init__(
@@ -24,10 +27,12 @@ class ProcessMesh(Mesh):
         process_ids: Any = None,
         dim_names: Sequence[str] | None = None,
         *,
-        timeout: float | timedelta = DEFAULT_TIMEOUT,
+        timeout: float | timedelta | None = None,
         **sizes: int,
     ) -> None:
         super().__init__(*describe_mesh(process_ids, dim_names, sizes))
+        if timeout is None:
+            timeout = max(DEFAULT_TIMEOUT, _FOR_A_STAGE * self.size(PIPELINE))
         self.timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         if not isinstance(self.timeout, int | float) or not 0 < self.timeout < 1e9:
             raise PlanError(f"timeout={timeout!r} must be a number of seconds, above 0 and under 1e9.")

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from autopar import api
 from autopar.checkpoint.extra import random_state, restore_random_state
-from autopar.distributed.mesh import DEFAULT_TIMEOUT, ProcessMesh
+from autopar.distributed.mesh import ProcessMesh
 from autopar.distributed.peers import peers
 from autopar.errors import PlanError, nearest
 from autopar.frontend.batch_split import data_group, data_ranks
@@ -51,7 +51,7 @@ class DataRanks:
         """A bare count is that many data ranks, since the loaders are made before any plan."""
         mesh = {"dp": mesh} if isinstance(mesh, int) else mesh
         if isinstance(mesh, Mapping):
-            mesh = ProcessMesh(timeout=DEFAULT_TIMEOUT if timeout is None else timeout, **mesh)
+            mesh = ProcessMesh(timeout=timeout, **mesh)
         mesh = api.mesh_of(mesh, timeout)
         if isinstance(mesh, ProcessMesh):
             peers(mesh.timeout)

@@ -172,3 +172,10 @@ if __name__ == "__main__":
     models = compiled(language(), ProcessMesh(pp=2, dp=2, timeout=200), zero=1, microbatches=2), language()
     train_both(*models, sgd(*models))
     print(f"rank {dist.get_rank()} matches one device")
+
+
+def test_a_deep_pipeline_has_time_to_compile_its_stages_in_turn(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 16)
+    meshes = ProcessMesh(pp=2, dp=8), ProcessMesh(pp=16), ProcessMesh(pp=16, timeout=5)
+    assert [mesh.timeout for mesh in meshes] == [600, 1920, 5]
