@@ -132,3 +132,14 @@ def _train_across_plans(real):
 def test_training_goes_on_under_the_second_plan():
     _train_across_plans(False)
     run_ranks(_train_across_plans, 2, True)
+
+
+def test_a_weight_that_the_second_plan_shards_otherwise_gets_a_new_bucket():
+    reference = Net()
+    reference.layers = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(2))).double()
+    model = autopar.compile(copy.deepcopy(reference), autopar.FakeMesh(2), strategy=autopar.Strategy(zero=0))
+    for samples in (1, 256):
+        model.zero_grad()
+        model.step(inputs(samples, 16, 512))
+    reference(inputs(256, 16, 512)).backward()
+    torch.testing.assert_close(model.layers[0].weight.grad, reference.layers[0].weight.grad)
