@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -10,11 +9,9 @@ from autopar.distributed.agreement import CallDetail, CallHeader, Exchange, Late
 from autopar.distributed.checksums import checksum
 from autopar.distributed.peers import peers
 from autopar.errors import ExecutionError
+from autopar.frontend.arguments import CallArguments, Mode
 from autopar.frontend.batch_split import BatchSplit
 from autopar.runtime.anomalies import detecting_anomalies
-
-if TYPE_CHECKING:
-    from autopar.frontend.dispatch import CallArguments, Mode
 
 _FEED_GLOBAL = (
     'With inputs="global", or a single data rank, every rank passes the same batch: seed the loaders alike. If each '
@@ -26,8 +23,8 @@ _FEED_LOCAL = "Ranks of one data rank must pass equal samples: give the sampler 
 
 def announce(
     what: str,
-    arguments: "CallArguments",
-    mode: "Mode",
+    arguments: CallArguments,
+    mode: Mode,
     training: bool,
     factors: Sequence[Tensor],
     programs: int,
@@ -40,17 +37,17 @@ def announce(
     return exchange
 
 
-def check_later(arguments: "CallArguments", alike: Sequence[int] | None) -> None:
+def check_later(arguments: CallArguments, alike: Sequence[int] | None) -> None:
     """Has the next exchange compare the values of the inputs that are on a GPU."""
-    late = {name: tensor for name, tensor in arguments.tensors.items() if _on_a_device(tensor)}
+    late = _on_a_device(arguments.tensors)
     if late and peers().size > 1:
         peers().late = LateValues(late, alike, _FEED_LOCAL if alike else _FEED_GLOBAL)
 
 
 def describe_call(
     what: str,
-    arguments: "CallArguments",
-    mode: "Mode",
+    arguments: CallArguments,
+    mode: Mode,
     training: bool,
     factors: Sequence[Tensor],
     programs: int,
@@ -59,7 +56,7 @@ def describe_call(
     """The call's checksums, what they cover in words, and its tensors' sizes and then their checksums."""
     tensors, local = arguments.tensors, alike is not None
     advice = _FEED_LOCAL if local else _FEED_GLOBAL
-    late = {name: tensor for name, tensor in tensors.items() if _on_a_device(tensor)}
+    late = _on_a_device(tensors)
     sums = [0 if name in late else checksum([tensor]) for name, tensor in tensors.items()]
     shapes = [tuple(tensor.shape) for tensor in tensors.values()]
     flags = {name: value for name, value in arguments.named.items() if isinstance(value, (int, float))}
@@ -84,8 +81,8 @@ def describe_call(
     return CallHeader(call, programs, scale, digest(shapes, sums)), details, [*itertools.chain(*shapes), *sums]
 
 
-def _on_a_device(tensor: Tensor) -> bool:
-    return not (tensor.is_cpu or tensor.is_meta)
+def _on_a_device(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if not (tensor.is_cpu or tensor.is_meta)}
 
 
 def check_shared_inputs(tensors: Mapping[str, Tensor], batch_split: BatchSplit, exchange: Exchange) -> None:

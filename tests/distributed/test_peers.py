@@ -51,7 +51,8 @@ def test_a_checksum_sees_values_and_order_but_not_strides(of, dtype, shape):
 
 
 def values_on_a_device(folder):
-    announcement._on_a_device, rank = lambda tensor: not tensor.is_meta, dist.get_rank()
+    announcement._on_a_device = lambda tensors: {name: x for name, x in tensors.items() if not x.is_meta}
+    rank = dist.get_rank()
     model = compiled(language(), autopar.ProcessMesh(dp=2))
     with pytest.raises(autopar.Error, match=r"the values of 'ids'.*DistributedSampler"):
         model.step(*batch(seed=rank))
