@@ -140,7 +140,7 @@ class _Region:
 
     def _part(self, user: Op, value: Value, window: Window | None) -> Value:
         if window and (value, window) not in self.parts:
-            self.parts[value, window] = window.take(self.editor, user, value)
+            self.parts[value, window] = window.take(self.editor, user, value, self.reader.line)
         return self.parts[value, window] if window else value
 
     def _narrow(self, op: Op) -> None:

@@ -34,12 +34,12 @@ class Window(NamedTuple):
         """What is left of a tensor."""
         return (*full[: self.dim], plain(self._rest(full) * self.size), *full[self.dim + 1 :])
 
-    def take(self, editor: Editor, before: Op, value: Value) -> Value:
-        """Adds the ops that take the window out of a tensor."""
+    def take(self, editor: Editor, before: Op, value: Value, line: str) -> Value:
+        """Adds the ops that take the window out of a tensor. Messages about the slice name the user's `line`."""
         full, small, dim = self._unmerged(value.shape)
         arguments = _reshaped(editor, before, value, full), dim, *self._bounds()
         part = Value(value.name, small, value.dtype, contiguous=False)
-        part = editor.call(before, aten.slice.Tensor, arguments, part)
+        editor.add(before, aten.slice.Tensor, arguments, [part]).line = line
         return _reshaped(editor, before, part, self.shape(value.shape))
 
     def spread(self, editor: Editor, before: Op, part: Value, value: Value) -> None:

@@ -129,3 +129,14 @@ def test_dropout_draws_the_masks_that_it_would_for_all_positions():
         results.append([loss, *(parameter.grad for parameter in model.parameters())])
         assert positions(model, "bert.encoder.layer.1.output.dense") == [{8 * (9 if returned else 1)}] * 3
     torch.testing.assert_close(*results)
+
+
+def first_sample(self, x):
+    x = self.mlp(x)
+    return x[0]
+
+
+def test_a_refusal_names_the_line_that_reads():
+    model = autopar.compile(Encoder(first_sample), autopar.FakeMesh(dp=2), strategy=autopar.Strategy(inputs="local"))
+    with pytest.raises(autopar.Error, match=f"test_unread.py:{first_sample.__code__.co_firstlineno + 2} picks"):
+        model.step(torch.randn(SAMPLES, LENGTH, WIDTH))
