@@ -30,9 +30,13 @@ def gathered_gradients(lowered: Lowered) -> None:
             continue
         for axis in sorted(context.state.batch_axes):
             stored = context.state.storage[name].layout[axis]
-            if all(context.layout(term)[axis] == PARTIAL for term in terms):
+            # An all-reduce goes round the ranks twice.
+            size = (lowered.settings.reduce_dtype or terms[0].dtype).itemsize * (2 if stored == REPLICATED else 1)
+            size *= lowered.parameter_elements(name)
+            quicker = (is_quicker(lowered, axis, chain[-1].operands, size) for chain in chains)
+            if all(context.layout(term)[axis] == PARTIAL for term in terms) and all(quicker):
                 for chain in chains:
-                    note_limit(context.graph, *_traffic(chain[-1]))
+                    note_limit(context.graph, *_traffic(chain[-1]), _OUTGROWN)
                     _redirect(context, axis, chain, stored if len(context.state.batch_axes) == 1 else REPLICATED)
 
 
@@ -54,11 +58,17 @@ def has_few_tokens(context: DistributedContext, weight: Value, moved: Sequence[V
     return (rows is None or graph.hint(rows) <= _MOST_ROWS) and 2 * sum(map(graph.nbytes, moved)) <= size
 
 
-def note_limit(graph: Graph, weight: Value, moved: Sequence[Value], rows: Size | None) -> None:
-    """Has a trace of symbolic sizes give way to a new one when its tokens are no longer few by far."""
+def is_quicker(lowered: Lowered, axis: int, moved: Sequence[Value], size: int) -> bool:
+    """Whether moving some tensors is quicker than gathering `size` bytes, with each collective's latency counted."""
+    context = lowered.context
+    return lowered.settings.moving_pays(context.axes[axis].name, [*map(context.graph.nbytes, moved)], size)
+
+
+def note_limit(graph: Graph, weight: Value, moved: Sequence[Value], rows: Size | None, times: int) -> None:
+    """Has a trace of symbolic sizes give way to a new one when it gets several times as many tokens as are few."""
     size, most = (moved[0].numel, graph.hint(weight.numel) // 2) if rows is None else (rows, _MOST_ROWS)
     if not isinstance(size, int):
-        graph.limit(size, _OUTGROWN * max(most, graph.hint(size)))
+        graph.limit(size, times * max(most, graph.hint(size)))
 
 
 def _chain(term: Value) -> list[Op]:

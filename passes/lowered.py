@@ -41,6 +41,8 @@ class Settings:
     generates: bool = False  # whether the programs run for token after token, on weights that stay as they are
     alternates: bool = False  # whether each micro-batch's backward pass comes before the next one's forward pass
     moves_tokens: bool = True  # whether data ranks may exchange their tokens, of which each must know the others' count
+    # Whether moving tensors of these bytes along a mesh dimension is quicker than gathering one of those bytes.
+    moving_pays: Callable[[str, Sequence[int], int], bool] = lambda *_: True
     previews: bool = False  # whether the programs are the forward pass that makes the batch's statistics
 
 
@@ -78,6 +80,7 @@ class Lowered:
     buckets: dict[int, list[Bucket]] = field(default_factory=dict)  # by pipeline rank
     groups: dict[int, list[Group]] = field(default_factory=dict)  # likewise
     messages: dict[Place, list[Local]] = field(default_factory=dict)  # what each program receives
+    stationary: set[str] = field(default_factory=set)  # the parameters that ZeRO-3 leaves in their shards
     preview: "Lowered | None" = None  # runs first, where the micro-batches need statistics of the whole batch
 
     @property

@@ -95,6 +95,7 @@ def settings(cluster: Cluster, strategy: Strategy, context: DistributedContext, 
         reduce_every,
         strategy.inputs != "per_rank",
         alternates=not any(a.kind is b.kind is Kind.F for a, b in pairwise(schedule.rows[0])),
+        moving_pays=lambda *sizes: costs().moving_pays(*sizes),
     )
 
 

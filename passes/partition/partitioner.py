@@ -29,7 +29,7 @@ from autopar.passes.lowered import STATISTIC, Lowered
 from autopar.passes.partition.algorithms import cheapest, lowerings
 from autopar.passes.partition.outline import outline
 from autopar.passes.partition.shares import loss_shares, steps_to
-from autopar.passes.partition.stationary import stationary_weights
+from autopar.passes.partition.stationary import stationary_ops
 from autopar.passes.partition.versions import Versions
 from autopar.rules.control_flow import MARKS, carried
 
@@ -73,7 +73,7 @@ class _Partitioner:
         self.early = self.state.early if self.state.microbatches > 1 else frozenset()
         self.keys, self.shared = 0, dict[Any, Local]()
         self.guards = self.versions.guards
-        self.stationary, self.ways = stationary_weights(lowered)
+        self.ways = stationary_ops(lowered)
         self.known = frozenset() if lowered.settings.previews else self.state.statistics
 
     def run(self) -> None:
@@ -233,11 +233,9 @@ class _Partitioner:
     def read(self, value: Value, place: Place, op: Op | None) -> Local:
         assert value.source is not None
         if value.source is Source.PARAMETER:
-            stays = value in self.stationary
-            local = self.versions.new(
-                value, self.state.storage[value.name].layout if stays else self.context.layout(value)
-            )
-            return self.emit(ReadParameter(value.name), [local], place, op)[0]
+            stays = value.name in self.lowered.stationary
+            stored = self.state.storage[value.name].layout if stays else self.context.layout(value)
+            return self.emit(ReadParameter(value.name), [self.versions.new(value, stored)], place, op)[0]
         layout = self.context.input_layout(value) if value.source is Source.INPUT else self.replicated
         return self.emit(ReadSource(value.source.value, value.name), [self.versions.new(value, layout)], place, op)[0]
 

@@ -14,13 +14,14 @@ from autopar.ir.context import DistributedContext
 from autopar.ir.factoring import Choice
 from autopar.ir.graph import Op, Value
 from autopar.ir.layout import REPLICATED, Layout, Size, placed
-from autopar.passes.gathered_gradients import has_few_tokens, note_limit
+from autopar.passes.gathered_gradients import has_few_tokens, is_quicker, note_limit
 from autopar.passes.lowered import Lowered
 
 aten = torch.ops.aten
 
 # Where each op has its weight, and its tokens if it has any that travel.
 _POSITIONS = {aten.mm.default: (1, 0), aten.addmm.default: (2, 1), aten.embedding.default: (0, None)}
+_OUTGROWN = 2  # at this many times the most tokens that pay, gathering is quicker again
 
 
 class Stationary(NamedTuple):
@@ -36,31 +37,37 @@ class Stationary(NamedTuple):
         return [placed(context.layout(x), self.axis, given) for x, given in zip(op.results, self.choice.gives)]
 
 
-def stationary_weights(lowered: Lowered) -> tuple[set[Value], dict[Op, Stationary]]:
-    """Those parameters, and every op that reads one or a view of it."""
-    context, weights, found = lowered.context, set[Value](), dict[Op, Stationary]()
+def stationary_ops(lowered: Lowered) -> dict[Op, Stationary]:
+    """Fills `lowered.stationary`, and returns every op that reads one of those parameters or a view of it."""
+    context, found = lowered.context, dict[Op, Stationary]()
     if not (lowered.gathers_in_programs and lowered.settings.moves_tokens):
-        return weights, found
+        return found
     for name, value in context.graph.parameters.items():
         stored = context.state.storage[name].layout
         axes = [axis for axis, (kept, used) in enumerate(zip(stored, context.layout(value))) if kept != used]
-        if len(axes) == 1 and (readers := _readers(context, value, axes[0], stored[axes[0]])):
-            weights.add(value)
+        if len(axes) == 1 and (readers := _readers(lowered, value, axes[0], stored[axes[0]])):
+            lowered.stationary.add(name)
             found |= readers
     for op in found:
         if op.target in _POSITIONS:
-            note_limit(context.graph, *_traffic(op))
-    return weights, found
+            note_limit(context.graph, *_traffic(op), _OUTGROWN)
+    return found
 
 
-def _readers(context: DistributedContext, parameter: Value, axis: int, placement: int) -> dict[Op, Stationary]:
+def _readers(lowered: Lowered, parameter: Value, axis: int, placement: int) -> dict[Op, Stationary]:
     """Empty unless all of them can do with its shard, and gain by that."""
-    found, pending = dict[Op, Stationary](), [(parameter, placement)]
+    context, found, pending = lowered.context, dict[Op, Stationary](), [(parameter, placement)]
+    size = lowered.parameter_elements(parameter.name) * parameter.dtype.itemsize
     while pending:
         value, placement = pending.pop()
         for op in value.users:
             is_view = op.results[0] in context.weights
-            if op.guard or op.loops or op in context.state.late or not (is_view or _pays(context, op, value)):
+            if (
+                op.guard
+                or op.loops
+                or op in context.state.late
+                or not (is_view or _pays(lowered, op, value, axis, size))
+            ):
                 return {}
             at, choices = op.operands.index(value), context.factoring.choices[op.index]
             choice = next((each for each in choices if each.slot and each.needs[at] == placement), None)
@@ -71,10 +78,12 @@ def _readers(context: DistributedContext, parameter: Value, axis: int, placement
     return found
 
 
-def _pays(context: DistributedContext, op: Op, weight: Value) -> bool:
+def _pays(lowered: Lowered, op: Op, weight: Value, axis: int, size: int) -> bool:
     if op.target not in _POSITIONS or op.operands[_POSITIONS[op.target][0]] is not weight:
         return False
-    return op.operands.count(weight) == 1 and has_few_tokens(context, *_traffic(op))
+    _, moved, rows = _traffic(op)
+    few = op.operands.count(weight) == 1 and has_few_tokens(lowered.context, weight, moved, rows)
+    return few and is_quicker(lowered, axis, moved, size)
 
 
 def _traffic(op: Op) -> tuple[Value, list[Value], Size | None]:

@@ -11,7 +11,7 @@ import autopar
 from tests.ranks import run_ranks
 from tests.reference import assert_trains_alike, llama, prepared, text_batch
 
-WIDTH, INNER, CLASSES = 256, 601, 700
+WIDTH, INNER, CLASSES = 512, 601, 700
 IDS = torch.tensor([3, 699, 5, 5, 0, 3, 17, 250, 698, 5, 1])
 SMALL = 100_000  # bytes; each matrix has over a MiB
 
@@ -68,7 +68,7 @@ def test_many_tokens_get_a_program_that_gathers_the_weights():
     reference = build()
     model = autopar.compile(copy.deepcopy(reference), autopar.FakeMesh(dp=2), strategy=autopar.Strategy(zero=3))
     moves_tokens = []
-    for count in (10, 12, 64, 2100):
+    for count in (10, 12, 64, 520):
         ids = torch.randint(CLASSES, (count,))
         (expected := reference(ids)).backward()
         torch.testing.assert_close([model.step(ids), model.down.grad], [expected, reference.down.grad])
@@ -80,3 +80,26 @@ def test_a_padded_batch():
     model, batch = llama(layers=1, hidden_size=256, intermediate_size=600), text_batch(rows=4)
     options = {"zero": 3, "skip_padding": True, "steps": 1, "tolerance": 1e-5}
     assert_trains_alike(model, autopar.FakeMesh(dp=2), kwargs=batch, **options)
+
+
+def test_a_plan_leaves_room_for_the_gathers_of_other_batches():
+    def peak(ids, limit):
+        strategy = autopar.Strategy(zero=3, memory_limit=limit, microbatches=1, recompute=False)
+        model = nn.Sequential(nn.Embedding(1 << 16, 64).requires_grad_(False), nn.Linear(64, 1))
+        compiled = autopar.compile(model, autopar.FakeMesh(dp=8), loss_fn=torch.sum, strategy=strategy)
+        return compiled.prepare(ids).cost.peak_bytes
+
+    table = 4 * 64 << 16
+    assert peak(IDS, 2 * table) < table / 2
+    with pytest.raises(autopar.errors.PlanError, match="No plan fits"):
+        peak(IDS, table)
+
+
+@pytest.mark.parametrize(("zero", "kind"), [(3, "all_to_all"), (0, "all_gather")])
+@pytest.mark.parametrize(("width", "moves"), [(1024, False), (32768, True)])
+def test_on_gpus_only_a_weight_that_outlasts_the_latency_is_spared(zero, kind, width, moves):
+    with torch.device("meta"):
+        model, x = nn.Linear(width, width, bias=False), torch.empty(64, width)
+    strategy = autopar.Strategy(zero=zero)
+    compiled = autopar.compile(model, autopar.FakeMesh(dp=64), loss_fn=torch.sum, cluster="h100", strategy=strategy)
+    assert (kind in {each.kind for each in compiled.prepare(x).collectives}) == moves

@@ -133,6 +133,16 @@ class InstructionCosts:
     def seconds(self, instructions: Sequence[Instruction]) -> float:
         return sum([computing + waiting for computing, waiting, _ in map(self._price, instructions)])
 
+    def moving_pays(self, mesh_dim: str, moved: Sequence[int], weight: int) -> bool:
+        """Whether a collective for each of some tensors is quicker than a gather of a weight. All are given in bytes.
+
+        The gather shares its launch with others, and starts early. The device waits for each of the others' launches,
+        and then for that of the op after it.
+        """
+        launching, collective = 2 * _LONG_CALL * self.op_costs.cluster.launch_seconds, self.op_costs.collective
+        moving = sum(launching + collective("all_gather", size / self.microbatches, mesh_dim) for size in moved)
+        return moving < collective("all_gather", weight, mesh_dim)
+
     def levels(self, programs: Programs) -> np.ndarray:
         """The bytes alive before the first instruction, and then during and after each."""
         staging = np.array([*(self._price(each)[2] for each in programs.distinct), 0])

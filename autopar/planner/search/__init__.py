@@ -219,9 +219,21 @@ def _polish(candidate: Candidate, room: float, budget: int) -> Candidate:
 
 
 def _price(problem: Problem, context: DistributedContext, strategy: Strategy, lower: Lower) -> Priced:
+    """A padded or longer batch gathers the weights that this one leaves in their shards, so that must fit too."""
+
+    def cost_of(lowered: Lowered) -> Cost:
+        return estimate(problem, strategy, lowered, list(transfers(lowered)))
+
     schedule = table(strategy, context.mesh, context.state.microbatches)
     lowered = lower(context, settings(problem.cluster, strategy, context, schedule))
-    return Priced(strategy, lowered, estimate(problem, strategy, lowered, list(transfers(lowered))))
+    cost, limit = cost_of(lowered), problem.memory_limit
+    # A gather holds a weight at most twice: packed, and unpacked.
+    most = 2 * sum(context.graph.nbytes(context.graph.parameters[name]) for name in lowered.stationary)
+    if most and cost.peak_bytes + most > limit:
+        gathering = cost_of(lower(context, replace(lowered.settings, moves_tokens=False)))
+        if gathering.peak_bytes > max(limit, cost.peak_bytes):
+            cost = cost.model_copy(update={"peak_bytes": gathering.peak_bytes, "memory": gathering.memory})
+    return Priced(strategy, lowered, cost)
 
 
 def _first_best(tried: list[tuple[Candidate, Priced]], limit: float) -> tuple[Candidate, Priced]:
