@@ -5,9 +5,11 @@ loopback. Here it connects two ranks at their first message, and listens on the 
 job's rendezvous. `GLOO_SOCKET_IFNAME` takes precedence.
 """
 
+import atexit
 import ipaddress
 import os
 import socket
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -24,6 +26,7 @@ INTERFACE_ADVICE = (
     "If the ranks are on several hosts, Gloo may be listening on the wrong network interface: set GLOO_SOCKET_IFNAME "
     "on every host to the one that reaches the others, such as eth0 (`ip address` lists them)."
 )
+_LAST_TURN = 0.05  # seconds
 _addresses: dict[Any, str] = {}  # by default group
 
 
@@ -52,6 +55,9 @@ def unbound() -> Iterator[None]:
 @cache
 def _register() -> None:
     dist.Backend.register_backend(GLOO, _gloo, devices=["cpu"])
+    # A Gloo thread needs the GIL to free its last collective's tensors. If Python has begun to shut down by then, the
+    # process aborts. The threads cannot be joined while a model holds their group, so they are given time to finish.
+    atexit.register(time.sleep, _LAST_TURN)
 
 
 def _gloo(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
