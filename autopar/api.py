@@ -20,7 +20,7 @@ from autopar.frontend.module import CompiledModel
 from autopar.frontend.per_rank import PerRankDispatcher
 from autopar.ir.mesh import FakeMesh, Mesh
 from autopar.parameters.sharded_store import ShardedWeights
-from autopar.parameters.store import FullWeights, Weights
+from autopar.parameters.store import FullWeights, StoredTypes, Weights
 from autopar.planner.cost.cluster import Cluster
 from autopar.planner.limits import check_limits
 from autopar.planner.plan import Plan
@@ -97,9 +97,10 @@ def _planned_strategy(plan: Plan, mesh: Mesh, strategy: Strategy | None) -> Stra
 
 def _take_over(model: nn.Module, mesh: Mesh, device_type: str | None, strategy: Strategy) -> Weights:
     device = next((p.device for p in model.parameters() if not p.is_meta), torch.device("cpu"))
+    types = StoredTypes(strategy.stored_dtype, None if strategy.master_dtype else strategy.param_dtype)
     if not isinstance(mesh, ProcessMesh):
-        return FullWeights(model, mesh, device, strategy.stored_dtype)
+        return FullWeights(model, mesh, device, types)
     peers(mesh.timeout)
     device = local_device(device_type, device)
     replicated = strategy.zero == 0 and mesh.size("dp") * mesh.size("dp_replicate") * mesh.size("cp") == mesh.size()
-    return ShardedWeights(model, mesh, device, strategy.stored_dtype, spread=device.type != "cpu" and not replicated)
+    return ShardedWeights(model, mesh, device, types, spread=device.type != "cpu" and not replicated)

@@ -137,7 +137,7 @@ def _render(
     rows = listing.narrow(rows, view.modules, executable.graph.modules) if view.modules else rows
     rows = listing.fold(rows) if view.fold else rows
     if view.format == "html":
-        return report_html(title, plan, executable.context, rows)
+        return report_html(title, plan, executable.context, rows, model.compiler.weights.dtype_of)
     if view.format == "json":
         return graph_json(plan, rows, seconds if view.timings else None)
     return (graph_dot if view.format == "dot" else graph_text)(plan, rows)

@@ -23,14 +23,12 @@ from autopar.parameters.replacement import GuardedForward, supersede
 from autopar.parameters.sharded import as_parameter, local_part, relayout
 from autopar.parameters.sharded.layout import ShardMemory, make_provisional
 from autopar.parameters.sharded.tensor import full_tensor_of, over
-from autopar.parameters.store import Weights, lasting
+from autopar.parameters.store import StoredTypes, Weights, lasting
 
 
 class ShardedWeights(Weights):
-    def __init__(
-        self, module: nn.Module, mesh: Mesh, device: torch.device, dtype: torch.dtype | None, spread: bool
-    ) -> None:
-        super().__init__(module, device, dtype)
+    def __init__(self, module: nn.Module, mesh: Mesh, device: torch.device, types: StoredTypes, spread: bool) -> None:
+        super().__init__(module, device, types)
         self.rank = dist.get_rank()
         self._arranged: Mapping[str, Storage] | None = None  # the layouts that the parameters have, from a plan
         meet(peers(), "compile")

@@ -9,7 +9,7 @@ import itertools
 import operator
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -83,16 +83,23 @@ def lasting() -> Iterator[None]:
         yield
 
 
+class StoredTypes(NamedTuple):
+    master: torch.dtype | None = None  # None keeps each parameter's own
+    frozen: torch.dtype | None = None  # a frozen parameter of this type keeps it
+
+
 class Weights:
     """The base of the real and fake meshes' stores. `absent` has the tensors that have no memory yet."""
 
-    def __init__(self, module: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
+    def __init__(self, module: nn.Module, device: torch.device, types: StoredTypes) -> None:
         check_replaceable(module)
         check_parameters_unshared(module)
-        self.device, self.stored_dtype = device, dtype
+        self.device, self.stored_dtype = device, types.master
         self.storage: Mapping[str, Storage] = {}
         self.aliases = aliases_of(module)
         self.own_dtypes = {name: parameter.dtype for name, parameter in module.named_parameters()}
+        frozen = (name for name, parameter in module.named_parameters() if not parameter.requires_grad)
+        self._without_master = {name for name in frozen if self.own_dtypes[name] == types.frozen}
         named = [*module.named_parameters(), *module.named_buffers()]
         self.absent: dict[str, Tensor] = {name: tensor for name, tensor in named if tensor.is_meta}
         self._index(module)
@@ -172,8 +179,18 @@ class Weights:
                 f"{name} was added, replaced or removed after compile, which had already laid out the model. Make such "
                 "changes (adapters, a new head, resized embeddings) before compile; copy new values in with copy_."
             )
+        if thawed := {name for name in self._without_master if self.get(name).requires_grad}:
+            self._give_masters(thawed)
         buffers = [(name, buffer.dtype, buffer.shape) for name, buffer in self.buffers().items()]
         return *[(parameter.requires_grad, parameter.dtype) for parameter in self._parameters], *buffers
+
+    def _give_masters(self, names: set[str]) -> None:
+        """These parameters were frozen, and their updates would be lost in half precision."""
+        self.materialize()
+        self._without_master = self._without_master - names
+        with lasting():
+            for name in sorted(names):
+                self.get(name).data = self.get(name).data.to(self.dtype_of(name))
 
     def refresh(self) -> None:
         """Before a trace: the user may have cast the model, or registered a buffer."""
@@ -218,7 +235,7 @@ class Weights:
 
     def dtype_of(self, name: str) -> torch.dtype:
         own = self.own_dtypes[name]
-        return self.stored_dtype or own if own.is_floating_point else own
+        return self.stored_dtype or own if own.is_floating_point and name not in self._without_master else own
 
     @property
     def waiting(self) -> bool:
@@ -328,8 +345,8 @@ class Weights:
 class FullWeights(Weights):
     """A fake mesh's store: the parameters stay full, plain tensors."""
 
-    def __init__(self, module: nn.Module, mesh: Mesh, device: torch.device, dtype: torch.dtype | None) -> None:
-        super().__init__(module, device, dtype)
+    def __init__(self, module: nn.Module, mesh: Mesh, device: torch.device, types: StoredTypes) -> None:
+        super().__init__(module, device, types)
         self._splits: dict[tuple[str, int], Splits | None] = {}
         self._replay_attributes()
         for name, parameter in list(module.named_parameters()):

@@ -9,9 +9,11 @@ import linecache
 import os
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from importlib import resources
 from typing import Any
+
+import torch
 
 from autopar.completion.pins import enclosing
 from autopar.ir.context import DistributedContext
@@ -42,8 +44,10 @@ _ROLES = {
 }
 _MOST_RUNS = 1024  # drawn along one dimension of a tensor
 
+Stored = Callable[[str], torch.dtype]  # the type in which a parameter is stored, by its name
 
-def report_html(title: str, plan: Plan, context: DistributedContext, rows: Sequence[Row]) -> str:
+
+def report_html(title: str, plan: Plan, context: DistributedContext, rows: Sequence[Row], dtype_of: Stored) -> str:
     sources = _Sources(context.graph)
     data = {
         "title": _FOLDER.sub("", title),
@@ -51,7 +55,7 @@ def report_html(title: str, plan: Plan, context: DistributedContext, rows: Seque
         "mesh": {"names": plan.mesh.dim_names, "shape": plan.mesh.shape, "pipeline": PIPELINE},
         "dims": _dims(plan, context),
         **_figures(plan),
-        **_Modules(plan, context, sources).describe(rows),
+        **_Modules(plan, context, sources, dtype_of).describe(rows),
         "stages": _stages(plan),
         "timeline": _timeline(plan),
         "memory": _memory(plan),
@@ -116,8 +120,9 @@ class _Sources:
 class _Modules:
     """The tree of modules with their rows, and how each row's tensors lie on the mesh."""
 
-    def __init__(self, plan: Plan, context: DistributedContext, sources: _Sources) -> None:
+    def __init__(self, plan: Plan, context: DistributedContext, sources: _Sources, dtype_of: Stored) -> None:
         self.plan, self.context, self.grid, self.sources = plan, context, context.grid, sources
+        self.dtype_of = dtype_of
         self._lists: dict[str, int] = {}  # as JSON; most tensors share theirs with others
         self.tensors: list[dict[str, Any]] = []
         self.splits: list[dict[str, Any]] = []
@@ -172,7 +177,7 @@ class _Modules:
         storage = context.state.storage.get(value.name) if value.source is Source.PARAMETER else None
         if storage and storage.layout != tensor.layout:
             spec = self.plan.tensors[value.name].storage_spec
-            dtype = str(self.plan.strategy.stored_dtype or tensor.dtype).removeprefix("torch.")
+            dtype = str(self.dtype_of(value.name)).removeprefix("torch.")
             views["as stored"] = self._view(ListedTensor(tensor.shape, dtype, spec, (), storage.dims, storage.layout))
             zero = f"so that each rank stores only its part, because of zero={self.plan.strategy.zero}"
             views["as stored"]["why"] = {

@@ -12,7 +12,7 @@ from autopar.ir.instructions import Accumulate, AccumulateMatmul, Instruction, K
 from autopar.ir.mesh import PIPELINE
 from autopar.ir.program import EVERYWHERE, LOOP, Place, Section
 from autopar.passes.collectives import Transfer
-from autopar.passes.lowered import Lowered
+from autopar.passes.lowered import Group, Lowered
 from autopar.planner.cost.cluster import collective_traffic
 from autopar.planner.cost.instructions import Programs, instruction_costs
 from autopar.planner.cost.ops import together
@@ -167,11 +167,11 @@ class _Meter:
     def copies(self, rank: int) -> int:
         """The most bytes of parameters that are gathered or cast at once, with the flat buffer of one gather."""
         lowered, groups = self.lowered, self.lowered.groups.get(rank, [])
-        sizes = [
-            self.size(group.names, group.dtype.itemsize)
-            * bool(group.gathered or group.dtype.itemsize != self.problem.itemsize(group.names[0]))
-            for group in groups
-        ]
+
+        def copied(group: Group) -> list[str]:
+            return [x for x in group.names if group.gathered or group.dtype.itemsize != self.problem.itemsize(x)]
+
+        sizes = [self.size(copied(group), group.dtype.itemsize) for group in groups]
 
         def held(indices: Collection[int]) -> int:
             packed = (sizes[index] for index in indices if groups[index].gathered and len(groups[index].names) > 1)
