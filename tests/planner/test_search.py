@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import autopar
@@ -215,3 +216,23 @@ def test_progress_shows_on_a_terminal_alone(terminal, monkeypatch):
     monkeypatch.delenv("AUTOPAR_PROGRESS", raising=False)
     plan_chain((8, 8, 8), 8, FakeMesh(2))
     assert ("planning mesh 2 of 3" in stream.getvalue()) == terminal
+
+
+def test_without_data_ranks_zero_3_spares_the_cast_copy_if_memory_is_short():
+    options = {"cluster": "h100", "param_dtype": torch.bfloat16, "optimizer": "sgd"}
+    roomy = plan_chain([4096] * 17, 8, FakeMesh(dp=1), **options)
+    tight = plan_chain([4096] * 17, 8, FakeMesh(dp=1), memory_limit=roomy.cost.peak_bytes * 9 // 10, **options)
+    assert (roomy.strategy.zero, tight.strategy.zero) == (0, 3)
+
+
+def test_plain_fsdp_is_no_faster_than_the_winner_among_pipelines():
+    sizes = {"hidden_size": 8192, "intermediate_size": 29568, "num_attention_heads": 64, "num_key_value_heads": 8}
+    config = transformers.Qwen2Config(num_hidden_layers=80, vocab_size=152064, **sizes)
+    seconds = []
+    for mesh, zero in ((FakeMesh(48), None), (FakeMesh(dp=48), 3)):
+        with torch.device("meta"):
+            model, ids = transformers.Qwen2ForCausalLM(config), torch.zeros(96, 4096, dtype=torch.long)
+        strategy = Strategy(param_dtype=torch.bfloat16, zero=zero)
+        compiled = autopar.compile(model, mesh, cluster="h100", strategy=strategy)
+        seconds.append(compiled.prepare(input_ids=ids, labels=ids).cost.step_seconds)
+    assert seconds[0] <= seconds[1]

@@ -43,6 +43,7 @@ _PLAYED, _PLAYED_ACTIONS = 24, 60_000  # at most so many tables are simulated, w
 _POLISHED = 3
 _LOWERED, _LOWERED_OPS = 12, 2500  # likewise for lowering
 _USUAL_ERROR = 1.15  # a lowered plan's time over its estimate, at most
+_SPARE = 0.95  # of the memory that a plan was expected to take
 _ATTEMPTS = 4
 _RUNNERS_UP = 5
 _TIE = 1 - 1e-9
@@ -93,6 +94,11 @@ class _Search:
                 break
             needed = self.price(ranked[0]).cost.peak_bytes
             room = 0.0 if attempt == _ATTEMPTS - 2 else ranked[0].peak * min(limit / needed, 0.99)
+        if winner.recomputed and priced.cost.peak_bytes < min(limit, winner.peak) * _SPARE:
+            # The summaries took it for larger than it is, so it may do with less recomputation.
+            room = limit * winner.peak / priced.cost.peak_bytes
+            self.price(winner.pipelines.evaluate(winner.config, winner.cut, room, play=True))
+            winner, priced = _first_best(list(self.priced.values()), limit)
         ranked = ranked[: 100 * _RUNNERS_UP]
         for _ in range(self.lowerings):
             best = self.corrected(winner, winner).rank
@@ -121,6 +127,8 @@ class _Search:
         # A large error is the winner's own, and must not hide another mesh.
         seconds = seconds if like else min(seconds, candidate.seconds * _USUAL_ERROR)
         peak = candidate.peak / estimate.peak * cost.peak_bytes if estimate.peak else cost.peak_bytes
+        if not like and candidate.pipelines.ranks == 1 < winner.pipelines.ranks:  # A pipeline's errors are its own too.
+            seconds, peak = min(seconds, candidate.seconds), min(peak, candidate.peak)
         return replace(candidate, seconds=seconds, peak=peak, fits=peak <= self.problem.memory_limit)
 
     def worth_lowering(self, ranked: list[Candidate]) -> list[Candidate]:

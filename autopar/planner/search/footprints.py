@@ -59,7 +59,7 @@ class Footprints:
 
         copies, gathers = weights.used if sharding else weights.cast, 1.0
         group = run(copies)
-        if step_costs.layerwise:
+        if config.zero == 3 and stages == 1:
             copies, gathers = min(copies, GATHERS_IN_FLIGHT * group), 2 * config.microbatches
         elif step_costs.regathers and (chunks := stages / self.ranks) > RESIDENT_STAGES:
             copies *= RESIDENT_STAGES / chunks

@@ -204,14 +204,18 @@ class PipelineSearch:
         return self._cut(config, lambda stage: loads(count := counts[ranks[stage]], flights[ranks[stage]] / count))
 
     def arrange(self, config: PipelineConfig, limit: float) -> Candidate:
-        """Reducing for each micro-batch sends more, so it is tried only where memory is short."""
         candidate = self._best_cut(config, limit)
-        is_open = self.search_space.problem.strategy.reduce_every is None and config.microbatches > 1
-        is_open = is_open and self._meets_in_schedule
-        if is_open and self._zero and config.zero >= 2 and (candidate.recomputed or not candidate.fits):
-            other = self._best_cut(config._replace(reduce_every="microbatch"), limit)
-            return min(candidate, other, key=lambda each: each.rank)
+        if (candidate.recomputed or not candidate.fits) and (leaner := self._leaner(config)):
+            return min(candidate, self._best_cut(leaner, limit), key=lambda each: each.rank)
         return candidate
+
+    def _leaner(self, config: PipelineConfig) -> PipelineConfig | None:
+        """A setting that costs time, and so is tried only where memory is short."""
+        given = self.search_space.problem.strategy
+        if not self._zero:  # With nothing to gather, ZeRO-3 casts each layer's weights for each use.
+            return config._replace(zero=3) if given.zero is None and given.param_dtype and self.ranks == 1 else None
+        is_open = given.reduce_every is None and config.microbatches > 1 and self._meets_in_schedule
+        return config._replace(reduce_every="microbatch") if is_open and config.zero >= 2 else None
 
     def _best_cut(self, config: PipelineConfig, limit: float) -> Candidate:
         candidate = self.evaluate(config, self.even_cut(config), limit)
