@@ -213,6 +213,9 @@ def load(
 
 
 def _fill(weights: SavedWeights, states: list[OptimizerState]) -> None:
+    module: Any = weights.module
+    if hasattr(module, "defer"):  # A weight that is frozen now may have been trained before the save.
+        module.compiler.weights.give_masters({id(parameter) for state in states for parameter in state.trained()})
     weights.fill()
     for state in states:
         state.fill()

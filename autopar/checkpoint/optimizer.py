@@ -61,8 +61,15 @@ class OptimizerState:
         groups = [group | saved | own for group, saved, own in zip(current, self.groups, kept)]
         self.optimizer.load_state_dict({"state": {}, "param_groups": groups})
 
+    @property
+    def parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def trained(self) -> list[torch.Tensor]:
+        return [parameter for parameter, state in zip(self.parameters, self.states) if state]
+
     def fill(self) -> None:
-        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        parameters = self.parameters
         # A 0-dimensional parameter has the shape of its counters, so only the other parameters can tell those apart.
         counters = {"step"} | {
             key

@@ -282,6 +282,7 @@ class CompiledModel(nn.Module):
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """Always copies, whatever `assign` says: optimizers and programs hold on to the parameters."""
         self.compiler.weights.make_room(state_dict)
+        self.compiler.weights.give_masters()
         return self.module.load_state_dict(state_dict, strict)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

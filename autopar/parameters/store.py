@@ -179,18 +179,19 @@ class Weights:
                 f"{name} was added, replaced or removed after compile, which had already laid out the model. Make such "
                 "changes (adapters, a new head, resized embeddings) before compile; copy new values in with copy_."
             )
-        if thawed := {name for name in self._without_master if self.get(name).requires_grad}:
-            self._give_masters(thawed)
+        self.give_masters()
         buffers = [(name, buffer.dtype, buffer.shape) for name, buffer in self.buffers().items()]
         return *[(parameter.requires_grad, parameter.dtype) for parameter in self._parameters], *buffers
 
-    def _give_masters(self, names: set[str]) -> None:
-        """These parameters were frozen, and their updates would be lost in half precision."""
-        self.materialize()
-        self._without_master = self._without_master - names
-        with lasting():
-            for name in sorted(names):
-                self.get(name).data = self.get(name).data.to(self.dtype_of(name))
+    def give_masters(self, trained: Collection[int] = ()) -> None:
+        """Widens the parameters that are frozen no longer, and those with these ids, to keep their small updates."""
+        names = {name for name in self._without_master if (x := self.get(name)).requires_grad or id(x) in trained}
+        if names:
+            self.materialize()
+            self._without_master = self._without_master - names
+            with lasting():
+                for name in sorted(names):
+                    self.get(name).data = self.get(name).data.to(self.dtype_of(name))
 
     def refresh(self) -> None:
         """Before a trace: the user may have cast the model, or registered a buffer."""

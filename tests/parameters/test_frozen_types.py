@@ -1,6 +1,7 @@
 """Under mixed precision a frozen weight needs no float32 master, until it is trained."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -52,3 +53,30 @@ def test_the_plan_counts_no_master_and_no_copy():
     strategy = autopar.Strategy(param_dtype=torch.bfloat16)
     (memory,) = autopar.compile(model, autopar.FakeMesh(dp=1), strategy=strategy).prepare(x).cost.memory
     assert (memory.parameters, memory.gathered) == (72 * (2 + 4), 72 * 2)
+
+
+def resume(make_mesh, folder, deferred):
+    def build(context):
+        with context:
+            model = Net()
+        model = autopar.compile(model, make_mesh(pp=2), strategy=autopar.Strategy(param_dtype=torch.bfloat16))
+        return model, torch.optim.AdamW(model.parameters(), lr=1e-4)
+
+    def step(model, optimizer):
+        model.base.requires_grad_(True)
+        model.step(torch.ones(4, 8).bfloat16())
+        optimizer.step()
+        optimizer.zero_grad()
+
+    first, second = build(nullcontext()), build(autopar.deferred_init() if deferred else nullcontext())
+    step(*first)
+    autopar.save(folder, *first)
+    autopar.load(folder, *second)
+    step(*first), step(*second)
+    torch.testing.assert_close(*([whole(x) for x in run[0].parameters()] for run in (first, second)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("deferred", [False, True])
+def test_a_run_that_starts_frozen_loads_a_trained_weight_whole(deferred, tmp_path):
+    resume(autopar.FakeMesh, tmp_path / "fake", deferred)
+    run_ranks(resume, 2, autopar.ProcessMesh, tmp_path / "real", deferred)
