@@ -40,6 +40,7 @@ from autopar.checkpoint.weights import SavedWeights, listing, match_weights, tie
 from autopar.errors import CheckpointError
 from autopar.parameters.sharded import ShardedTensor
 from autopar.parameters.sharded.tensor import values_of
+from autopar.parameters.store import Weights
 from autopar.runtime.checks import read_checks
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -213,9 +214,9 @@ def load(
 
 
 def _fill(weights: SavedWeights, states: list[OptimizerState]) -> None:
-    module: Any = weights.module
-    if hasattr(module, "defer"):  # A weight that is frozen now may have been trained before the save.
-        module.compiler.weights.give_masters({id(parameter) for state in states for parameter in state.trained()})
+    store = getattr(getattr(weights.module, "compiler", None), "weights", None)
+    if isinstance(store, Weights):  # A weight that is frozen now may have been trained before the save.
+        store.give_masters({id(parameter) for state in states for parameter in state.trained()})
     weights.fill()
     for state in states:
         state.fill()
