@@ -31,7 +31,7 @@ def gathered_gradients(lowered: Lowered) -> None:
         for axis in sorted(context.state.batch_axes):
             stored = context.state.storage[name].layout[axis]
             # An all-reduce goes round the ranks twice.
-            size = (lowered.settings.reduce_dtype or terms[0].dtype).itemsize * (2 if stored == REPLICATED else 1)
+            size = lowered.gradient_dtype(name).itemsize * (2 if stored == REPLICATED else 1)
             size *= lowered.parameter_elements(name)
             quicker = (is_quicker(lowered, axis, chain[-1].operands, size) for chain in chains)
             if all(context.layout(term)[axis] == PARTIAL for term in terms) and all(quicker):

@@ -41,11 +41,11 @@ def gradient_buckets(lowered: Lowered) -> None:
             sources[rank, name].add(stage if section in LOOP else None)
             stages[rank].pop(name, None)
             stages[rank][name] = stage if section in LOOP else state.stage_ranks.index(rank)
-            lowered.instructions[index] = _fused(instruction, users, _dtype(lowered, name))
+            lowered.instructions[index] = _fused(instruction, users, lowered.gradient_dtype(name))
     for rank, names in stages.items():
         kinds: dict[Any, dict[str, int]] = defaultdict(dict)
         for name, stage in names.items():
-            stored, dtype = state.storage[name].layout, _dtype(lowered, name)
+            stored, dtype = state.storage[name].layout, lowered.gradient_dtype(name)
             scattered = tuple(axis for axis in lowered.partial[name] if stored[axis] >= 0)
             reduced = tuple(axis for axis in lowered.partial[name] if stored[axis] < 0)
             # Terms from two stages arrive mixed with other micro-batches', so such a gradient waits for them all.
@@ -58,11 +58,6 @@ def gradient_buckets(lowered: Lowered) -> None:
             for (dtype, scattered, reduced, stage, rounds), sizes in kinds.items()
             for run in batched(sizes, total)
         ]
-
-
-def _dtype(lowered: Lowered, name: str) -> torch.dtype:
-    own = lowered.context.graph.parameters[name].dtype
-    return lowered.settings.reduce_dtype or own if own.is_floating_point else own
 
 
 def _fused(instruction: AccumulateTensor, users: dict[Local, list[Instruction]], dtype: torch.dtype) -> Accumulate:

@@ -112,6 +112,10 @@ class Lowered:
             size = -(-size // axis.size) if placement >= 0 else size
         return size
 
+    def gradient_dtype(self, name: str) -> torch.dtype:
+        own = self.context.graph.parameters[name].dtype
+        return self.settings.reduce_dtype or own if own.is_floating_point else own
+
     def parameter_elements(self, name: str) -> int:
         value = self.context.graph.parameters[name]
         return self.nbytes(Local(value, (), self.context.layout(value), value.dtype)) // value.dtype.itemsize
