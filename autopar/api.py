@@ -19,8 +19,9 @@ from autopar.frontend.dispatch import Dispatcher
 from autopar.frontend.module import CompiledModel
 from autopar.frontend.per_rank import PerRankDispatcher
 from autopar.ir.mesh import FakeMesh, Mesh
+from autopar.parameters.full_store import FullWeights
 from autopar.parameters.sharded_store import ShardedWeights
-from autopar.parameters.store import FullWeights, StoredTypes, Weights
+from autopar.parameters.store import StoredTypes, Weights
 from autopar.planner.cost.cluster import Cluster
 from autopar.planner.limits import check_limits
 from autopar.planner.plan import Plan

@@ -20,7 +20,7 @@ from autopar.frontend.replays import Replays
 from autopar.ir.graph import Source
 from autopar.ir.storage import locate
 from autopar.ops.host import upload
-from autopar.parameters.store import check_agreement
+from autopar.parameters.full_store import check_agreement
 from autopar.runtime.anomalies import Inspector, raise_first_anomaly
 from autopar.runtime.checks import take_checks
 from autopar.runtime.executable import Executable
